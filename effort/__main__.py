@@ -1,0 +1,5 @@
+import sys
+
+from effort.cli import main
+
+sys.exit(main())

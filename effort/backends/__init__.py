@@ -1,0 +1,110 @@
+"""The seams that every back end fills, and the choice of one."""
+
+from __future__ import annotations
+
+import platform
+import sys
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Protocol
+
+from effort.errors import EffortError
+
+if TYPE_CHECKING:
+    import mlx.core as mx
+    import numpy as np
+
+    from effort.formats import Format, Matrix, Shape, Tensors
+
+    Allocate = Callable[[Shape, np.dtype], np.ndarray]
+
+BACKENDS = ("auto", "metal", "cpu", "reference")
+PIPELINES = ("fused", "staged")
+
+Warn = Callable[[str], None]
+
+
+class Encoder(Protocol):
+    """Weights in, bucket tensors out. Every encoder gives the same bytes.
+
+    Weights are C-contiguous bf16, fp16 or fp32; one that is not finite as fp16 raises
+    `NonFiniteError`. A result may be placed in memory from `allocate`, which lets the caller
+    reuse buffers. It never shares memory with the weights.
+    """
+
+    @property
+    def name(self) -> str: ...
+
+    def encode(self, weights: np.ndarray, fmt: Format, allocate: Allocate = ...) -> Tensors:
+        """The tensors of `fmt.specs`, in that order, for an `[out, in]` matrix."""
+
+    def to_half(self, weights: np.ndarray, allocate: Allocate = ...) -> np.ndarray:
+        """A dense tensor of any shape, rounded to fp16."""
+
+
+class Product(Protocol):
+    """`bucket_mul` on the resident matrices of one projection, one for each expert."""
+
+    def __call__(
+        self, x: mx.array, experts: mx.array | None, effort: float
+    ) -> tuple[mx.array, mx.array]:
+        """For fp32 `x[T, in]` and uint32 `experts[T]`: fp32 `y[T, out]` and the rows read, `[T]`.
+
+        Without `experts`, every vector goes to the first matrix.
+        """
+
+
+class Multiplier(Protocol):
+    """Makes matrices resident. Results agree between multipliers within a tolerance."""
+
+    @property
+    def name(self) -> str: ...
+
+    def place(self, matrices: Sequence[Matrix]) -> Product:
+        """Take over matrices of one shape and format."""
+
+
+def _wants_metal(backend: str) -> bool:
+    if backend not in BACKENDS:
+        raise EffortError(f"the back end is one of {', '.join(BACKENDS)}, not {backend!r}")
+    apple_silicon = sys.platform == "darwin" and platform.machine() == "arm64"
+    return backend == "metal" or (backend == "auto" and apple_silicon)
+
+
+def _cpu_encoder() -> Encoder:
+    from effort.backends.cpu.encoder import CpuEncoder
+
+    return CpuEncoder()
+
+
+def _cpu_multiplier() -> Multiplier:
+    from effort.backends.cpu.multiplier import CpuMultiplier
+
+    return CpuMultiplier()
+
+
+def choose_encoder(backend: str, pipeline: str, warn: Warn) -> Encoder:
+    """Metal comes back self-tested; under `auto` it gives way to the CPU when it fails."""
+    if pipeline not in PIPELINES:
+        raise EffortError(f"the pipeline is one of {', '.join(PIPELINES)}, not {pipeline!r}")
+    if _wants_metal(backend):
+        from effort.backends.guard import guarded_encoder
+
+        return guarded_encoder(pipeline, _cpu_encoder if backend == "auto" else None, warn)
+    if backend == "reference":
+        from effort.backends.plain import ReferenceEncoder
+
+        return ReferenceEncoder()
+    return _cpu_encoder()
+
+
+def choose_multiplier(backend: str, warn: Warn) -> Multiplier:
+    """As `choose_encoder`, for running a model."""
+    if _wants_metal(backend):
+        from effort.backends.guard import guarded_multiplier
+
+        return guarded_multiplier(_cpu_multiplier if backend == "auto" else None, warn)
+    if backend == "reference":
+        from effort.backends.plain import ReferenceMultiplier
+
+        return ReferenceMultiplier()
+    return _cpu_multiplier()

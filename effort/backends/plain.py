@@ -1,0 +1,43 @@
+"""The NumPy reference, behind the back ends' seams."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from effort import reference
+from effort.formats import Format, Matrix, Tensors
+
+if TYPE_CHECKING:
+    import mlx.core as mx
+
+    from effort.backends import Allocate, Product
+
+
+class ReferenceEncoder:
+    name = "reference"
+
+    def encode(self, weights: np.ndarray, fmt: Format, allocate: Allocate = np.empty) -> Tensors:
+        return reference.encode(weights, fmt)
+
+    def to_half(self, weights: np.ndarray, allocate: Allocate = np.empty) -> np.ndarray:
+        return reference.to_half(weights)
+
+
+class ReferenceMultiplier:
+    name = "reference"
+
+    def place(self, matrices: Sequence[Matrix]) -> Product:
+        import mlx.core as mx
+
+        def product(
+            x: mx.array, experts: mx.array | None, effort: float
+        ) -> tuple[mx.array, mx.array]:
+            chosen = np.zeros(len(x), int) if experts is None else np.asarray(experts)
+            pairs = [(matrices[e], v) for e, v in zip(chosen, np.asarray(x), strict=True)]
+            y = np.stack([reference.bucket_mul(m, v, effort) for m, v in pairs])
+            return mx.array(y), mx.array([len(reference.select_rows(*p, effort)) for p in pairs])
+
+        return product

@@ -1,0 +1,65 @@
+"""The `effort` command: finds the subcommand, and turns failures into one line."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from effort import __version__
+from effort.errors import EffortError
+
+# A command's module has `add_arguments(parser)` and `run(args)`. It imports what is slow
+# inside `run`, so that --help answers at once.
+COMMANDS = {
+    "convert": ("effort.convert", "convert a checkpoint to bucket files"),
+    "verify": ("effort.commands.verify", "check a bucket folder's structure and checksums"),
+    "inspect": ("effort.commands.inspect", "describe a bucket folder"),
+    "doctor": ("effort.commands.doctor", "test this machine's back ends, for a bug report"),
+}
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {one_line(message)} (see {self.prog} --help)\n")
+
+
+def one_line(text: str) -> str:
+    """Names from a checkpoint can hold line breaks and terminal escapes."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def warn(message: str) -> None:
+    print(f"warning: {one_line(message)}", file=sys.stderr, flush=True)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = Parser(prog="effort", description="Convert models to bucket files, and run them.")
+    parser.add_argument("--version", action="version", version=f"effort {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, (module_name, summary) in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if name in argv[:1]:
+            module = importlib.import_module(module_name)
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    args = parser.parse_args(argv)
+    try:
+        return args.run(args) or 0
+    except BrokenPipeError:
+        # The reader has gone, as under `| head`. Python would flush to it again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130
+    except EffortError as error:
+        message = str(error)
+    except OSError as error:
+        message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+    except MemoryError:
+        message = "out of memory"
+    print(f"error: {one_line(message)}", file=sys.stderr)
+    return 1
