@@ -9,29 +9,28 @@ from typing import NoReturn
 
 from effort import __version__
 from effort.errors import EffortError
+from effort.terminal import one_line
 
 # A command's module has `add_arguments(parser)` and `run(args)`. It imports what is slow
 # inside `run`, so that --help answers at once.
 COMMANDS = {
     "convert": ("effort.convert", "convert a checkpoint to bucket files"),
+    "generate": ("effort.commands.generate", "continue a prompt"),
+    "chat": ("effort.commands.chat", "talk with a model"),
+    "serve": ("effort.commands.serve", "serve a model over an OpenAI-compatible API"),
+    "evaluate": ("effort.commands.evaluate", "measure quality at each effort"),
     "verify": ("effort.commands.verify", "check a bucket folder's structure and checksums"),
     "inspect": ("effort.commands.inspect", "describe a bucket folder"),
     "doctor": ("effort.commands.doctor", "test this machine's back ends, for a bug report"),
+    "export": ("effort.commands.export", "write a model as GGUF or Hugging Face files"),
+    "merge": ("effort.commands.merge", "combine the tensors of several folders"),
+    "split": ("effort.commands.split", "write PowerInfer's table of GPU neurons"),
 }
 
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {one_line(message)} (see {self.prog} --help)\n")
-
-
-def one_line(text: str) -> str:
-    """Names from a checkpoint can hold line breaks and terminal escapes."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-
-
-def warn(message: str) -> None:
-    print(f"warning: {one_line(message)}", file=sys.stderr, flush=True)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -38,6 +38,20 @@ class Spec(NamedTuple):
 
 
 F16, F32, U8, U16 = (np.dtype(code) for code in ("<f2", "<f4", "u1", "<u2"))
+# NumPy has no bf16, and importing ml_dtypes takes longer than converting a small model. Two
+# opaque bytes stand for it: arithmetic on them fails, where uint16 would quietly go wrong.
+BF16 = np.dtype("V2")
+
+
+def is_bf16(array: np.ndarray) -> bool:
+    """True for `BF16`, and for ml_dtypes' bfloat16."""
+    return array.dtype == BF16 or array.dtype.name == "bfloat16"
+
+
+def to_float32(array: np.ndarray) -> np.ndarray:
+    if is_bf16(array):
+        return np.left_shift(array.view(U16), 16, dtype=np.uint32).view(F32)
+    return array.astype(F32, copy=False)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import numpy as np
 
 from effort import selection
 from effort.errors import NonFiniteError
-from effort.formats import Q8, Format, Matrix, Tensors, probe_coordinates
+from effort.formats import Q8, Format, Matrix, Tensors, probe_coordinates, to_float32
 
 SIGN = 0x8000
 MAGNITUDE = 0x7FFF
@@ -34,7 +34,7 @@ def encode(weights: np.ndarray, fmt: Format) -> Tensors:
 def to_half(weights: np.ndarray) -> np.ndarray:
     """Round to fp16, ties to even. Position bits would turn an infinity into a NaN."""
     with np.errstate(over="ignore", invalid="ignore"):
-        halves = weights.astype(np.float32).astype(np.float16)
+        halves = to_float32(weights).astype(np.float16)
     if not np.isfinite(halves).all():
         raise NonFiniteError
     return halves

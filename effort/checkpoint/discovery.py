@@ -1,0 +1,71 @@
+"""Which of a folder's files are its checkpoint."""
+
+import fnmatch
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from effort import files
+from effort.errors import EffortError
+from effort.sources import Folder, shard_names
+
+_FIVE_DIGITS = "[0-9]" * 5
+_NUMBERED = f"-{_FIVE_DIGITS}-of-{_FIVE_DIGITS}"
+# In order of preference. The patterns are strict, so that "model copy.safetensors" is no shard.
+_LAYOUTS = (
+    ("config.json", "model.safetensors"),
+    ("config.json", "model.safetensors.index.json"),
+    ("config.json", f"model{_NUMBERED}.safetensors"),
+    ("params.json", "consolidated.safetensors"),
+    ("params.json", "consolidated.safetensors.index.json"),
+    ("params.json", f"consolidated{_NUMBERED}.safetensors"),
+    ("params.json", "consolidated.[0-9][0-9].safetensors"),
+    ("config.json", "pytorch_model.bin"),
+    ("config.json", "pytorch_model.bin.index.json"),
+    ("config.json", f"pytorch_model{_NUMBERED}.bin"),
+    ("params.json", "consolidated.pth"),
+    ("params.json", "consolidated.[0-9][0-9].pth"),
+    ("params.json", "consolidated.[0-9][0-9].pt"),
+)
+_WEIGHT_ENDINGS = (
+    ".safetensors",
+    ".safetensors.index.json",
+    ".bin",
+    ".pth",
+    ".pt",
+    ".gguf",
+    ".npz",
+)
+
+
+class Found(NamedTuple):
+    config: str
+    shards: list[str]
+
+
+def weight_files(names: Iterable[str]) -> list[str]:
+    """The files that look like somebody's weights, bucket files apart."""
+    return sorted(n for n in names if n.endswith(_WEIGHT_ENDINGS) and not n.startswith("buckets-"))
+
+
+def discover(folder: Folder) -> Found:
+    lacking = None
+    for config, pattern in _LAYOUTS:
+        matches = sorted(fnmatch.filter(folder.names, pattern))
+        if matches and config not in folder.names:
+            lacking = lacking or f"{folder.label} has {matches[0]} but no {config}"
+        elif matches and pattern.endswith(".json"):
+            index = folder.fetch(pattern)
+            return Found(config, shard_names(index, files.read_json(index), folder.names))
+        elif matches:
+            return Found(config, matches)
+    raise EffortError(lacking or _what_is_there(folder))
+
+
+def _what_is_there(folder: Folder) -> str:
+    others = weight_files(folder.names)
+    if any(name.startswith("adapter_") for name in folder.names):
+        return f"{folder.label} holds only a LoRA adapter: merge it into its base model first"
+    need = "model.safetensors with config.json, or consolidated.safetensors with params.json"
+    if others:
+        return f"{folder.label} has only {', '.join(others[:3])}; a checkpoint needs {need}"
+    return f"{folder.label} holds no checkpoint, which needs {need}"

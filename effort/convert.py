@@ -1,0 +1,143 @@
+"""`python -m effort.convert`, and the same job as a function."""
+
+from __future__ import annotations
+
+import argparse
+import re
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from effort import __version__
+from effort.backends import BACKENDS, PIPELINES, choose_encoder
+from effort.errors import EffortError
+
+if TYPE_CHECKING:
+    from effort.formats import Format
+    from effort.sources import PathLike
+
+__all__ = ["convert"]
+
+MODELS = Path("models")
+PRESETS = {
+    "mistral": "mistralai/Mistral-7B-Instruct-v0.2",
+    "mixtral": "mistralai/Mixtral-8x7B-Instruct-v0.1",
+}
+
+
+def convert(
+    model: PathLike,
+    out: PathLike | None = None,
+    *,
+    fp16: bool = False,
+    q8: bool = False,
+    q8_ranges: str = "row",
+    outliers: int | None = None,
+    core: bool | None = None,
+    backend: str = "auto",
+    pipeline: str = "fused",
+    revision: str | None = None,
+    layers: range | None = None,
+    force: bool = False,
+    dry_run: bool = False,
+    quiet: bool = False,
+) -> list[Path]:
+    """Convert a checkpoint folder or Hub repository, and return each format's index file.
+
+    The arguments are the command's flags. The list is empty after `dry_run` or `layers`, which
+    write no index. Raises `EffortError` for anything that the caller can put right.
+    """
+    from effort import pipeline as conversion
+    from effort import sources
+    from effort.checkpoint import open_checkpoint
+    from effort.formats import FP16, Q8
+    from effort.progress import Progress
+
+    if not q8 and (q8_ranges != "row" or outliers is not None):
+        raise EffortError("--q8-ranges and --outliers apply to Q8: add --q8")
+    formats: list[Format] = [FP16()] if fp16 or not q8 else []
+    if q8:
+        formats.append(Q8(q8_ranges, outliers))
+
+    progress = Progress(quiet)
+    encoder = choose_encoder(backend, pipeline, progress.warn)
+    progress.say(f"back end: {encoder.name}")
+    folder = sources.locate(model, revision)
+    checkpoint = open_checkpoint(folder)
+    if q8_ranges == "slice":
+        progress.warn("slice ranges, the original's scheme, ruin real models: prefer row ranges")
+    return conversion.run(
+        checkpoint,
+        MODELS / folder.model_name if out is None else Path(out).expanduser(),
+        formats,
+        encoder,
+        progress,
+        core=core,
+        layers=layers,
+        force=force,
+        dry_run=dry_run,
+    )
+
+
+def _layer_range(text: str) -> range:
+    bounds = re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", text)
+    if not bounds or not (layers := range(int(bounds[1]), int(bounds[2] or bounds[1]) + 1)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a rising range such as 0-15")
+    return layers
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--version", action="version", version=f"effort {__version__}")
+    add = parser.add_argument_group("source").add_argument
+    for name, repository in PRESETS.items():
+        summary = f"./models/{name}, or {repository} if that folder has no checkpoint"
+        add(f"--{name}", action="store_true", help=summary)
+    add("--model", metavar="PATH_OR_REPO", help="a checkpoint folder or Hub repository")
+    add("--revision", help="the repository's branch, tag or commit")
+
+    add = parser.add_argument_group("output").add_argument
+    add("--out", metavar="DIR", help="default: ./models/<name>")
+    add("--fp16", action="store_true", help="write FP16 buckets (the default)")
+    add("--q8", action="store_true", help="write Q8 buckets")
+    add("--q8-ranges", choices=("row", "slice"), default="row", help="default: row")
+    add("--outliers", type=int, metavar="K", help="Q8 outliers a row, 0 to 8 (default: by length)")
+    summary = "dense attention copies, which the original engine needs (default: for FP16 only)"
+    add("--core", action=argparse.BooleanOptionalAction, help=summary)
+
+    add = parser.add_argument_group("running").add_argument
+    add("--backend", choices=BACKENDS, default="auto", help="auto: Metal on a Mac, else cpu")
+    add("--pipeline", choices=PIPELINES, default="fused", help="Metal's kernels (default: fused)")
+    add("--layers", type=_layer_range, metavar="A-B", help="only these layers, and no index")
+    add("--force", action="store_true", help="replace a finished conversion")
+    add("--dry-run", action="store_true", help="check, print the plan, and write nothing")
+    add("--quiet", action="store_true", help="print only warnings and errors")
+
+
+def _preset(name: str) -> tuple[PathLike, Path]:
+    from effort import files
+    from effort.checkpoint.discovery import weight_files
+
+    folder = MODELS / name
+    here = folder.is_dir() and weight_files(files.file_names(folder))
+    return folder if here else PRESETS[name], folder
+
+
+def run(args: argparse.Namespace) -> None:
+    options = vars(args).copy()
+    jobs: list[tuple[PathLike, Path | None]] = [_preset(n) for n in PRESETS if options.pop(n)]
+    if model := options.pop("model"):
+        jobs.append((model, None))
+    out = options.pop("out")
+    del options["run"]
+    if not jobs:
+        raise EffortError("name a source: --mistral, --mixtral or --model PATH_OR_REPO")
+    if len(jobs) > 1 and (out or args.revision):
+        raise EffortError("--out and --revision take one source: convert them one at a time")
+    for source, default_out in jobs:
+        convert(source, out or default_out, **options)
+
+
+if __name__ == "__main__":
+    from effort.cli import main
+
+    sys.exit(main(["convert", *sys.argv[1:]]))

@@ -1,0 +1,137 @@
+"""A conversion from start to end: check, resume, stream, publish."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from effort import companions, files
+from effort.backends import Encoder
+from effort.checkpoint import Checkpoint
+from effort.errors import EffortError
+from effort.formats import Format
+from effort.pipeline import plan, publish, resume, stream
+from effort.pipeline.plan import Target
+from effort.progress import Progress
+
+
+def run(
+    checkpoint: Checkpoint,
+    out: Path,
+    formats: Sequence[Format],
+    encoder: Encoder,
+    progress: Progress,
+    *,
+    core: bool | None = None,
+    layers: range | None = None,
+    force: bool = False,
+    dry_run: bool = False,
+) -> list[Path]:
+    """The index of each format; none after a dry run or a range of layers."""
+    every_layer = range(checkpoint.config["num_hidden_layers"])
+    chosen = every_layer if layers is None else layers
+    if not chosen or chosen[0] not in every_layer or chosen[-1] not in every_layer:
+        raise EffortError(f"the model has layers 0-{every_layer[-1]}, and --layers goes past them")
+
+    def targets_for(checkpoint: Checkpoint) -> list[Target]:
+        return [
+            Target(out, checkpoint.config, fmt, fmt.core_by_default if core is None else core)
+            for fmt in formats
+        ]
+
+    small = _check(checkpoint, targets_for(checkpoint), chosen, force, progress)
+    if dry_run:
+        progress.say("dry run: nothing was written")
+        return []
+
+    with files.locked(out):
+        checkpoint = checkpoint.fetched(chosen)
+        targets = targets_for(checkpoint)  # a stored head may have untied the config
+        resume.check_owner(checkpoint, targets, force)
+        fresh = not any(out.glob("buckets-*.index.json"))
+        surveys = _survey(checkpoint, targets, chosen, force)
+        _convert(checkpoint, surveys, chosen, encoder, progress)
+        if layers is not None:
+            progress.say("gather all the shards in one folder, and run this without --layers")
+            return []
+        small["config.json"] = files.json_bytes(checkpoint.config)
+        if resume.shares_source(out, checkpoint):
+            small = {} if (out / "config.json").exists() else {"config.json": small["config.json"]}
+        folder = checkpoint.folder
+        source = {"repository": folder.repository, "revision": folder.revision}
+        indexes = [publish.publish(s, source, small, renew=fresh or force) for s in surveys]
+
+    for index in indexes:
+        progress.say(f"ready: {index}")
+    if not companions.has_tokenizer(folder):
+        progress.warn(f"{folder.label} has no tokenizer: put one in {out} to run the model")
+    return indexes
+
+
+def _check(
+    checkpoint: Checkpoint, targets: list[Target], layers: range, force: bool, progress: Progress
+) -> dict[str, bytes]:
+    """Everything that can be refused before a weight is read. Returns the small files."""
+    for target in targets:
+        plan.check_shapes(checkpoint, target.format)
+    resume.check_owner(checkpoint, targets, force)
+    config, folder, out = checkpoint.config, checkpoint.folder, targets[0].folder
+    count = config["num_hidden_layers"]
+    progress.say(f"source: {folder.label} ({config['model_type']}, {count} layers)")
+    for note in checkpoint.notes:
+        progress.say(note)
+    download = checkpoint.download_size(layers)
+    if download:
+        progress.say(f"download: {files.size_text(download)} from the Hub")
+    for target in targets:
+        size = files.size_text(sum(map(target.shard_size, layers)))
+        progress.say(f"output: {target.format.name}, {len(layers)} shards, {size}, in {out}")
+    needed = sum(resume.least_bytes_to_write(target, layers) for target in targets)
+    files.check_room((out, needed), (folder.path, download))
+    return companions.read(folder)
+
+
+def _survey(
+    checkpoint: Checkpoint, targets: list[Target], layers: range, force: bool
+) -> list[resume.Survey]:
+    fingerprint = resume.fingerprints(checkpoint)
+    resume.check_other_formats(targets, layers, fingerprint)
+    for target in targets:
+        publish.tidy(target, layers)
+        publish.settle(target)
+    return [resume.survey(target, layers, fingerprint, force) for target in targets]
+
+
+def _convert(
+    checkpoint: Checkpoint,
+    surveys: list[resume.Survey],
+    layers: range,
+    encoder: Encoder,
+    progress: Progress,
+) -> None:
+    work = [
+        stream.Layer(layer, shards)
+        for layer in layers
+        if (shards := [(s.target, s.destination(layer)) for s in surveys if layer not in s.kept])
+    ]
+    if len(work) < len(layers):
+        progress.say(f"kept {len(layers) - len(work)} of {len(layers)} layers, already converted")
+    # A shard that overwrites a stale one needs room only until it has.
+    growth = [
+        (target.shard_size(layer.number), path.exists())
+        for layer in work
+        for target, path in layer.shards
+    ]
+    passing = sorted(size for size, overwrites in growth if overwrites)[-1:]
+    needed = sum(size for size, overwrites in growth if not overwrites) + sum(passing)
+    files.check_room((surveys[0].target.folder, needed))
+
+    total = sum(piece.nbytes for layer in work for piece in plan.pieces(checkpoint, layer.number))
+    count = checkpoint.config["num_hidden_layers"]
+
+    def finished(layer: stream.Layer) -> None:
+        read = sum(piece.nbytes for piece in plan.pieces(checkpoint, layer.number))
+        progress.layer(f"layer {layer.number + 1}/{count}", read, layer.size, layer.seconds)
+
+    with progress.working(total):
+        stream.convert_layers(checkpoint, work, encoder, progress.advance, finished)

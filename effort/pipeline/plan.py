@@ -1,0 +1,114 @@
+"""What a conversion will write, known from the config before any weight is read."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from effort import layout, store, tensorfile
+from effort.checkpoint import Checkpoint
+from effort.checkpoint.names import Weight
+from effort.config import Config
+from effort.formats import ENCODER_REVISION, F16, FORMAT_VERSION, Format, Spec
+from effort.layout import Slot
+from effort.tensorfile import BLANK_DIGEST, Allocate, Digest
+
+PIECE_BYTES = 16 << 20  # the embeddings and the head go through in pieces of this size
+
+
+def shape_digest(config: Config) -> str:
+    """Equal for models whose layers have the same tensors."""
+    last = layout.layer_slots(config, config["num_hidden_layers"] - 1)
+    shapes = [(slot.name, slot.shape) for slot in last if slot.name != layout.HEAD]
+    return Digest(json.dumps([config["vocab_size"], shapes]).encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class Target:
+    """One format's files in the output folder."""
+
+    folder: Path
+    config: Config
+    format: Format
+    core: bool
+
+    @property
+    def index_path(self) -> Path:
+        return self.folder / store.index_name(self.format.name)
+
+    @property
+    def layers(self) -> range:
+        return range(self.config["num_hidden_layers"])
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.format.settings() | {"core": self.core, "encoder_revision": ENCODER_REVISION}
+
+    def shard_path(self, layer: int) -> Path:
+        return self.folder / store.shard_name(self.format.name, layer, len(self.layers))
+
+    def dense_name(self, slot: Slot) -> str | None:
+        """The name of the slot's dense fp16 tensor, if it gets one."""
+        if not slot.bucketed:
+            return slot.name
+        return f"{slot.name}.core" if self.core and slot.in_attention else None
+
+    def slot_specs(self, slot: Slot) -> dict[str, Spec]:
+        parts = self.format.specs(*slot.shape) if slot.bucketed else {}
+        specs = {f"{slot.name}.{part}": spec for part, spec in parts.items()}
+        if name := self.dense_name(slot):
+            specs[name] = Spec(F16, slot.shape)
+        return specs
+
+    def specs(self, layer: int) -> dict[str, Spec]:
+        slots = layout.layer_slots(self.config, layer)
+        return {name: spec for slot in slots for name, spec in self.slot_specs(slot).items()}
+
+    def shard_metadata(self, source: str = BLANK_DIGEST) -> dict[str, str]:
+        """What a shard was made from and how: enough to judge it with no index."""
+        return {
+            "format_version": str(FORMAT_VERSION),
+            "settings": json.dumps(self.settings, sort_keys=True),
+            "shapes": shape_digest(self.config),
+            "source": source,
+        }
+
+    def shard_size(self, layer: int) -> int:
+        return tensorfile.file_size(self.specs(layer), self.shard_metadata())
+
+
+def check_shapes(checkpoint: Checkpoint, fmt: Format) -> None:
+    for slot in layout.layer_slots(checkpoint.config, 0):
+        if slot.bucketed:
+            weight = checkpoint.weights.get(slot.name)
+            name = weight.source_name if weight else slot.hf_name
+            fmt.check_shape(slot.shape[0], slot.shape[1], name)
+
+
+class Piece(NamedTuple):
+    """What is read at once: a matrix, a vector, or some rows of the embeddings or the head."""
+
+    slot: Slot
+    weight: Weight
+
+    @property
+    def nbytes(self) -> int:
+        return self.weight.tensor.spec.nbytes
+
+    def read(self, allocate: Allocate, fingerprint: Digest) -> Any:
+        fingerprint.update(self.weight.tensor.spec.dtype.str.encode())
+        return self.weight.read(allocate, fingerprint)
+
+
+def pieces(checkpoint: Checkpoint, layer: int) -> Iterator[Piece]:
+    for slot in layout.layer_slots(checkpoint.config, layer):
+        weight = checkpoint.weights[slot.name]
+        if slot.name in (layout.EMBEDDINGS, layout.HEAD):
+            rows = max(PIECE_BYTES // (2 * slot.shape[1]), 1)
+            for start in range(0, slot.shape[0], rows):
+                yield Piece(slot, weight.rows(start, start + rows))
+        else:
+            yield Piece(slot, weight)

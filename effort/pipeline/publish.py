@@ -1,0 +1,74 @@
+"""The last step: the small files, and the index that makes shards a conversion.
+
+A replacement waits under staged names until its index is written. Before that one rename the
+old conversion is whole; after it readers find the new shards under either name.
+"""
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+from effort import companions, files, store, tensorfile
+from effort.errors import EffortError
+from effort.pipeline.plan import Target
+from effort.pipeline.resume import Survey
+
+
+def tidy(target: Target, layers: range) -> None:
+    """Drop what a killed run had half written."""
+    paths = [target.shard_path(layer) for layer in layers]
+    small = [target.folder / name for name in (*companions.NAMES, "config.json")]
+    for path in [*paths, *small, target.index_path]:
+        for leftover in files.leftovers(path) + files.leftovers(store.staged(path)):
+            leftover.unlink()
+
+
+def settle(target: Target) -> None:
+    """Give a committed conversion's staged shards their names, before any is staged again."""
+    staged = list(target.folder.glob(f"buckets-{target.format.name}-*.new"))
+    with contextlib.suppress(EffortError, FileNotFoundError):
+        records = store.read_index(target.index_path)["metadata"]["shards"]
+        for path in staged:
+            final = path.with_suffix("")
+            if store.current_shard(final, records.get(final.name, {}).get("checksum")) == path:
+                path.replace(final)
+
+
+def publish(survey: Survey, source: dict[str, Any], small: dict[str, bytes], renew: bool) -> Path:
+    """Write the index. Of the `small` files, only missing ones are written unless `renew`."""
+    target = survey.target
+    moves = {}
+    for name, data in small.items():
+        path = target.folder / name
+        if not path.exists() or (renew and path.read_bytes() != data):
+            place = store.staged(path) if survey.replacing else path
+            files.write_atomically(place, data)
+            moves[path] = place
+
+    shards = {}
+    for layer in target.layers:
+        path = target.shard_path(layer)
+        moves[path] = survey.kept.get(layer, survey.destination(layer))
+        shards[path.name] = tensorfile.read_header(moves[path])
+    recorded = {n: r.get("checksum") for n, r in survey.old["shards"].items()} if survey.old else {}
+    if survey.replacing or recorded != {n: h.metadata["checksum"] for n, h in shards.items()}:
+        metadata = {"config": target.config, "settings": target.settings, "source": source}
+        files.write_atomically(target.index_path, store.index_bytes(shards, metadata))
+
+    for path, place in moves.items():
+        if place != path:
+            place.replace(path)
+    if survey.replacing:
+        _remove_replaced(target, set(shards), small)
+    return target.index_path
+
+
+def _remove_replaced(target: Target, shards: set[str], small: dict[str, bytes]) -> None:
+    """An old `tokenizer.json` would be taken in place of a new `tokenizer.model`."""
+    new_tokenizer = not small.keys().isdisjoint(companions.TOKENIZERS)
+    for name in files.file_names(target.folder) - shards - small.keys():
+        old_shard = name.startswith(f"buckets-{target.format.name}-") and name.endswith(
+            (".safetensors", ".safetensors.new")
+        )
+        if old_shard or (new_tokenizer and name in companions.NAMES):
+            (target.folder / name).unlink()
