@@ -1,0 +1,1 @@
+"""The back end for machines without Metal: numba, on explicit vectors."""
