@@ -1,0 +1,1 @@
+"""The Metal back end: the bodies in `kernels/`, launched through MLX."""

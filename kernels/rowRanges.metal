@@ -1,0 +1,24 @@
+// Each Q8 row's own min and step, and the columns of its largest magnitudes.
+//
+// Inputs
+//   rows     uint16 [8 * in, n]
+//   sizes    n, pairs stored, pairs used
+// Outputs
+//   ranges   uint16 [8 * in, 2]: min, step
+//   columns  int32 [8 * in, pairs]: -1 where a pair is unused
+// Grid: a SIMD group a row, in groups of 256 threads. The count of rows is a multiple of 8.
+#include "common.h"
+#include "q8.h"
+
+const uint n = sizes[0], pairs = sizes[1], used = sizes[2];
+const uint lane = thread_index_in_simdgroup;
+const uint row = threadgroup_position_in_grid.x * EF_SIMDS + simdgroup_index_in_threadgroup;
+
+const EfRange range = ef_row_range(rows + row * n, n, used, lane);
+if (lane < pairs) {
+  columns[row * pairs + lane] = range.column;
+}
+if (lane == 0u) {
+  ranges[row * 2u] = ushort(range.low);
+  ranges[row * 2u + 1u] = ushort(range.width);
+}

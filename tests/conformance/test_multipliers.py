@@ -1,0 +1,107 @@
+"""Every multiplier reads the reference's rows, and gives its product within a tolerance."""
+
+from functools import cache
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from effort import reference
+from effort.backends import choose_multiplier
+from effort.backends.metal.multiplier import MetalMultiplier
+from effort.errors import EffortError
+from effort.formats import Q8, Matrix
+from tests import cases
+
+FORMATS = {**cases.FORMATS, "q8-no-outliers": Q8("row", 0)}
+each_format = pytest.mark.parametrize("fmt", FORMATS.values(), ids=FORMATS)
+
+
+@pytest.fixture(params=["cpu", pytest.param("metal", marks=pytest.mark.metal)])
+def multiplier(request):
+    return choose_multiplier("cpu", pytest.fail) if request.param == "cpu" else MetalMultiplier()
+
+
+@cache
+def matrix(fmt, shape=(1072, 75), kind="random", seed=0):
+    return Matrix.whole(reference.encode(cases.weights(kind, shape, seed=seed), fmt))
+
+
+def vectors(count, inputs=75):
+    return np.random.default_rng(count).standard_t(4, (count, inputs)).astype(np.float32)
+
+
+def assert_conforms(multiplier, matrices, x, efforts=(0.3, 1.0), experts=None):
+    # The CPU's Q8 kernel rounds to integers on the way.
+    coarse = multiplier.name.startswith("cpu") and isinstance(matrices[0].format, Q8)
+    tolerance = 2e-3 if coarse else 2e-5
+    copies = [Matrix({k: v.copy() for k, v in m.tensors.items()}, m.inputs) for m in matrices]
+    product = multiplier.place(copies)
+    chosen = [matrices[e] for e in experts or [0] * len(x)]
+    for effort in efforts:
+        y, rows_read = product(mx.array(x), experts and mx.array(experts, mx.uint32), effort)
+        assert (y.dtype, y.shape) == (mx.float32, (len(x), matrices[0].outputs))
+        jobs = [(each, vector, effort) for each, vector in zip(chosen, x, strict=True)]
+        assert rows_read.tolist() == [len(reference.select_rows(*job)) for job in jobs]
+        expected = np.stack([reference.bucket_mul(*job) for job in jobs]).astype(np.float64)
+        errors = np.linalg.norm(np.asarray(y) - expected, axis=1)
+        np.testing.assert_array_less(errors, tolerance * np.linalg.norm(expected, axis=1) + 1e-300)
+
+
+@each_format
+def test_efforts(multiplier, fmt):
+    assert_conforms(multiplier, [matrix(fmt)], vectors(1), (1e-6, 0.05, 0.25, 0.5, 0.999, 1.0))
+
+
+@each_format
+@pytest.mark.parametrize(("buckets", "inputs"), [(1, 1), (3, 7), (128, 33), (131, 9), (5, 1100)])
+def test_shapes_around_the_tiles(multiplier, fmt, buckets, inputs):
+    assert_conforms(multiplier, [matrix(fmt, (buckets * fmt.size, inputs))], vectors(2, inputs))
+
+
+@each_format
+@pytest.mark.parametrize("kind", ["tied", "zero", "subnormal", "constant", "huge", "heavy-tailed"])
+def test_kinds_of_weights(multiplier, fmt, kind):
+    assert_conforms(multiplier, [matrix(fmt, (272, 75), kind)], vectors(2))
+
+
+@each_format
+@pytest.mark.parametrize("experts", [[2], [1, 0], [2, 0, 1, 1, 2, 0, 0, 2, 1]], ids=len)
+def test_experts(multiplier, fmt, experts):
+    matrices = [matrix(fmt, (272, 75), seed=seed) for seed in range(3)]
+    assert_conforms(multiplier, matrices, vectors(len(experts)), experts=experts)
+
+
+@pytest.mark.parametrize("name", ["fp16", "q8-row"])
+def test_a_long_prompt(multiplier, name):
+    matrices = [matrix(FORMATS[name], (48, 150), seed=seed) for seed in range(2)]
+    experts = np.random.default_rng(0).integers(0, 2, 300).tolist()
+    assert_conforms(multiplier, matrices, vectors(300, 150), experts=experts)
+
+
+@each_format
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_only_the_first_ranks(multiplier, fmt, ranks):
+    whole = matrix(fmt)
+    cut = {name: tensor[: ranks * whole.inputs] for name, tensor in whole.tensors.items()}
+    first = Matrix({**cut, **{k: v for k, v in whole.tensors.items() if k == "sliceStats"}}, 75)
+    assert_conforms(multiplier, [first], vectors(2), (0.04, 0.15, 0.5, 1.0))
+
+
+@each_format
+def test_unusual_vectors(multiplier, fmt):
+    x = vectors(6)
+    x[0] = 0
+    x[1, 5:] = 0
+    x[2, 40] = 3e4  # a massive activation
+    x[3] *= 1e-15
+    x[4] *= 1e15
+    x[5] = -1
+    assert_conforms(multiplier, [matrix(fmt)], x)
+
+
+@pytest.mark.parametrize("effort", [0, -0.5, 1.01, float("nan")])
+def test_an_effort_out_of_range(multiplier, effort):
+    product = multiplier.place([matrix(Q8(), (48, 150))])
+    with pytest.raises(EffortError, match="effort"):
+        product(mx.array(vectors(1, 150)), None, effort)

@@ -1,0 +1,17 @@
+// What a compiled kernel and the host program know of each other.
+
+enum RigOperation { RIG_SUM, RIG_MIN, RIG_MAX, RIG_PREFIX };
+
+struct RigThread {
+  unsigned group[3];
+  unsigned index;
+  unsigned group_size;
+};
+
+extern "C" {
+void rig_barrier(int line);
+long rig_simd(RigOperation operation, long value, int line);
+// Poisons a threadgroup array when the first thread of a group reaches its declaration.
+void rig_share(void* memory, unsigned long bytes);
+void rig_kernel(void** buffers, const RigThread* position);
+}
