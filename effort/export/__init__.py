@@ -1,0 +1,1 @@
+"""Writing a model for other runtimes: one module a target format."""

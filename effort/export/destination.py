@@ -1,0 +1,129 @@
+"""Outputs that appear whole or not at all, and never in an input's place."""
+
+import contextlib
+import fcntl
+import fnmatch
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from effort import companions, files
+from effort.checkpoint.discovery import weight_files
+from effort.errors import EffortError
+
+SMALL_FILES = ("config.json", "params.json", *companions.NAMES)
+_MODEL_FILES = (
+    *SMALL_FILES, "spiece.model", "*.safetensors", "*.index.json", "pytorch_model*.bin", "*.pth",
+    "*.pt",
+)  # fmt: skip
+_STAGING = ".effort-unfinished"
+
+
+def _matching(folder: Path, patterns: Sequence[str]) -> set[str]:
+    names = files.file_names(folder)
+    return {name for pattern in patterns for name in fnmatch.filter(names, pattern)}
+
+
+@dataclass(frozen=True)
+class Destination:
+    """`--out` and `--force`. `inputs` are the files and the model folders that the job reads."""
+
+    path: Path
+    force: bool
+    inputs: Sequence[Path]
+
+    def check_file(self) -> None:
+        if not self.path.exists():
+            return
+        if not self.path.is_file():
+            raise EffortError(f"{self.path} is not a plain file: give --out a file's name")
+        self._spare_inputs([self.path])
+        if not self.force:
+            raise EffortError(f"{self.path} exists: replace it with --force")
+
+    @contextlib.contextmanager
+    def file(self, size: int) -> Iterator[files.AtomicFile]:
+        self.check_file()
+        for leftover in files.leftovers(self.path):
+            with contextlib.suppress(OSError), leftover.open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # fails while its writer lives
+                leftover.unlink()
+        files.check_room((self.path, size))
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with files.AtomicFile(self.path) as out:
+            fcntl.flock(out.file, fcntl.LOCK_EX)
+            yield out
+
+    def check_folder(self, weights: str) -> set[str]:
+        """The files that a new model replaces. `weights` is the pattern of its own weights."""
+        if not self.path.exists():
+            return set()
+        if not self.path.is_dir():
+            raise EffortError(f"{self.path} is a file: give --out a folder's name")
+        replaced = _matching(self.path, (weights, *SMALL_FILES))
+        self._spare_inputs([self.path, *(self.path / name for name in replaced)])
+        names = files.file_names(self.path)
+        if others := {*weight_files(names), *fnmatch.filter(names, "buckets-*")} - replaced:
+            raise EffortError(
+                f"{self.path} holds weights of another kind ({min(others)}): "
+                "choose another folder with --out"
+            )
+        if names and not self.force:
+            raise EffortError(f"{self.path} is not empty: replace its model with --force")
+        return replaced
+
+    @contextlib.contextmanager
+    def folder(self, weights: str, size: int) -> Iterator[Path]:
+        """A folder to fill, whose files then move into the output.
+
+        It lies inside the output, which may be a mount point or the shell's own folder and so
+        cannot be swapped for another.
+        """
+        self.check_folder(weights)
+        created = not self.path.exists()
+        staging = self.path / _STAGING
+        with files.locked(self.path):
+            try:
+                replaced = self.check_folder(weights)
+                shutil.rmtree(staging, ignore_errors=True)
+                files.check_room((self.path, size))
+                for part in ("new", "old"):
+                    (staging / part).mkdir(parents=True)
+                yield staging / "new"
+                self._swap(staging, replaced)
+            finally:
+                shutil.rmtree(staging, ignore_errors=True)
+                if created and not any(self.path.iterdir()):
+                    self.path.rmdir()
+
+    def _swap(self, staging: Path, replaced: set[str]) -> None:
+        """The old index leaves first and the new one comes last, so no mixture ever loads."""
+
+        def index_last(name: str) -> tuple[bool, str]:
+            return name.endswith(".index.json"), name
+
+        leaving = sorted(replaced, key=index_last, reverse=True)
+        coming = sorted(files.file_names(staging / "new"), key=index_last)
+        moves = [(self.path / name, staging / "old" / name) for name in leaving]
+        moves += [(staging / "new" / name, self.path / name) for name in coming]
+        try:
+            for source, target in moves:
+                source.replace(target)
+        except BaseException:
+            for source, target in reversed(moves):
+                if target.exists() and not source.exists():
+                    target.replace(source)
+            raise
+
+    def _spare_inputs(self, doomed: Sequence[Path]) -> None:
+        def identity(path: Path) -> tuple[int, int]:
+            status = path.stat()
+            return status.st_dev, status.st_ino
+
+        read = [path for path in self.inputs if path.exists()]
+        read += [p / name for p in read if p.is_dir() for name in _matching(p, _MODEL_FILES)]
+        identities = set(map(identity, read))
+        for path in doomed:
+            if identity(path) in identities:
+                raise EffortError(f"{path} is one of the inputs: choose another --out")

@@ -1,0 +1,125 @@
+"""Tensors that are described now and read in pieces later, and writing them as shards."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from effort import files, tensorfile
+from effort.checkpoint.pickles import Pickled
+from effort.errors import EffortError, NonFiniteError
+from effort.export.destination import Destination
+from effort.formats import F16, Shape, Spec, to_float32
+from effort.progress import Progress
+from effort.tensorfile import Header, Stored
+
+PIECE_ELEMENTS = 1 << 22
+PLAIN_WEIGHTS = "model*.safetensors*"
+
+
+class Stream(NamedTuple):
+    spec: Spec
+    pieces: Callable[[], Iterable[np.ndarray]]
+
+
+class Shard(NamedTuple):
+    tensors: dict[str, Stream]
+    metadata: dict[str, str]
+
+    @property
+    def specs(self) -> dict[str, Spec]:
+        return {name: stream.spec for name, stream in self.tensors.items()}
+
+    @property
+    def size(self) -> int:
+        return tensorfile.file_size(self.specs, self.metadata)
+
+
+def spans(shape: Shape, multiple: int = 1) -> Iterator[tuple[int, int]]:
+    """The first and last row of each piece, which has a `multiple` of rows."""
+    rows = max(PIECE_ELEMENTS // math.prod(shape[1:]) // multiple, 1) * multiple
+    return ((start, start + rows) for start in range(0, shape[0], rows))
+
+
+def flat_pieces(tensor: Stored | Pickled) -> Iterator[np.ndarray]:
+    flat = tensor.reshaped((math.prod(tensor.spec.shape),))
+    return (flat.rows(*span).read() for span in spans(flat.spec.shape))
+
+
+def cast(piece: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
+    """A piece as fp16 or fp32, every value finite."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        result = piece if piece.dtype == dtype else to_float32(piece).astype(dtype, copy=False)
+    if dtype == F16 and (result.view(np.uint16) & 0x7FFF).max() >= 0x7C00:  # isfinite is slower
+        raise NonFiniteError(name)
+    if dtype != F16 and not np.isfinite(result).all():
+        raise EffortError(f"{name} holds a NaN or an infinity")
+    return result
+
+
+def check_shard(header: Header) -> None:
+    """Damage must not pass into a new file, where a fresh checksum would vouch for it."""
+    stored = header.metadata.get("checksum")
+    if stored and stored != header.computed_checksum():
+        raise EffortError(f"{header.path} is damaged: its checksum does not match its data")
+
+
+def plain_index(headers: Mapping[str, Header]) -> tuple[str, bytes]:
+    total = sum(t.spec.nbytes for header in headers.values() for t in header.tensors.values())
+    weight_map = {tensor: name for name, header in headers.items() for tensor in header.tensors}
+    index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+    return "model.safetensors.index.json", files.json_bytes(index)
+
+
+def write_folder(
+    out: Destination,
+    shards: Mapping[str, Shard],
+    small: Mapping[str, bytes],
+    progress: Progress,
+    weights: str = PLAIN_WEIGHTS,
+    index: Callable[[Mapping[str, Header]], tuple[str, bytes]] = plain_index,
+) -> None:
+    total = sum(shard.size for shard in shards.values())
+    with out.folder(weights, total + sum(map(len, small.values()))) as folder:
+        progress.say(f"output: {len(shards)} shards, {files.size_text(total)}, in {out.path}")
+        with progress.working(total):
+            for name, shard in shards.items():
+                _write_shard(folder / name, shard, progress)
+                progress.layer(name, shard.size, shard.size, {})
+        headers = {name: tensorfile.read_header(folder / name) for name in shards}
+        for name, data in (*small.items(), index(headers)):
+            files.write_atomically(folder / name, data)
+    progress.say(f"ready: {out.path}")
+
+
+def _write_shard(path: Path, shard: Shard, progress: Progress) -> None:
+    with tensorfile.Writer(path, shard.specs, shard.metadata) as writer:
+        assert isinstance(writer, tensorfile.Writer)
+        for name, stream in shard.tensors.items():
+            for piece in stream.pieces():
+                writer.append(name, piece)
+                progress.advance(piece.nbytes)
+
+
+def write_file(
+    out: Destination, header: bytes, parts: Mapping[str, list[Stream]], progress: Progress
+) -> None:
+    """One file: the header, then the bytes of each part, which gets a line of progress."""
+    sizes = {label: sum(s.spec.nbytes for s in streams) for label, streams in parts.items()}
+    total = sum(sizes.values())
+    with out.file(len(header) + total) as file, progress.working(total):
+        progress.say(f"output: {files.size_text(len(header) + total)}, in {out.path}")
+        file.write(header)
+        for label, streams in parts.items():
+            for piece in (piece for stream in streams for piece in stream.pieces()):
+                file.write(tensorfile.as_bytes(piece).data)
+                progress.advance(piece.nbytes)
+            progress.layer(label, sizes[label], sizes[label], {})
+    progress.say(f"ready: {out.path}")
+
+
+def literal(data: bytes) -> Stream:
+    array = np.frombuffer(data, np.uint8)
+    return Stream(Spec(array.dtype, array.shape), lambda: [array])

@@ -1,0 +1,139 @@
+"""llama.cpp cuts a text into the same tokens as the tokenizer's own library."""
+
+import json
+
+import gguf
+import pytest
+import tokenizers
+import transformers
+from transformers.integrations.mistral.tokenizer import MistralConverter
+
+from tests import models
+from tests.exchange import llama_cpp, vocabularies
+from tests.exchange.test_gguf import export
+from tests.exchange.vocabularies import MIXED
+from tests.running import refuses, run, succeeds
+
+
+@pytest.fixture
+def bare(source):
+    """A checkpoint with no tokenizer."""
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
+        (source / name).unlink()
+    return source
+
+
+def keys(path):
+    fields = gguf.GGUFReader(path).fields
+    return {
+        name.rpartition(".")[2]: field.contents()
+        for name, field in fields.items()
+        if name.startswith("tokenizer.")
+    }
+
+
+@pytest.mark.parametrize(
+    ("pattern", "ignore_merges", "pre"),
+    [
+        (vocabularies.LLAMA3, True, "llama-bpe"),
+        (vocabularies.LLAMA3, False, "smaug-bpe"),
+        (vocabularies.QWEN2, False, "qwen2"),
+        (vocabularies.TEKKEN, True, "tekken"),
+    ],
+    ids=["llama-bpe", "smaug-bpe", "qwen2", "tekken"],
+)
+def test_byte_level_bpe(pattern, ignore_merges, pre, bare, capsys):
+    tokenizer = vocabularies.byte_level(pattern, ignore_merges)
+    tokenizer.add_special_tokens(["<|start|>"])
+    tokenizer.add_tokens(["<think>"])
+    start = tokenizer.token_to_id("<|start|>")
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        single="<|start|> $A", special_tokens=[("<|start|>", start)]
+    )
+    tokenizer.save(str(bare / "tokenizer.json"))
+    (bare / "tokenizer_config.json").write_text('{"bos_token": {"content": "<|start|>"}}')
+    path, text = export(capsys, bare), f"{MIXED}<think> a<|start|>"
+    found = keys(path)
+    assert found["pre"] == pre
+    assert found["token_type"][start : start + 3] == [3, 4, 5]  # control, user-defined, unused
+    assert llama_cpp.tokenize(path, text) == tokenizer.encode(text).ids
+
+
+def test_chat_template_and_stop_tokens(source, capsys):
+    models.edit_json(source / "generation_config.json", eos_token_id=[2, 0])
+    found = keys(export(capsys, source))
+    assert found["chat_template"] == (source / "chat_template.jinja").read_text()
+    assert [found[f"{role}_token_id"] for role in ("bos", "eos", "eot")] == [1, 2, 0]
+    assert (found["pre"], found["add_bos_token"]) == ("gpt-2", False)
+
+
+def test_vocab_json_and_merges(bare, capsys):
+    tokenizer = vocabularies.byte_level(vocabularies.QWEN2)
+    tokenizer.model.save(str(bare))
+    (bare / "tokenizer_config.json").write_text('{"tokenizer_class": "Qwen2Tokenizer"}')
+    assert llama_cpp.tokenize(export(capsys, bare), MIXED) == tokenizer.encode(MIXED).ids
+
+
+def test_sentencepiece_keeps_scores_types_and_added_tokens(bare, capsys):
+    tokenizer = vocabularies.save_sentencepiece(
+        bare / "tokenizer.model.v3", control_symbols=["[INST]"], user_defined_symbols=["[REF]"]
+    )
+    count = len(tokenizer)
+    (bare / "added_tokens.json").write_text(json.dumps({"<tool>": count, "<late>": 400}))
+    added = {count + 1: {"content": "<|im_end|>", "special": True}}
+    settings = {"added_tokens_decoder": added, "eos_token": "<|im_end|>", "chat_template": "{{x}}"}
+    (bare / "tokenizer_config.json").write_text(json.dumps(settings))
+    path = bare.with_suffix(".gguf")
+    result = run(capsys, "export", "--model", bare, "--format", "gguf", "--out", path)
+    assert "left out 1 added tokens that have no embedding, such as <late>" in result.err
+    found = keys(path)
+    assert found["scores"][:count] == [tokenizer.get_score(n) for n in range(count)]
+    assert found["token_type"][:6] == [2, 3, 3, 3, 4, 6]
+    assert found["token_type"][count:] == [4, 3] + [5] * (318 - count)
+    assert (found["eos_token_id"], found["chat_template"]) == (count + 1, "{{x}}")
+    assert llama_cpp.tokenize(path, MIXED + "<tool>") == [1, *tokenizer.encode(MIXED), count]
+
+
+def test_sentencepiece_saved_by_transformers_without_its_model(bare, tmp_path, capsys):
+    tokenizer = vocabularies.save_sentencepiece(bare / "tokenizer.model")
+    succeeds(capsys, "export", "--model", bare, "--format", "hf", "--out", tmp_path / "hf")
+    loaded = transformers.AutoTokenizer.from_pretrained(tmp_path / "hf")
+    expected = [1, *tokenizer.encode(MIXED)]
+    assert loaded.encode(MIXED) == expected
+    loaded.save_pretrained(bare)
+    (bare / "tokenizer.model").unlink()
+    assert llama_cpp.tokenize(export(capsys, bare), MIXED) == expected
+
+
+@pytest.mark.parametrize("listed", [True, False], ids=["listed specials", "early file"])
+def test_tekken(listed, bare, tmp_path, capsys):
+    text = f"[INST]{MIXED}</s>"
+    vocabularies.save_tekken(tmp_path / "tekken.json")
+    expected = [1, *MistralConverter(str(tmp_path / "tekken.json")).converted().encode(text).ids]
+    vocabularies.save_tekken(bare / "tekken.json", listed)
+    assert llama_cpp.tokenize(export(capsys, bare), text) == expected
+    succeeds(capsys, "export", "--model", bare, "--format", "hf", "--out", tmp_path / "hf")
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "hf").encode(text) == expected
+
+
+def _sentencepiece(**changes):
+    return lambda folder: vocabularies.save_sentencepiece(folder / "tokenizer.model", **changes)
+
+
+@pytest.mark.parametrize(
+    ("make", "named"),
+    [
+        (lambda folder: None, "has no tokenizer"),
+        (_sentencepiece(model_type="unigram"), "unigram"),
+        (_sentencepiece(byte_fallback=False), "byte_fallback"),
+        (lambda f: vocabularies.byte_level(r"\w+").save(str(f / "tokenizer.json")), r"\w+"),
+        (lambda folder: (folder / "tokenizer.json").write_text("{}"), "tokenizer.json is damaged"),
+        (lambda folder: (folder / "tokenizer.model").write_text("no"), "not a SentencePiece"),
+        (lambda folder: (folder / "tokenizer.model").write_text(""), "not a SentencePiece"),
+        (lambda folder: (folder / "tekken.json").write_text("{}"), "not a tekken"),
+    ],
+)
+def test_refusals(make, named, bare, capsys):
+    make(bare)
+    out = bare.with_suffix(".gguf")
+    assert named in refuses(capsys, "export", "--model", bare, "--format", "gguf", "--out", out)
