@@ -1,0 +1,1 @@
+"""Combining the tensors of several folders into one."""
