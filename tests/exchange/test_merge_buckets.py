@@ -1,7 +1,9 @@
 import shutil
 
+import mlx_lm
 import pytest
 
+import effort
 from effort import store
 from effort.convert import convert
 from tests import models
@@ -27,6 +29,16 @@ def test_q8_feed_forward_on_fp16_attention(made, tmp_path, capsys):
         "buckets-MIXED-00002-of-00002.safetensors",
         "buckets-MIXED.safetensors.index.json",
     ]
+    assert "MIXED: ok" in succeeds(capsys, "verify", tmp_path)
+
+
+def test_a_mixed_folder_generates_text(made, tmp_path, capsys):
+    merge(capsys, made / "fp16", tmp_path / "mixed", "--take", "*.feed_forward.*", made / "q8")
+    flags = "--format", "hf", "--dtype", "f32", "--out", tmp_path / "hf"
+    succeeds(capsys, "export", "--model", tmp_path / "mixed", *flags)
+    expected = mlx_lm.generate(*mlx_lm.load(str(tmp_path / "hf")), "The quick", max_tokens=8)
+    assert expected
+    assert mlx_lm.generate(*effort.load(tmp_path / "mixed"), "The quick", max_tokens=8) == expected
 
 
 @pytest.mark.parametrize("pattern", ["layers.1.attention.wq", "layers.1.attention.wq.probes"])

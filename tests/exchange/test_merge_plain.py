@@ -86,9 +86,10 @@ def experts(tmp_path):
     for layer, name in itertools.product(LAYERS, ("attn_q", "ffn_up_exps", "ffn_up_shexp")):
         ours[f"blk.{layer}.{name}.weight"] = noise(torch.bfloat16, 2, 2)
     expected = {n: t for n, t in ours.items() if "_exps" not in n or n.startswith("blk.0.")}
+    parts = ("quant", "weight"), ("scale", "scale")
     for layer, node, expert, matrix, (part, ending) in itertools.product(
-        (2, 10), range(2), range(3), ("gate", "up", "down"), (("quant", "weight"), ("scale", "scale"))
-    ):  # fmt: skip
+        (2, 10), range(2), range(3), ("gate", "up", "down"), parts
+    ):
         size = "7Byte_" * (layer == 10)
         path = tmp_path / f"kt/_layer_{layer}/_numa_{node}/INT4_{matrix}_{expert}_{size}{part}_.kt"
         path.parent.mkdir(parents=True, exist_ok=True)
