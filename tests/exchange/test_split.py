@@ -8,7 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import transformers
 
+from tests import models
 from tests.running import refuses, succeeds
 
 LAYERS = 11  # so that activation_10.pt sorts before activation_2.pt by name
@@ -133,3 +135,32 @@ def test_a_missing_layer_and_an_input_as_the_output(tmp_path, capsys):
     assert "one of the inputs" in error
     (tmp_path / "activation_1.pt").unlink()
     assert "activation_1.pt is missing" in refuses(capsys, *command)
+
+
+@pytest.mark.parametrize(("folder", "agreeing"), [("source", 1.0), ("fp16", 0.9)])
+def test_measured_activity_is_what_transformers_shows(folder, agreeing, made, tmp_path, capsys):
+    (tmp_path / "text").write_text(models.TEXT)
+    flags = "--text", tmp_path / "text", "--max-tokens", 600, "--counts", "20,30"
+    said = succeeds(capsys, "split", "--model", made / folder, *flags, "--out", tmp_path / "table")
+    assert "measured 600 tokens" in said
+
+    model, activity = models.build().float(), torch.zeros(2, 96)
+    for row, layer in zip(activity, model.model.layers, strict=True):
+
+        def record(_, inputs, row=row):
+            sizes = inputs[0][0].abs()
+            row += (sizes / sizes.sum(1, keepdim=True)).sum(0)
+
+        layer.mlp.down_proj.register_forward_pre_hook(record)
+    tokens = transformers.AutoTokenizer.from_pretrained(made / "source").encode(models.TEXT)
+    with torch.no_grad():
+        for window in (tokens[:512], tokens[512:600]):
+            model(torch.tensor([window]))
+    for row, chosen, count in zip(activity, parse(tmp_path / "table"), (20, 30), strict=True):
+        assert len(set(chosen) & set(row.topk(count).indices.tolist())) >= agreeing * count
+
+
+def test_a_model_with_experts_is_refused(tmp_path, capsys):
+    (tmp_path / "config.json").write_text('{"model_type": "mixtral"}')
+    flags = "--model", tmp_path, "--budget", "4GiB"
+    assert "has experts" in refuses(capsys, *profile(tmp_path, [[1]]), *flags)
