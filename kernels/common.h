@@ -19,7 +19,7 @@
 #define EF_FP32 2u
 
 // The half nearest to an fp32, ties to even. An overflow or a NaN gives an infinity.
-inline uint ef_round_float(uint bits) {
+METAL_FUNC uint ef_round_float(uint bits) {
   const uint magnitude = bits & 0x7FFFFFFFu;
   const uint exponent = magnitude >> 23;
   const bool tiny = exponent < 113u;
@@ -32,7 +32,7 @@ inline uint ef_round_float(uint bits) {
 // N weights, `stride` apart, as halves. An index past `last` reads `last`. The source's type is
 // tested outside the loops, so one compile serves all three and the loads are in flight together.
 template <int N, typename Words>
-inline void ef_load_halves(
+METAL_FUNC void ef_load_halves(
     Words words, uint source, uint first, uint stride, uint last, thread uint* halves) {
   const uint wide = source == EF_FP32 ? 1u : 0u;
   EF_UNROLL
@@ -54,13 +54,13 @@ inline void ef_load_halves(
 }
 
 // A magnitude as a whole number of 2^-24: below 2^41.
-inline ulong ef_units(uint magnitude) {
+METAL_FUNC ulong ef_units(uint magnitude) {
   const uint shift = max(magnitude >> 10, 1u) - 1u;
   return ulong(magnitude - (shift << 10)) << shift;
 }
 
 // The half nearest to `count / divisor` units, ties to even.
-inline uint ef_round_units(ulong count, uint divisor) {
+METAL_FUNC uint ef_round_units(ulong count, uint divisor) {
   ulong spacing = ulong(divisor);
   uint shift = 0u;
   while (count >= (spacing << 11)) {
@@ -74,11 +74,11 @@ inline uint ef_round_units(ulong count, uint divisor) {
 }
 
 // What is left of a stored half for a row's mean: Q8 does not count the position bits.
-inline uint ef_mean_mask(uint bucket_size) {
+METAL_FUNC uint ef_mean_mask(uint bucket_size) {
   return bucket_size == 8u ? EF_Q8_MAGNITUDE : EF_MAGNITUDE;
 }
 
-inline void ef_store_stats(device uint16_t* stats, uint row, uint a, uint b, uint mean) {
+METAL_FUNC void ef_store_stats(device uint16_t* stats, uint row, uint a, uint b, uint mean) {
   stats[row * 4u] = ushort(a);
   stats[row * 4u + 1u] = ushort(b);
   stats[row * 4u + 2u] = ushort(mean);
@@ -92,7 +92,7 @@ struct EfPrefix {
 
 // The sum of `value` over the threads before this one, and over all. Every thread of the group
 // calls it. It holds one barrier, and `totals` may be reused only after another.
-inline EfPrefix ef_group_prefix(
+METAL_FUNC EfPrefix ef_group_prefix(
     uint value, threadgroup uint* totals, uint lane, uint simd_id, uint simds) {
   EfPrefix prefix;
   prefix.before = simd_prefix_exclusive_sum(value);

@@ -3,19 +3,19 @@
 #define EF_BINS 4096u
 #define EF_OWN_BINS 16u  // thread t owns the bins from 16 t on
 
-inline void ef_clear_bins(threadgroup atomic_uint* bins, uint t) {
+METAL_FUNC void ef_clear_bins(threadgroup atomic_uint* bins, uint t) {
   for (uint bin = t; bin < EF_BINS; bin += EF_THREADS) {
     atomic_store_explicit(bins + bin, 0u, memory_order_relaxed);
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
 }
 
-inline uint ef_bin_count(threadgroup atomic_uint* bins, uint bin) {
+METAL_FUNC uint ef_bin_count(threadgroup atomic_uint* bins, uint bin) {
   return atomic_load_explicit(bins + bin, memory_order_relaxed);
 }
 
 // Wait for the counting to end. Then: the count in the bins below this thread's, and in all.
-inline EfPrefix ef_count_below(
+METAL_FUNC EfPrefix ef_count_below(
     threadgroup atomic_uint* bins, threadgroup uint* totals, uint lane, uint simd_id) {
   threadgroup_barrier(mem_flags::mem_threadgroup);
   uint own = 0u;

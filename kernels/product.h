@@ -5,14 +5,14 @@
 #define EF_BATCH 512u    // rows scored between two passes over the chosen ones
 #define EF_IN_FLIGHT 4u  // words that a lane loads before it uses the first
 
-inline float ef_widen(uint bits) {
+METAL_FUNC float ef_widen(uint bits) {
   return float(as_type<half>(ushort(bits & 0xFFFFu)));
 }
 
 // sums[position] += weight * x. An index known only at run time would move the sums out of
 // registers, so this adds the outer product of two one-hot vectors: 4 + SIZE / 4 selects, not SIZE.
 template <int SIZE>
-inline void ef_scatter(thread float* sums, uint position, float weight, float x) {
+METAL_FUNC void ef_scatter(thread float* sums, uint position, float weight, float x) {
   float fine[4];
   EF_UNROLL
   for (int j = 0; j < 4; j++) {
@@ -30,7 +30,7 @@ inline void ef_scatter(thread float* sums, uint position, float weight, float x)
 
 // Add x times one word of a row: two FP16 weights, or four Q8 weights of a packed min and step.
 template <int SIZE>
-inline void ef_add_word(thread float* sums, uint word, float x, uint range) {
+METAL_FUNC void ef_add_word(thread float* sums, uint word, float x, uint range) {
   if (SIZE == 16) {
     ef_scatter<16>(sums, word, ef_widen(word), x);
     ef_scatter<16>(sums + 16, word >> 16, ef_widen(word >> 16), x);

@@ -11,7 +11,7 @@ struct EfRange {
 
 // A row's `min` and `step`, and its `used` largest magnitudes, from one pass over it.
 template <typename Row>
-inline EfRange ef_row_range(Row row, uint n, uint used, uint lane) {
+METAL_FUNC EfRange ef_row_range(Row row, uint n, uint used, uint lane) {
   // A key orders by magnitude, then by rising column. No key is 0, and no two are equal.
   uint kept[EF_KEPT];
   EF_UNROLL
@@ -53,7 +53,7 @@ inline EfRange ef_row_range(Row row, uint n, uint used, uint lane) {
 }
 
 // How many whole widths `units` lies above `origin`, 0 to 15, by four steps of long division.
-inline uint ef_code(long units, long origin, long width) {
+METAL_FUNC uint ef_code(long units, long origin, long width) {
   long left = units - origin;
   uint code = 0u;
   EF_UNROLL
@@ -67,7 +67,7 @@ inline uint ef_code(long units, long origin, long width) {
 
 // Write a row's bytes and its `pairs` outlier pairs.
 template <typename Row>
-inline void ef_extract_row(
+METAL_FUNC void ef_extract_row(
     Row row, uint n, EfRange range, bool nearest, uint pairs, uint lane,
     device uint8_t* bytes, device uint16_t* outliers) {
   const long low = long(ef_units(range.low));

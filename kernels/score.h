@@ -4,7 +4,7 @@
 #define EF_FIRST_BIN 1504u
 
 // The bin of a row's score. The mean is widened without half arithmetic, which may flush it.
-inline uint ef_score_bin(uint mean, float x) {
+METAL_FUNC uint ef_score_bin(uint mean, float x) {
   const uint magnitude = mean & EF_MAGNITUDE;
   const float wide = magnitude < 0x400u ? float(magnitude) * as_type<float>(103u << 23)
                                         : as_type<float>((magnitude << 13) + (112u << 23));
@@ -15,7 +15,7 @@ inline uint ef_score_bin(uint mean, float x) {
 // The highest bin above 0 that lets `wanted` rows through, from the `shares` tables that scoreRows
 // wrote for one vector. One SIMD group probes 32 bins at a time: three rounds cover all 4096.
 template <typename Tables>
-inline uint ef_cutoff(Tables reached, uint shares, uint wanted, uint lane) {
+METAL_FUNC uint ef_cutoff(Tables reached, uint shares, uint wanted, uint lane) {
   uint cutoff = 0u;
   for (uint pass = 0u; pass < 3u; pass++) {
     const uint stride = max(128u >> (5u * pass), 1u);

@@ -14,7 +14,7 @@ from effort import reference
 from effort.backends import choose_encoder
 from effort.backends.metal.encoder import MetalEncoder
 from effort.errors import NonFiniteError
-from effort.formats import FP16, Q8
+from effort.formats import BF16, FP16, Q8
 from tests import cases
 
 each_format = pytest.mark.parametrize("fmt", cases.FORMATS.values(), ids=cases.FORMATS)
@@ -80,6 +80,12 @@ def test_outliers_that_crowd_one_lane(encoder):
 @pytest.mark.parametrize("shape", [(16, 4096), (48, 4100), (64, 4097)], ids=str)
 def test_probes_of_wide_matrices(encoder, shape):
     assert_conforms(encoder, cases.weights("random", shape, "bf16"), FP16())
+
+
+def test_bf16_as_a_checkpoint_is_read(encoder):
+    weights = cases.weights("random", (48, 9), "bf16")
+    expected = reference.encode(weights, Q8())
+    cases.assert_same_bytes(encoder.encode(weights.view(BF16), Q8()), expected)
 
 
 def test_golden_values(encoder):

@@ -13,7 +13,7 @@ from effort import selection
 from effort.backends import PIPELINES
 from effort.backends.metal import encoder, kernel, multiplier, stages
 from effort.backends.metal.selftest import Products, Stages, sample
-from effort.formats import FP16, MAX_INPUTS, MAX_OUTPUTS, MAX_WEIGHTS, Q8
+from effort.formats import F32, FP16, MAX_INPUTS, MAX_OUTPUTS, MAX_WEIGHTS, Q8
 from tests import cases
 from tests.metal.rig import strict
 from tests.metal.rig.launch import KernelFault
@@ -59,7 +59,7 @@ def launch_largest(rig):
     widest = (MAX_WEIGHTS // MAX_INPUTS // 16 * 16, MAX_INPUTS)
     for outputs, inputs in (tallest, widest):
         words = mx.zeros((outputs, 2 * inputs), mx.uint16)
-        weights = stages.Weights(words, (outputs, inputs), stages.SOURCE_TYPES.index("float32"))
+        weights = stages.Weights(words, (outputs, inputs), stages.SOURCE_TYPES.index(F32))
         for fmt in cases.FORMATS.values():
             for pipeline in PIPELINES:
                 encoder.graph(weights, fmt, pipeline)

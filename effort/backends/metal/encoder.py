@@ -11,7 +11,7 @@ import numpy as np
 from effort.backends.metal import stages
 from effort.backends.metal.stages import Weights
 from effort.errors import NonFiniteError
-from effort.formats import MAX_WEIGHTS, Q8, Format, Tensors
+from effort.formats import BF16, MAX_WEIGHTS, Q8, Format, Tensors, is_bf16
 
 if TYPE_CHECKING:
     from effort.backends import Allocate
@@ -27,7 +27,8 @@ def upload(weights: np.ndarray) -> Weights:
     words = weights.reshape(-1, weights.shape[-1]).view(np.uint16)
     whole_pages = words.ctypes.data % mmap.PAGESIZE == 0 and words.nbytes % mmap.PAGESIZE == 0
     array = mx.asarray(words) if whole_pages and words.flags.writeable else mx.array(words)
-    return Weights(array, weights.shape, stages.SOURCE_TYPES.index(weights.dtype.name))
+    source = stages.SOURCE_TYPES.index(BF16 if is_bf16(weights) else weights.dtype)
+    return Weights(array, weights.shape, source)
 
 
 def graph(weights: Weights, fmt: Format, pipeline: str) -> dict[str, mx.array]:
@@ -60,7 +61,8 @@ def _run(arrays: dict[str, mx.array]) -> Tensors:
     if mx.get_cache_memory() > CACHE_BYTES:
         mx.clear_cache()
     mx.eval(arrays)
-    # Until a command buffer's handlers have run, they hold its inputs, the caller's pages too.
+    # A command buffer's handlers hold its inputs. Were they the last to let go of the caller's
+    # pages, a thread of Metal's would have to take the GIL.
     mx.synchronize()
     views = {name: np.asarray(array) for name, array in arrays.items()}
     if views.pop("peaks").max() >= INFINITY:

@@ -22,7 +22,7 @@ TOLERANCE = 1e-4  # of a product's norm
 
 
 def sample(shape: tuple[int, int] = (592, 37), dtype: type = np.float32) -> np.ndarray:
-    """Weights of every exponent, with ties, zeros of both signs and subnormals, in partial tiles."""
+    """Weights of every exponent, with ties, both zeros and subnormals, in partial tiles."""
     rng = np.random.default_rng(0)
     weights = rng.normal(0, 0.02, shape)
     weights[:, 1::4] *= 2.0 ** rng.integers(-22, 19, weights[:, 1::4].shape)
@@ -186,10 +186,11 @@ class Stages:
         _expect([stages.find_percentile(mx.array(self.q8))], percentiles=self._percentiles())
 
     def _ranges(self, scheme: str) -> None:
+        rows = mx.array(self.q8)
         if scheme == "row":
-            actual = stages.row_ranges(mx.array(self.q8), self.pairs)
+            actual = stages.row_ranges(rows, self.pairs)
         else:
-            actual = stages.slice_ranges(*map(mx.array, (self.q8, self._percentiles())), self.pairs)
+            actual = stages.slice_ranges(rows, mx.array(self._percentiles()), self.pairs)
         _expect(actual, **self._expected_ranges(scheme))
 
     def _extract(self) -> None:

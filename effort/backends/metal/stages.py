@@ -1,13 +1,14 @@
 """One function for each of the encoder's kernels. All are lazy, and halves travel as uint16."""
 
+import math
 from typing import NamedTuple
 
 import mlx.core as mx
 
 from effort.backends.metal.kernel import LANES, SIMDS, THREADS, ceil_div, launch
-from effort.formats import MAX_PROBES, Q8, Shape
+from effort.formats import BF16, F16, F32, MAX_PROBES, Q8, Shape
 
-SOURCE_TYPES = ("bfloat16", "float16", "float32")  # numbered as in common.h
+SOURCE_TYPES = (BF16, F16, F32)  # numbered as in common.h
 PERCENTS = (1, 5, 95, 98)
 
 
@@ -21,7 +22,7 @@ class Weights(NamedTuple):
 
 def to_half(weights: Weights) -> list[mx.array]:
     """The halves, and peaks whose largest is the largest magnitude among them."""
-    count = weights.words.size // (2 if SOURCE_TYPES[weights.source] == "float32" else 1)
+    count = math.prod(weights.shape)
     groups = ceil_div(count, 8 * THREADS)
     outputs = [(weights.shape, mx.uint16), ((groups * SIMDS,), mx.uint32)]
     return launch("toHalf", [weights.words], (count, weights.source), outputs, (groups,))

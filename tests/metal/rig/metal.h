@@ -39,6 +39,8 @@ struct uint3 {
 };
 #endif
 
+#define METAL_FUNC inline
+
 #include "host.h"
 
 template <typename To, typename From>

@@ -25,7 +25,7 @@ SANITIZERS = {
 WRAP_CHECKS = "signed-integer-overflow,unsigned-integer-overflow,implicit-conversion"
 OPTIONS = {
     "ASAN_OPTIONS": "detect_leaks=0:symbolize=0:detect_stack_use_after_return=0",
-    "TSAN_OPTIONS": "halt_on_error=1:symbolize=0:history_size=0",
+    "TSAN_OPTIONS": "halt_on_error=1:symbolize=0:history_size=0:atexit_sleep_ms=0",
 }
 LARGE = 1 << 16  # bytes
 

@@ -1,0 +1,144 @@
+"""What the back end asks of the GPU: how many launches, how much memory, and no waiting.
+
+These trace MLX's graph. A trace lists MLX's own operations too, and raises if the host reads a
+result on the way.
+"""
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from benchmarks.metal_traffic import traffic
+from effort import reference
+from effort.backends.metal import encoder, kernel, multiplier, stages
+from effort.backends.metal.multiplier import MetalMultiplier, MetalProduct
+from effort.backends.metal.selftest import Products, sample
+from effort.backends.metal.trace import trace
+from effort.formats import FP16, Q8
+from tests import cases
+
+VIEWS = {"Slice", "Squeeze", "Reshape"}  # of whole rows, so they launch nothing
+
+
+def encoder_launches(shape, fmt, pipeline):
+    def launches(words):
+        return list(encoder.graph(stages.Weights(words, shape, 0), fmt, pipeline).values())
+
+    return [operation.name for operation in trace(launches, mx.zeros(shape, mx.uint16))]
+
+
+def product_operations(vectors, effort, outputs=14336, inputs=4096):
+    """One of Mixtral's projections in Q8."""
+    rows = (8, 8 * inputs)
+    buckets, outliers = (mx.zeros((*rows, words), mx.uint32) for words in (outputs // 32, 8))
+    resident = buckets, mx.zeros(rows, mx.uint16), mx.zeros(rows, mx.uint32), outliers
+
+    def multiply(x, experts, *arrays):
+        return MetalProduct(*arrays, 8, outputs, inputs, 8)(x, experts, effort)
+
+    x, experts = mx.zeros((vectors, inputs)), mx.zeros(vectors, mx.uint32)
+    return [each for each in trace(multiply, x, experts, *resident) if each.name not in VIEWS]
+
+
+def test_a_trace_refuses_a_read_by_the_host():
+    def reads(words):
+        halves, peaks = stages.to_half(stages.Weights(words, words.shape, 0))
+        return halves if peaks.max().item() else peaks
+
+    with pytest.raises(ValueError, match="eval"):
+        trace(reads, mx.zeros(8, mx.uint16))
+
+
+@pytest.mark.parametrize("shape", [(16, 1), (14336, 4096), (65536, 32767)], ids=str)
+def test_launches_a_matrix(shape):
+    assert sorted(encoder_launches(shape, FP16(), "fused")) == ["getProbes", "rankBuckets"]
+    assert len(encoder_launches(shape, Q8(), "fused")) == 3
+    assert encoder_launches(shape, Q8(), "staged").count("sortAbs") == 3
+
+
+def test_fused_moves_little_more_than_it_must():
+    weights = 14336 * 4096
+    assert 4 * weights < traffic(14336, 4096, FP16(), "fused").bytes_moved < 4.02 * weights
+    assert 7 * weights < traffic(14336, 4096, Q8(), "fused").bytes_moved < 7.05 * weights
+
+
+@pytest.mark.parametrize(
+    ("effort", "names"),
+    [(0.25, ["scoreRows", "bucketMul", "sumParts"]), (1.0, ["bucketMul", "sumParts"])],
+)
+def test_launches_a_product(effort, names):
+    assert [operation.name for operation in product_operations(1, effort)] == names
+
+
+@pytest.mark.parametrize("shape", [(1024, 4096), (4096, 4096), (14336, 4096), (4096, 14336)])
+def test_one_vector_has_threadgroups_for_a_large_gpu(shape):
+    (arguments,) = (
+        o.arguments for o in product_operations(1, 0.5, *shape) if o.name == "bucketMul"
+    )
+    assert 64 <= np.prod(arguments[3:6]) // kernel.THREADS <= 2 * multiplier.GROUPS
+
+
+def test_a_change_of_effort_compiles_nothing():
+    efforts = (0.1, 0.11, 0.9, 1.0)
+    sources = {each.arguments[1] for effort in efforts for each in product_operations(1, effort)}
+    assert len(sources) == 3
+
+
+def test_a_long_prompt_needs_little_scratch_memory():
+    *launches, _, _ = operations = product_operations(8192, 0.5)
+    assert [operation.name for operation in operations[-2:]] == ["Concatenate"] * 2
+    assert max(sum(launch.output_bytes) for launch in launches) < 16 << 20
+    assert sum(sum(launch.output_bytes) for launch in launches) < 2 * 8192 * 14336 * 4
+
+
+@pytest.mark.metal
+@pytest.mark.parametrize("fmt", [FP16(), Q8()], ids=lambda fmt: fmt.name)
+def test_rows_below_the_cutoff_take_no_part(fmt):
+    """They hold NaNs here, which would spread through any product that masked them with zeros."""
+    case = Products(fmt, vectors=1)
+    matrix = case.matrices[0]
+    expected = reference.bucket_mul(matrix, case.x[0], 0.25)
+    skipped = np.ones(len(matrix.tensors["buckets"]), bool)
+    skipped[reference.select_rows(matrix, case.x[0], 0.25)] = False
+    if fmt == FP16():
+        matrix.tensors["buckets"][skipped] = np.nan
+    else:
+        matrix.tensors["bucket.stats"][skipped, :2] = np.nan
+        matrix.tensors["outliers"][skipped, ::2] = 0x7E00
+    y, _ = MetalMultiplier().place([matrix])(mx.array(case.x), None, 0.25)
+    np.testing.assert_allclose(np.asarray(y)[0], expected, atol=1e-4)
+
+
+@pytest.mark.metal
+def test_a_product_is_the_same_every_time():
+    case = Products(Q8())
+    product = MetalMultiplier().place(case.matrices)
+    results = {np.asarray(product(mx.array(case.x), None, 0.5)[0]).tobytes() for _ in range(5)}
+    assert len(results) == 1
+
+
+@pytest.mark.metal
+def test_a_product_checks_its_shapes():
+    product = MetalMultiplier().place(Products(Q8(), (16, 9)).matrices)
+    for x, experts in ((mx.zeros((2, 8)), None), (mx.zeros((2, 9)), mx.zeros(1, mx.uint32))):
+        with pytest.raises(ValueError, match=r"x\[T, 9\]"):
+            product(x, experts, 0.5)
+    assert [array.shape for array in product(mx.zeros((0, 9)), None, 0.5)] == [(0, 16), (0,)]
+
+
+@pytest.mark.metal
+def test_a_dense_tensor_too_large_for_one_launch(monkeypatch):
+    monkeypatch.setattr(encoder, "MAX_WEIGHTS", 1000)
+    weights = sample((48, 37))
+    actual = encoder.MetalEncoder().to_half(weights)
+    cases.assert_same_bytes({"dense": actual}, {"dense": reference.to_half(weights)})
+
+
+@pytest.mark.metal
+def test_the_buffer_cache_is_emptied_when_it_grows(monkeypatch):
+    monkeypatch.setattr(encoder, "CACHE_BYTES", 1 << 20)
+    mx.eval(mx.zeros(16 << 20, mx.uint8) + 1)
+    mx.synchronize()
+    assert mx.get_cache_memory() >= 16 << 20
+    encoder.MetalEncoder().encode(sample((16, 9)), FP16())
+    assert mx.get_cache_memory() < 1 << 20
