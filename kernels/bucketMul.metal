@@ -55,10 +55,7 @@ const auto column = buckets + (first_row * words + min(tile * EF_LANES + lane, w
 const uint own = t / 8u * 32u + t % 8u;
 
 if (simd_id == 0u) {
-  uint lowest = 0u;
-  if (shares != 0u) {
-    lowest = ef_cutoff(reached + token * shares * EF_BINS, shares, wanted, lane);
-  }
+  const uint lowest = ef_cutoff(reached + token * shares * EF_BINS, shares, wanted, lane);
   if (lane == 0u) {
     found_cutoff[0] = lowest;
   }

@@ -1,12 +1,26 @@
-// The inner loop of bucketMul.
+// Decoding weights, and the inner loop of bucketMul.
 
 #define EF_SUMS 32       // outputs a lane: what one 32-bit word of a bucket row covers
 #define EF_TILE 1024u    // outputs a threadgroup
 #define EF_BATCH 512u    // rows scored between two passes over the chosen ones
 #define EF_IN_FLIGHT 4u  // words that a lane loads before it uses the first
 
+// What a threadgroup of batchMul takes.
+#define EF_BLOCK_VECTORS 64u
+#define EF_BLOCK_OUTPUTS 128u
+
 METAL_FUNC float ef_widen(uint bits) {
   return float(as_type<half>(ushort(bits & 0xFFFFu)));
+}
+
+// The weight in the low bits of `stored`. Q8's `range` packs a min and a step.
+template <int SIZE>
+METAL_FUNC float ef_weight(uint stored, uint range) {
+  if (SIZE == 16) {
+    return ef_widen(stored);
+  }
+  const float magnitude = fma(ef_widen(range >> 16), float((stored >> 3) & 15u), ef_widen(range));
+  return (stored & 0x80u) != 0u ? -magnitude : magnitude;
 }
 
 // sums[position] += weight * x. An index known only at run time would move the sums out of
@@ -28,20 +42,11 @@ METAL_FUNC void ef_scatter(thread float* sums, uint position, float weight, floa
   }
 }
 
-// Add x times one word of a row: two FP16 weights, or four Q8 weights of a packed min and step.
+// Add x times one word of a row. A weight takes as many bits as its bucket has outputs.
 template <int SIZE>
 METAL_FUNC void ef_add_word(thread float* sums, uint word, float x, uint range) {
-  if (SIZE == 16) {
-    ef_scatter<16>(sums, word, ef_widen(word), x);
-    ef_scatter<16>(sums + 16, word >> 16, ef_widen(word >> 16), x);
-  } else {
-    const float low = ef_widen(range);
-    const float width = ef_widen(range >> 16);
-    EF_UNROLL
-    for (int k = 0; k < 4; k++) {
-      const uint stored = word >> (8 * k);
-      const float magnitude = fma(width, float((stored >> 3) & 15u), low);
-      ef_scatter<8>(sums + 8 * k, stored, (stored & 0x80u) != 0u ? -magnitude : magnitude, x);
-    }
+  EF_UNROLL
+  for (int k = 0; k < EF_SUMS; k += SIZE) {
+    ef_scatter<SIZE>(sums + k, word >> k, ef_weight<SIZE>(word >> k, range), x);
   }
 }

@@ -16,6 +16,9 @@ METAL_FUNC uint ef_score_bin(uint mean, float x) {
 // wrote for one vector. One SIMD group probes 32 bins at a time: three rounds cover all 4096.
 template <typename Tables>
 METAL_FUNC uint ef_cutoff(Tables reached, uint shares, uint wanted, uint lane) {
+  if (shares == 0u) {
+    return 0u;  // every row
+  }
   uint cutoff = 0u;
   for (uint pass = 0u; pass < 3u; pass++) {
     const uint stride = max(128u >> (5u * pass), 1u);

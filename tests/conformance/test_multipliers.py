@@ -80,12 +80,20 @@ def test_a_long_prompt(multiplier, name):
 
 
 @each_format
-@pytest.mark.parametrize("ranks", [1, 3])
-def test_only_the_first_ranks(multiplier, fmt, ranks):
-    whole = matrix(fmt)
+@pytest.mark.parametrize(("count", "shape"), [(17, (16, 1)), (70, (272, 35)), (275, (48, 17))])
+def test_a_batch_for_one_matrix(multiplier, fmt, count, shape):
+    x = vectors(count, shape[1])
+    x[3] = 0
+    assert_conforms(multiplier, [matrix(fmt, shape, "heavy-tailed")], x, (0.6, 1.0))
+
+
+@each_format
+@pytest.mark.parametrize(("ranks", "count"), [(1, 2), (3, 2), (3, 40)])
+def test_only_the_first_ranks(multiplier, fmt, ranks, count):
+    whole = matrix(fmt, (272, 75))
     cut = {name: tensor[: ranks * whole.inputs] for name, tensor in whole.tensors.items()}
     first = Matrix({**cut, **{k: v for k, v in whole.tensors.items() if k == "sliceStats"}}, 75)
-    assert_conforms(multiplier, [first], vectors(2), (0.04, 0.15, 0.5, 1.0))
+    assert_conforms(multiplier, [first], vectors(count), (0.04, 0.15, 0.5, 1.0))
 
 
 @each_format

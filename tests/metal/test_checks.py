@@ -39,10 +39,13 @@ def check_strictly(rig, name):
 
 def check_sanitized(rig, name):
     """Several passes and partial tiles in every direction, and then the smallest matrix."""
-    for shape in ((1104, 37), (8, 1)):
-        Stages(sample(shape)).checks()[name]()
+    Stages(sample((1104, 37))).checks()[name]()
     for launch in launches_of(rig, name):
         rig.runner.sanitize(launch)
+    rig.launches.clear()
+    Stages(sample((8, 1))).checks()[name]()
+    for launch in launches_of(rig, name):
+        rig.runner.run(launch, "address")
 
 
 def check_largest(rig, name):
@@ -73,6 +76,9 @@ def launch_largest(rig):
             )
             for vectors, effort in ((1, 0.5), (2, 1.0)):
                 product(mx.zeros((vectors, inputs)), mx.array([EXPERTS - 1] * vectors), effort)
+            # One more than a launch ever gets, so that the last group has little to do.
+            x = mx.zeros((multiplier.MAX_VECTORS + 1, inputs))
+            product.batch_mul(x, product.mark_rows(x, None, 1)[0], every_row=True)
 
 
 @each_kernel
@@ -112,6 +118,8 @@ def test_damaged_tensors_and_wild_inputs_stay_in_bounds(rig):
     product = multiplier.MetalMultiplier().place(case.matrices)
     y, _ = product(mx.array(case.x), mx.array([0, 1, 2**32 - 1], mx.uint32), 0.9)
     assert y.shape == (3, 1048)
+    product(mx.tile(mx.array(case.x), (23, 1)), None, 0.9)
+    assert {"bucketMul", "batchMul"} <= {launch.name for launch in rig.launches}
     for launch in rig.launches:
         rig.runner.run(launch, "address")
 
@@ -135,6 +143,8 @@ def test_constants_agree_with_the_host():
         "FIRST_BIN": selection.FIRST_BIN,
         "TILE": multiplier.TILE,
         "BATCH": multiplier.BATCH,
+        "BLOCK_VECTORS": multiplier.BLOCK_VECTORS,
+        "BLOCK_OUTPUTS": multiplier.BLOCK_OUTPUTS,
         "THREADS": kernel.THREADS,
         "LAST_COLUMN": MAX_OUTPUTS // Q8.size - 1,
     }

@@ -138,8 +138,9 @@ def test_a_sound_multiplier_passes():
         ("sumParts.metal", "float sum = 0.0f;", "float sum = nothing;"),
         ("bucketMul.metal", ">= cutoff", "> cutoff"),
         ("bucketMul.metal", "/ EF_TILE == tile", "/ EF_TILE == 0u"),
+        ("batchMul.metal", "ushort(1u << r)", "ushort(1u)"),
     ],
-    ids=["compile", "rows", "outliers"],
+    ids=["compile", "rows", "outliers", "batch"],
 )
 def test_a_faulty_multiplier_is_caught(plant, fault):
     plant(*fault)
@@ -191,6 +192,7 @@ def test_doctor_without_metal(capsys, monkeypatch):
 def test_the_suite_passes_under_require_gpu_only_on_a_gpu(request):
     test = "tests/metal/test_stages.py::test_rounds_every_bf16_and_every_tie_between_halves"
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", test]
+    command += ["--confcutdir", "tests/metal"]
     env = os.environ | {"EFFORT_REQUIRE_GPU": "1"}
     done = subprocess.run(command, env=env, cwd=request.config.rootpath, capture_output=True)
     assert (b"1 passed" if mx.metal.is_available() else b"finds no Metal device") in done.stdout

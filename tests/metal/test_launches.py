@@ -27,14 +27,14 @@ def encoder_launches(shape, fmt, pipeline):
     return [operation.name for operation in trace(launches, mx.zeros(shape, mx.uint16))]
 
 
-def product_operations(vectors, effort, outputs=14336, inputs=4096):
+def product_operations(vectors, effort, outputs=14336, inputs=4096, routed=True):
     """One of Mixtral's projections in Q8."""
     rows = (8, 8 * inputs)
     buckets, outliers = (mx.zeros((*rows, words), mx.uint32) for words in (outputs // 32, 8))
     resident = buckets, mx.zeros(rows, mx.uint16), mx.zeros(rows, mx.uint32), outliers
 
     def multiply(x, experts, *arrays):
-        return MetalProduct(*arrays, 8, outputs, inputs, 8)(x, experts, effort)
+        return MetalProduct(*arrays, 8, outputs, inputs, 8)(x, experts if routed else None, effort)
 
     x, experts = mx.zeros((vectors, inputs)), mx.zeros(vectors, mx.uint32)
     return [each for each in trace(multiply, x, experts, *resident) if each.name not in VIEWS]
@@ -84,8 +84,22 @@ def test_a_change_of_effort_compiles_nothing():
     assert len(sources) == 3
 
 
-def test_a_long_prompt_needs_little_scratch_memory():
-    *launches, _, _ = operations = product_operations(8192, 0.5)
+@pytest.mark.parametrize(
+    ("vectors", "effort", "names"),
+    [
+        (8, 1.0, ["bucketMul", "sumParts"]),
+        (128, 1.0, ["markRows", "batchMul"]),
+        (128, 0.5, ["scoreRows", "markRows", "batchMul"]),
+        (128, 0.1, ["scoreRows", "bucketMul"]),
+    ],
+)
+def test_a_batch_takes_the_cheaper_route(vectors, effort, names):
+    assert [each.name for each in product_operations(vectors, effort, routed=False)] == names
+
+
+@pytest.mark.parametrize("routed", [True, False])
+def test_a_long_prompt_needs_little_scratch_memory(routed):
+    *launches, _, _ = operations = product_operations(8192, 0.5, routed=routed)
     assert [operation.name for operation in operations[-2:]] == ["Concatenate"] * 2
     assert max(sum(launch.output_bytes) for launch in launches) < 16 << 20
     assert sum(sum(launch.output_bytes) for launch in launches) < 2 * 8192 * 14336 * 4

@@ -1,4 +1,4 @@
-"""`bucket_mul` on the GPU: at most three launches a product, and nothing read back."""
+"""`bucket_mul` on the GPU: at most three launches a token's product, and nothing read back."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -15,6 +15,9 @@ TILE = 1024  # outputs a threadgroup, as in product.h
 BATCH = 512  # rows that a threadgroup scores at a time
 GROUPS = 256  # threadgroups to aim for: a few for each core of the largest Apple GPU
 MAX_SHARES = 32
+BLOCK_VECTORS, BLOCK_OUTPUTS = 64, 128  # what a threadgroup of batchMul takes
+# By a count of instructions, a block costs about as much as this many vectors that read every row.
+BLOCK_COST = 16
 # A long prompt goes in pieces, which bounds the scratch memory and the time of one launch.
 MAX_VECTORS = 256
 MAX_WORK = 2**33
@@ -50,6 +53,7 @@ class MetalProduct(NamedTuple):
         x = x.astype(mx.float32)
         experts = None if experts is None else experts.astype(mx.uint32)
         most = min(MAX_WORK // (self.outputs * self.inputs), MAX_VECTORS)
+        most = most // BLOCK_VECTORS * BLOCK_VECTORS or most
         if len(x) <= most:
             return self._piece(x, experts, wanted)
         pieces = [
@@ -63,8 +67,15 @@ class MetalProduct(NamedTuple):
     def _piece(
         self, x: mx.array, experts: mx.array | None, wanted: int
     ) -> tuple[mx.array, mx.array]:
+        rows = self.means.shape[1]
+        in_blocks = experts is None and (
+            len(x) * min(wanted / rows, 1) >= BLOCK_COST * ceil_div(len(x), BLOCK_VECTORS)
+        )
         experts = _zeros() if experts is None else experts
-        reached = self.score_rows(x, experts) if wanted < self.means.shape[1] else None
+        reached = self.score_rows(x, experts) if wanted < rows else None
+        if in_blocks:
+            masks, rows_read = self.mark_rows(x, reached, wanted)
+            return self.batch_mul(x, masks, every_row=reached is None), rows_read
         partial, counts = self.bucket_mul(x, experts, reached, wanted)
         if partial.shape[1] == 1:
             return partial.squeeze(1), counts.squeeze(1)
@@ -87,7 +98,7 @@ class MetalProduct(NamedTuple):
         batches = ceil_div(rows, BATCH)
         # Whole batches for each part, or the last pass of every group would be half empty.
         parts = ceil_div(batches, ceil_div(batches, ceil_div(GROUPS, len(x) * tiles)))
-        shares, reached = (0, _zeros()) if reached is None else (reached.shape[1], reached)
+        shares, reached = _tables(reached)
         return launch(
             "bucketMul",
             [x, experts, reached, self.buckets, self.means, self.ranges, self.outliers],
@@ -96,6 +107,29 @@ class MetalProduct(NamedTuple):
             (len(x), tiles, parts),
             SIZE=self.size,
         )
+
+    def mark_rows(self, x: mx.array, reached: mx.array | None, wanted: int) -> list[mx.array]:
+        """For each vector and input, the ranks to read; and each vector's count of rows."""
+        shares, reached = _tables(reached)
+        sizes = (self.inputs, self.means.shape[1] // self.inputs, shares, wanted)
+        results = [(x.shape, mx.uint16), ((len(x),), mx.int32)]
+        return launch("markRows", [x, reached, self.means], sizes, results, (len(x),))
+
+    def batch_mul(self, x: mx.array, masks: mx.array, every_row: bool) -> mx.array:
+        ranks = self.means.shape[1] // self.inputs
+        return launch(
+            "batchMul",
+            [x, masks, self.buckets, self.ranges, self.outliers],
+            (self.inputs, ranks, self.outputs, self.pairs, len(x), int(every_row)),
+            [((len(x), self.outputs), mx.float32)],
+            (ceil_div(len(x), BLOCK_VECTORS), ceil_div(self.outputs, BLOCK_OUTPUTS)),
+            SIZE=self.size,
+        )[0]
+
+
+def _tables(reached: mx.array | None) -> tuple[int, mx.array]:
+    """The count of scoreRows' tables for a vector, and the tables. None of them means every row."""
+    return (0, _zeros()) if reached is None else (reached.shape[1], reached)
 
 
 def sum_parts(partial: mx.array, counts: mx.array) -> list[mx.array]:

@@ -73,6 +73,13 @@ class Products:
         self.x = rng.standard_t(3, (vectors, shape[1])).astype(np.float32)
         self.experts = np.arange(1, vectors + 1, dtype=np.uint32) % 2
 
+    def masks(self, vector: int, effort: float) -> np.ndarray:
+        """What markRows should give for one vector and the first expert."""
+        ranks, inputs = np.divmod(
+            reference.select_rows(self.matrices[0], self.x[vector], effort), self.x.shape[1]
+        )
+        return np.bincount(inputs, 1 << ranks, self.x.shape[1]).astype(np.uint16)
+
     def check(self, y: mx.array, rows_read: mx.array, experts: np.ndarray, effort: float) -> None:
         cases = [(self.matrices[e], x, effort) for e, x in zip(experts, self.x, strict=True)]
         counts = [len(reference.select_rows(*case)) for case in cases]
@@ -88,6 +95,10 @@ def check_multiplier(multiplier: Multiplier) -> None:
         case.check(*product(x, experts, 0.4), case.experts, 0.4)
         case.check(*product(x, None, 0.4), 0 * case.experts, 0.4)
         case.check(*product(x, None, 1.0), 0 * case.experts, 1.0)
+        prompt = Products(fmt, (144, 21), vectors=30)
+        product = multiplier.place(prompt.matrices)
+        for effort in (0.6, 1.0):
+            prompt.check(*product(mx.array(prompt.x), None, effort), 0 * prompt.experts, effort)
 
 
 class Stages:
@@ -123,6 +134,8 @@ class Stages:
             "scoreRows": self._score_rows,
             "bucketMul": self._bucket_mul,
             "sumParts": self._sum_parts,
+            "markRows": self._mark_rows,
+            "batchMul": self._batch_mul,
         }
 
     def _means(self, size: int) -> np.ndarray:
@@ -231,3 +244,20 @@ class Stages:
         y, rows_read = sum_parts(mx.array(parts.astype(np.float32)), mx.array(parts[..., 0].copy()))
         sums = parts.sum(axis=1, dtype=np.int32)
         _expect([y, rows_read], y=sums.astype(np.float32), rows_read=sums[:, 0])
+
+    def _mark_rows(self) -> None:
+        for case, reached in self._products:
+            product = MetalMultiplier().place(case.matrices)
+            wanted = selection.rows_wanted(0.6, product.size * product.inputs)
+            # The second vector is the one that the tables score with the first expert.
+            actual = product.mark_rows(mx.array(case.x[1:2]), mx.array(reached[1:2, None]), wanted)
+            masks = case.masks(1, 0.6)[None]
+            _expect(actual, masks=masks, rows_read=np.bitwise_count(masks).sum(1, np.int32))
+
+    def _batch_mul(self) -> None:
+        for case, _ in self._products:
+            masks = mx.array(np.stack([case.masks(vector, 0.6) for vector in range(len(case.x))]))
+            y = MetalMultiplier().place(case.matrices).batch_mul(mx.array(case.x), masks, False)
+            _expect_close(
+                y, np.stack([reference.bucket_mul(case.matrices[0], x, 0.6) for x in case.x])
+            )

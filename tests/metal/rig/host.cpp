@@ -1,4 +1,4 @@
-// Runs one launch of a compiled kernel: a fiber for each thread of a threadgroup, one group at a time.
+// Runs one launch of a compiled kernel: a fiber for each thread of a group, one group at a time.
 //
 //   host KERNEL.so GROUPS_X GROUPS_Y GROUPS_Z THREADS ORDER POISON LAST_ONLY BUFFER...
 //
@@ -29,7 +29,8 @@ __attribute__((weak)) void __tsan_release(void* address);
 namespace {
 
 constexpr unsigned LANES = 32, MAX_THREADS = 1024, MAX_BUFFERS = 31, MAX_SHARED = 64;
-constexpr size_t STACK_BYTES = 128 << 10, GUARD_BYTES = 64 << 10;
+// Stacks a power of two apart would all fall on the same lines of the processor's cache.
+constexpr size_t STACK_BYTES = (64 << 10) + 192, GUARD_BYTES = 64 << 10;
 
 enum State { FINISHED, AT_BARRIER, AT_SIMD };
 
@@ -95,10 +96,10 @@ void* map(size_t bytes) {
   return start + pages - bytes;
 }
 
-[[gnu::noinline]] void start(Fiber* fiber) {
+[[gnu::noinline]] void start(Fiber* fiber, char* stack) {
   static ucontext_t context;
   getcontext(&context);
-  context.uc_stack.ss_sp = map(STACK_BYTES);
+  context.uc_stack.ss_sp = stack;
   context.uc_stack.ss_size = STACK_BYTES;
   makecontext(&context, thread_main, 0);
   if (__tsan_create_fiber) fiber->tsan = __tsan_create_fiber(0);
@@ -206,7 +207,8 @@ int main(int argc, char** argv) {
 
   current = &scheduler;
   if (__tsan_get_current_fiber) scheduler.tsan = __tsan_get_current_fiber();
-  for (unsigned t = 0; t < position.group_size; t++) start(fibers + t);
+  char* stacks = (char*)map(position.group_size * STACK_BYTES);
+  for (unsigned t = 0; t < position.group_size; t++) start(fibers + t, stacks + t * STACK_BYTES);
   for (size_t k = last_only ? groups - 1 : 0; k < groups; k++) {
     size_t group = nth(k, groups, 0);
     position.group[0] = group % x;
