@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from effort.config import Config, expert_count, family_of
+from effort.errors import EffortError
 from effort.formats import Shape
 
 EMBEDDINGS, HEAD, FINAL_NORM = "tok_embeddings.core", "output.core", "model.norm"
@@ -90,3 +91,15 @@ def _inner_slots(config: Config, layer: int) -> list[Slot]:
             hf = f"block_sparse_moe.experts.{expert}.{w}" if experts else f"mlp.{role}_proj"
             matrix(name, hf, name if experts else f"feed_forward.{w}", shape, "mlp_bias")
     return found
+
+
+def check_same_model(one: Config, other: Config, one_name: object, other_name: object) -> None:
+    """Refuse two configs whose tensors differ in name or shape, the head apart."""
+    shapes = [{s.name: s.shape for s in slots(c) if s.name != HEAD} for c in (one, other)]
+    for name in [*shapes[0], *shapes[1]]:
+        a, b = (list(found[name]) if name in found else "absent" for found in shapes)
+        if a != b:
+            raise EffortError(
+                f"{one_name} and {other_name} are different models: {name} is {a} in one and {b} "
+                "in the other"
+            )

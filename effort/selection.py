@@ -6,7 +6,8 @@ and flushed denormals cannot move it.
 """
 
 import math
-from numbers import Real
+
+import numpy as np
 
 from effort.errors import EffortError
 
@@ -14,10 +15,12 @@ BINS = 4096
 BIN_SHIFT = 18  # keeps the exponent and five mantissa bits
 FIRST_BIN = (127 - 80) << 5
 
+_NUMBERS = (int, float, np.integer, np.floating)
+
 
 def check_effort(effort: object) -> float:
-    if isinstance(effort, bool) or not isinstance(effort, Real) or not 0 < float(effort) <= 1:
-        raise EffortError(f"effort must be a number above 0 and at most 1, not {effort!r}")
+    if isinstance(effort, bool) or not isinstance(effort, _NUMBERS) or not 0 < effort <= 1:
+        raise EffortError(f"effort must be a number above 0 and at most 1, not {effort!r:.40}")
     return float(effort)
 
 

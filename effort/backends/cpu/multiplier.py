@@ -33,13 +33,13 @@ class Resident:
         outliers = matrix.tensors.get("outliers", np.empty((0, 0), U16))
         arrays = matrix.tensors["buckets"], matrix.tensors["bucket.stats"], outliers
         self._arrays = [
-            np.require(array, requirements="CW").view(dtype)
+            np.require(array, requirements=["C", "W"]).view(dtype)
             for array, dtype in zip(arrays, (U8, U16, U16), strict=True)
         ]
 
     def __call__(self, x: np.ndarray, effort: float) -> tuple[np.ndarray, np.ndarray]:
         """For `x[T, in]`: `y[T, out]`, and the rows read for each vector."""
-        x = np.require(x, np.float32, "CW")
+        x = np.require(x, np.float32, ["C", "W"])
         wanted, loaded = selection.rows_wanted(effort, self._rows), len(self._arrays[0])
         if wanted >= loaded and len(x) >= DENSE_BATCH:
             return x @ decoder.decode(self._matrix).T, np.full(len(x), loaded, np.uint32)
@@ -59,7 +59,7 @@ def dense_product(table: np.ndarray, x: np.ndarray) -> np.ndarray:
     y = np.empty((len(x), len(table)), np.float32)
     if len(x) < DENSE_BATCH:
         with _one_at_a_time:
-            multiply.multiply_halves(table.view(U16), np.require(x, np.float32, "CW"), y)
+            multiply.multiply_halves(table.view(U16), np.require(x, np.float32, ["C", "W"]), y)
     else:
         for start in range(0, len(table), _TABLE_ROWS):
             rows = slice(start, start + _TABLE_ROWS)

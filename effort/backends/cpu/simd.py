@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.types.containers import StarArgTuple
 from numba.extending import intrinsic
 
 # numba compiles under a lock, so one function is being emitted at a time.
@@ -230,7 +231,7 @@ def kernel(returns: Any = types.void) -> Callable[[Callable[..., Any]], Any]:
                     result = function(*map(wrap, kinds, cgutils.unpack_tuple(builder, packed[0])))
                 return context.get_dummy_value() if result is None else result.value
 
-            return returns(types.StarArgTuple(kinds)), generate
+            return returns(StarArgTuple(kinds)), generate
 
         typed.__name__ = function.__name__
         return intrinsic(prefer_literal=True)(typed)

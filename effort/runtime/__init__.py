@@ -1,0 +1,1 @@
+"""Running bucket files: mlx-lm's model graphs, with bucket layers in them."""

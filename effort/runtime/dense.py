@@ -1,0 +1,85 @@
+"""A source checkpoint as a model, unchanged or quantized by MLX: what buckets are judged by.
+
+Products run in fp32, one matrix at a time. That is exact, takes little memory, and avoids MLX's
+fp16 and quantized products, which are very slow on a CPU.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+import mlx.core as mx
+import numpy as np
+
+from effort import reference
+from effort.checkpoint import Checkpoint
+from effort.checkpoint.names import Weight
+from effort.errors import NonFiniteError
+from effort.formats import is_bf16, to_float32
+from effort.layout import Slot
+from effort.runtime.layers import Cost, Projection
+from effort.runtime.model import Model
+
+GROUP_SIZE = 64
+
+# How to get a matrix in fp32, and the bytes that a runtime would hold for it.
+Held = tuple[Callable[[], mx.array], int]
+
+
+def unchanged(checkpoint: Checkpoint) -> Model:
+    return _model(checkpoint, _on_disk)
+
+
+def quantized(checkpoint: Checkpoint, bits: int) -> Model:
+    """The matrices that buckets replace, as `mlx_lm convert -q` would quantize them."""
+    return _model(checkpoint, functools.partial(_quantize, bits=bits))
+
+
+def _on_disk(weight: Weight) -> Held:
+    return lambda: mx.array(to_float32(weight.read())), weight.tensor.spec.nbytes
+
+
+def _quantize(weight: Weight, bits: int) -> Held:
+    if weight.tensor.spec.shape[1] % GROUP_SIZE:
+        return _on_disk(weight)
+    values = weight.read()
+    source = (
+        mx.array(values.view(np.uint16)).view(mx.bfloat16) if is_bf16(values) else mx.array(values)
+    )
+    packed, scales, biases = parts = mx.quantize(source, GROUP_SIZE, bits)
+    mx.eval(parts)
+    return (
+        lambda: mx.dequantize(
+            packed, scales.astype(mx.float32), biases.astype(mx.float32), GROUP_SIZE, bits
+        ),
+        sum(part.nbytes for part in parts),
+    )
+
+
+def _model(checkpoint: Checkpoint, hold: Callable[[Weight], Held]) -> Model:
+    def dense(slot: Slot) -> np.ndarray:
+        weight = checkpoint.weights[slot.name]
+        try:
+            return reference.to_half(weight.read())
+        except NonFiniteError:
+            raise NonFiniteError(weight.source_name) from None
+
+    def project(slots: Sequence[Slot]) -> Projection:
+        held = [hold(checkpoint.weights[slot.name]) for slot in slots]
+        outputs, inputs = slots[0].shape
+
+        def product(
+            x: mx.array, experts: mx.array | None, effort: float
+        ) -> tuple[mx.array, mx.array]:
+            chosen = np.zeros(len(x), int) if experts is None else np.asarray(experts)
+            y = mx.zeros((len(x), outputs))
+            for expert in np.unique(chosen):
+                its = mx.array(np.flatnonzero(chosen == expert))
+                y[its] = x[its] @ held[expert][0]().T
+                mx.eval(y)  # or every matrix of the model would wait in the graph
+            return y, mx.ones(len(x), mx.uint32)
+
+        return Projection(product, Cost(outputs * inputs, 1, held[0][1], 0))
+
+    return Model(checkpoint.config, dense, project)

@@ -1,0 +1,43 @@
+"""One matrix at a time, for programs that want the product and not a model."""
+
+import mlx.core as mx
+import numpy as np
+
+from effort import layout, selection, store
+from effort.backends import choose_multiplier
+from effort.errors import EffortError
+from effort.formats import FP16, Matrix, Tensors
+from effort.sources import PathLike
+from effort.terminal import warn
+
+
+def check_ranks(ranks: int | None) -> None:
+    if ranks is not None and not (type(ranks) is int and 1 <= ranks <= FP16.size):
+        raise EffortError(f"ranks must be a whole number from 1 to {FP16.size}, not {ranks!r}")
+
+
+def load_matrix(path: PathLike, name: str, ranks: int | None = None) -> Matrix:
+    """A bucket folder's matrix by its stored name, such as `layers.0.attention.wq`."""
+    check_ranks(ranks)
+    opened = store.open_store(path)
+    for slot in layout.slots(opened.config):
+        if slot.bucketed and slot.name == name:
+            return opened.matrix(slot, ranks)
+    raise EffortError(f"{opened.index_path} has no matrix named {name}")
+
+
+def bucket_mul(
+    matrix: Matrix | Tensors, x: np.ndarray, effort: float = 1.0, *, backend: str = "auto"
+) -> np.ndarray:
+    """`W @ x` in fp32 for each vector of `x[..., in]`, from the share `effort` of the rows."""
+    selection.check_effort(effort)
+    if not isinstance(matrix, Matrix):
+        matrix = Matrix.whole(matrix)
+    x = np.asarray(x, np.float32)
+    if x.shape[-1:] != (matrix.inputs,) or not x.size:
+        raise EffortError(
+            f"x has shape {list(x.shape)}, and the matrix takes {matrix.inputs} inputs"
+        )
+    product = choose_multiplier(backend, warn).place([matrix])
+    y, _ = product(mx.array(x.reshape(-1, matrix.inputs)), None, effort)
+    return np.array(y).reshape(*x.shape[:-1], matrix.outputs)

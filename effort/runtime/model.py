@@ -1,0 +1,108 @@
+"""Every family as one graph: mlx-lm's Llama, with Qwen3's attention or Mixtral's experts in it.
+
+mlx-lm's own Mixtral ignores `head_dim` and rope scaling, and its Qwen graphs sliding windows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from mlx_lm.models import llama, mixtral, qwen3
+
+from effort import layout, selection
+from effort.config import Config, expert_count, family_of
+from effort.errors import EffortError
+from effort.layout import Slot
+from effort.runtime.layers import BucketLinear, Dial, Head, Projection, Table
+
+_ATTENTION = {"wq": "q_proj", "wk": "k_proj", "wv": "v_proj", "wo": "o_proj"}
+_FEED_FORWARD = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
+
+
+class Model(llama.Model):
+    """`dense` gives a slot's values; `project` a projection from its slots, one an expert."""
+
+    def __init__(
+        self,
+        config: Config,
+        dense: Callable[[Slot], np.ndarray],
+        project: Callable[[Sequence[Slot]], Projection],
+    ) -> None:
+        args = llama.ModelArgs.from_dict(config | {"layer_types": None, "rope_traditional": False})
+        try:
+            super().__init__(args)  # its random weights are lazy, and never computed
+        except (ValueError, KeyError, TypeError, AssertionError) as error:
+            raise EffortError(f"cannot run with the rope scaling {args.rope_scaling}") from error
+        self.dial = Dial()
+        self._set_windows(config)
+        slots = {slot.name: slot for slot in layout.layer_slots(config, 0)}
+        self.model.embed_tokens = Table(dense(slots[layout.EMBEDDINGS]))
+        self.model.norm.weight = mx.array(dense(slots[layout.FINAL_NORM]), mx.float32)
+        if layout.HEAD in slots:
+            self.lm_head = Head(dense(slots[layout.HEAD]))
+        for number, block in enumerate(self.layers):
+            if family_of(config).head_norms:
+                block.self_attn = qwen3.Attention(args)
+            if expert_count(config):
+                block.mlp = mixtral.MixtralSparseMoeBlock(mixtral.ModelArgs.from_dict(config))
+            self._fill(block, config, number, dense, project)
+        self.eval()
+        mx.eval(self.parameters(), [list(block.self_attn.rope.values()) for block in self.layers])
+
+    @property
+    def effort(self) -> float:
+        """The share of the bucket rows that each product reads. It can change between tokens."""
+        return self.dial.effort
+
+    @effort.setter
+    def effort(self, value: float) -> None:
+        self.dial.effort = selection.check_effort(value)
+
+    def _set_windows(self, config: Config) -> None:
+        """After the fact, since Llama's constructor insists on one layer without a window."""
+        if "sliding_window" not in family_of(config).defaults or not config["sliding_window"]:
+            return
+        kinds = config.get("layer_types") or ["sliding_attention"] * len(self.layers)
+        sliding = [kind == "sliding_attention" for kind in kinds]
+        for block, slides in zip(self.layers, sliding, strict=True):
+            block.use_sliding = slides
+        self.model.swa_idx = sliding.index(True) if any(sliding) else None
+        self.model.fa_idx = 0 if all(sliding) else sliding.index(False)
+
+    def _fill(
+        self,
+        block: Any,
+        config: Config,
+        number: int,
+        dense: Callable[[Slot], np.ndarray],
+        project: Callable[[Sequence[Slot]], Projection],
+    ) -> None:
+        slots = {
+            s.name.removeprefix(f"layers.{number}."): s for s in layout.layer_slots(config, number)
+        }
+
+        def small(name: str) -> mx.array | None:
+            return mx.array(dense(slots[name]), mx.float32) if name in slots else None
+
+        def linear(*names: str) -> BucketLinear:
+            projection = project([slots[name] for name in names])
+            return BucketLinear(projection, self.dial, small(f"{names[0]}.bias"))
+
+        for name, owner, attribute in (
+            ("attention_norm", block, "input_layernorm"),
+            ("ffn_norm", block, "post_attention_layernorm"),
+            ("attention.q_norm", block.self_attn, "q_norm"),
+            ("attention.k_norm", block.self_attn, "k_norm"),
+            ("feed_forward.gate", block.mlp, "gate"),
+        ):
+            if name in slots:
+                owner[attribute].weight = small(name)
+        for w, attribute in _ATTENTION.items():
+            block.self_attn[attribute] = linear(f"attention.{w}")
+        experts = expert_count(config)
+        for w, attribute in _FEED_FORWARD.items():
+            names = [f"feed_forward.experts.{expert}.{w}" for expert in range(experts or 1)]
+            (block.mlp.switch_mlp if experts else block.mlp)[attribute] = linear(*names)

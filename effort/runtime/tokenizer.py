@@ -1,0 +1,46 @@
+"""A folder's tokenizer, wrapped as mlx-lm's generation wants it."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from mlx_lm import tokenizer_utils
+
+from effort import companions, files
+from effort.config import Config
+from effort.errors import EffortError
+from effort.sources import Folder
+
+# Mistral's own layout has no settings file, and transformers would then leave out the BOS.
+_BARE_FILE_SETTINGS = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}
+
+
+def load_tokenizer(folder: Folder, config: Config) -> Any:
+    if not companions.has_tokenizer(folder):
+        raise EffortError(
+            f"{folder.label} has no tokenizer: copy the model's tokenizer.json, "
+            "tokenizer.model or tekken.json into it"
+        )
+    found = companions.read(folder) | {"config.json": files.json_bytes(config)}
+    for name in sorted(found):
+        if name.startswith("tokenizer.model."):  # Mistral's own layout numbers it
+            found.setdefault("tokenizer.model", found[name])
+    if found.keys().isdisjoint(("tokenizer_config.json", "tokenizer.json", "vocab.json")):
+        kind = {} if "tekken.json" in found else {"tokenizer_class": "LlamaTokenizer"}
+        found["tokenizer_config.json"] = files.json_bytes(_BARE_FILE_SETTINGS | kind)
+    # Clean copies: a folder shared with its source keeps whatever an editor left in it.
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, data in found.items():
+            Path(scratch, name).write_bytes(data)
+        try:
+            tokenizer = tokenizer_utils.load(Path(scratch), {"trust_remote_code": False})
+        except Exception as error:  # transformers and tokenizers share no error type
+            reason = str(error).strip().partition("\n")[0].replace(scratch, folder.label)
+            raise EffortError(f"cannot load the tokenizer in {folder.label}: {reason}") from error
+    stops = [config.get("eos_token_id")]
+    if "generation_config.json" in found:
+        stops.append(files.read_json(folder.path / "generation_config.json").get("eos_token_id"))
+    for stop in stops:
+        ids = stop if isinstance(stop, list) else [stop]
+        tokenizer.eos_token_ids.update(i for i in ids if isinstance(i, int))
+    return tokenizer

@@ -1,0 +1,35 @@
+import os
+import shutil
+
+# Test workers share the cores, and a spinning OpenMP thread starves the other worker.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def saved_mistral(tmp_path_factory):
+    from tests import models
+
+    return models.save(tmp_path_factory.mktemp("saved") / "tiny", num_hidden_layers=3)
+
+
+@pytest.fixture
+def source(saved_mistral, tmp_path):
+    """A three-layer checkpoint that the test may change."""
+    return shutil.copytree(saved_mistral, tmp_path / "source")
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
