@@ -58,6 +58,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         message = str(error)
     except OSError as error:
         message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+    except UnicodeError:
+        message = "the text, or the terminal, is not UTF-8"
     except MemoryError:
         message = "out of memory"
     print(f"error: {one_line(message)}", file=sys.stderr)

@@ -117,7 +117,7 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 def leftovers(path: Path) -> list[Path]:
     """The temporary files of killed runs that were writing `path`."""
-    return list(path.parent.glob(f".{glob.escape(path.name)}.*.tmp"))
+    return list(path.parent.glob(f".{glob.escape(path.name)}.????????.tmp"))
 
 
 @contextlib.contextmanager

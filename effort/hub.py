@@ -16,6 +16,7 @@ from effort.tensorfile import Stored
 # Small files that mark a snapshot. Fetching one under the revision's name records that name in
 # the cache, which is how an offline run finds the snapshot again.
 _ANCHORS = ("config.json", "params.json")
+_WEIGHTS = (".safetensors", ".bin", ".pth", ".pt")
 
 
 class UnreachableError(EffortError):
@@ -127,6 +128,7 @@ def open_repository(repository: str, revision: str | None) -> Folder:
         # What is in the cache serves whatever the Hub's reason for not serving it again.
         for anchor in _ANCHORS:
             cached = hf.try_to_load_from_cache(repository, anchor, revision=revision)
-            if isinstance(cached, str) and len(list(Path(cached).parent.iterdir())) > 1:
-                return Folder(Path(cached).parent)
+            folder = Folder(Path(cached).parent) if isinstance(cached, str) else None
+            if folder and any(name.endswith(_WEIGHTS) for name in folder.names):
+                return folder
         raise

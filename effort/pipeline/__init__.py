@@ -96,9 +96,7 @@ def _survey(
 ) -> list[resume.Survey]:
     fingerprint = resume.fingerprints(checkpoint)
     resume.check_other_formats(targets, layers, fingerprint)
-    for target in targets:
-        publish.tidy(target, layers)
-        publish.settle(target)
+    publish.recover(targets, layers)
     return [resume.survey(target, layers, fingerprint, force) for target in targets]
 
 

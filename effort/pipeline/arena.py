@@ -5,6 +5,7 @@ import numpy as np
 from effort.formats import Shape, Spec
 
 ALIGNMENT = 64
+PAGE = 16 << 10  # Apple Silicon's; Metal reads weights in place when they start on one
 
 
 class Arena:
@@ -15,7 +16,7 @@ class Arena:
         self.reset()
 
     def reset(self) -> "Arena":
-        self._used = -self._memory.ctypes.data % ALIGNMENT
+        self._used = -self._memory.ctypes.data % PAGE
         return self
 
     def __call__(self, shape: Shape, dtype: np.dtype) -> np.ndarray:

@@ -5,6 +5,7 @@ old conversion is whole; after it readers find the new shards under either name.
 """
 
 import contextlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,24 +15,29 @@ from effort.pipeline.plan import Target
 from effort.pipeline.resume import Survey
 
 
-def tidy(target: Target, layers: range) -> None:
-    """Drop what a killed run had half written."""
-    paths = [target.shard_path(layer) for layer in layers]
-    small = [target.folder / name for name in (*companions.NAMES, "config.json")]
-    for path in [*paths, *small, target.index_path]:
+def recover(targets: Sequence[Target], layers: range) -> None:
+    """Finish the renames of a killed run that had committed, and drop what it had half written."""
+    small = [targets[0].folder / name for name in (*companions.NAMES, "config.json")]
+    committed = [path for target in targets for path in _committed_but_staged(target)]
+    for path in small + committed if committed else ():
+        with contextlib.suppress(FileNotFoundError):
+            store.staged(path).replace(path)
+    ours = [path for t in targets for path in (t.index_path, *map(t.shard_path, layers))]
+    for path in small + ours:
         for leftover in files.leftovers(path) + files.leftovers(store.staged(path)):
             leftover.unlink()
 
 
-def settle(target: Target) -> None:
-    """Give a committed conversion's staged shards their names, before any is staged again."""
-    staged = list(target.folder.glob(f"buckets-{target.format.name}-*.new"))
+def _committed_but_staged(target: Target) -> list[Path]:
+    staged = target.folder.glob(f"buckets-{target.format.name}-*.new")
     with contextlib.suppress(EffortError, FileNotFoundError):
         records = store.read_index(target.index_path)["metadata"]["shards"]
-        for path in staged:
-            final = path.with_suffix("")
-            if store.current_shard(final, records.get(final.name, {}).get("checksum")) == path:
-                path.replace(final)
+        return [
+            path
+            for path in (found.with_suffix("") for found in staged)
+            if store.current_shard(path, records.get(path.name, {}).get("checksum")) != path
+        ]
+    return []
 
 
 def publish(survey: Survey, source: dict[str, Any], small: dict[str, bytes], renew: bool) -> Path:

@@ -1,0 +1,193 @@
+"""The same weights give the same bytes, whichever way they were saved."""
+
+import codecs
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from effort import config as configs
+from effort import reference
+from effort.convert import convert
+from tests import models
+from tests.cases import assert_same_bytes
+from tests.converting.helpers import converted, index, stored
+from tests.running import run, succeeds
+
+MISTRALS_NAMES = {
+    "model.": "", "embed_tokens": "tok_embeddings", "lm_head": "output",
+    "input_layernorm": "attention_norm", "post_attention_layernorm": "ffn_norm",
+    "self_attn.": "attention.w", "mlp.gate_proj": "feed_forward.w1",
+    "mlp.down_proj": "feed_forward.w2", "mlp.up_proj": "feed_forward.w3", "_proj": "",
+    "block_sparse_moe": "feed_forward",
+}  # fmt: skip
+
+
+def in_mistrals_layout(source, folder, filename="consolidated.safetensors", **params):
+    tensors = {}
+    for name, tensor in load_file(source / "model.safetensors").items():
+        if "q_proj" in name or "k_proj" in name:  # rope pairs neighbours there, halves here
+            tensor = tensor.view(-1, 2, 8, 64).transpose(1, 2).reshape(-1, 64)
+        for theirs, ours in MISTRALS_NAMES.items():
+            name = name.replace(theirs, ours)
+        tensors[name] = tensor
+    folder.mkdir(exist_ok=True)
+    (save_file if filename.endswith("safetensors") else torch.save)(tensors, folder / filename)
+    layers = json.loads((source / "config.json").read_text())["num_hidden_layers"]
+    params |= {"dim": 64, "hidden_dim": 96, "n_layers": layers, "n_heads": 4, "n_kv_heads": 2}
+    (folder / "params.json").write_text(json.dumps(params | {"norm_eps": 1e-5, "vocab_size": 320}))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def clean(saved_mistral, tmp_path_factory):
+    out = tmp_path_factory.mktemp("clean")
+    convert(saved_mistral, out, q8=True, quiet=True)
+    return out
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_shards_that_split_a_layer_in_any_float_type(clean, tmp_path, out, dtype):
+    models.build(num_hidden_layers=3).to(dtype).save_pretrained(tmp_path, max_shard_size="30KB")
+    assert len(list(tmp_path.glob("model-*.safetensors"))) > 5
+    assert_same_bytes(converted(tmp_path, out), stored(clean))
+
+
+@pytest.mark.parametrize("filename", ["consolidated.safetensors", "consolidated.00.pth"])
+def test_mistrals_own_layout(clean, source, tmp_path, out, filename):
+    own = in_mistrals_layout(source, tmp_path / "own", filename)
+    assert_same_bytes(converted(own, out), stored(clean))
+    config = index(out)["metadata"]["config"]
+    assert (config["rope_theta"], config["sliding_window"]) == (1e4, None)
+
+
+def test_hugging_face_shards_win_over_consolidated(clean, source, out):
+    in_mistrals_layout(source, source)
+    (source / "consolidated.safetensors").write_bytes(b"never opened")
+    assert_same_bytes(converted(source, out), stored(clean))
+
+
+def test_pickles(clean, source, out):
+    tensors = load_file(source / "model.safetensors")
+    tensors["lm_head.weight"] = tensors["lm_head.weight"].T.contiguous().T  # a strided view
+    tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(8)
+    names = sorted(tensors)
+    shards = {f"pytorch_model-0000{n + 1}-of-00002.bin": names[n::2] for n in range(2)}
+    for shard, held in shards.items():
+        torch.save({name: tensors[name] for name in held}, source / shard)
+    weight_map = {name: shard for shard, held in shards.items() for name in held}
+    (source / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    (source / "model.safetensors").unlink()
+    assert_same_bytes(converted(source, out), stored(clean))
+
+
+def test_every_mixtral_layout_has_each_expert_as_transformers_loads_it(tmp_path):
+    by_expert = models.save(tmp_path / "a", "mixtral")
+    fused = models.save(tmp_path / "b", "mixtral", saving={"save_original_format": False})
+    assert "model.layers.0.mlp.experts.gate_up_proj" in load_file(fused / "model.safetensors")
+    moe = {"num_experts": 4, "num_experts_per_tok": 2}
+    own = in_mistrals_layout(by_expert, tmp_path / "c", moe=moe)
+    tensors = converted(by_expert, tmp_path / "a.out")
+    assert_same_bytes(converted(fused, tmp_path / "b.out"), tensors)
+    assert_same_bytes(converted(own, tmp_path / "c.out"), tensors)
+    assert index(tmp_path / "c.out")["metadata"]["config"]["rope_theta"] == 1e6
+
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(by_expert, dtype=torch.float32)
+    for number, layer in enumerate(loaded.requires_grad_(False).model.layers):
+        name = f"layers.{number}.feed_forward"
+        assert np.array_equal(tensors[f"{name}.gate"], layer.mlp.gate.weight.half())
+        for expert in range(4):
+            gate, up = layer.mlp.experts.gate_up_proj[expert].chunk(2)
+            for w, want in (("w1", gate), ("w2", layer.mlp.experts.down_proj[expert]), ("w3", up)):
+                prefix = f"{name}.experts.{expert}.{w}."
+                parts = {n.removeprefix(prefix): t for n, t in tensors.items() if prefix in n}
+                assert np.linalg.norm(reference.decode(parts) - want.numpy()) < 0.03 * want.norm()
+
+
+@pytest.mark.parametrize("original", [True, False])
+def test_a_multimodal_wrapper_gives_its_language_model(capsys, clean, tmp_path, out, original):
+    text = models.build(num_hidden_layers=3)
+    vision = {"model_type": "pixtral", "hidden_size": 16, "intermediate_size": 16}
+    vision |= {"num_hidden_layers": 1, "num_attention_heads": 2, "head_dim": 8, "image_size": 28}
+    config = transformers.Mistral3Config(
+        text_config=text.config.to_dict(), vision_config=vision, tie_word_embeddings=False
+    )
+    wrapper = transformers.Mistral3ForConditionalGeneration(config).to(torch.bfloat16)
+    wrapper.model.language_model, wrapper.lm_head = text.model, text.lm_head
+    wrapper.save_pretrained(tmp_path / "wrapped", save_original_format=original)
+    models.edit_json(
+        tmp_path / "wrapped/config.json", drop=["tie_word_embeddings"]
+    )  # as on the Hub
+    said = succeeds(capsys, "convert", "--model", tmp_path / "wrapped", "--out", out, "--q8")
+    assert "left out the vision parts: multi_modal_projector, vision_tower" in said
+    assert_same_bytes(stored(out), stored(clean))
+
+
+def test_tied_heads(tmp_path):
+    tied = models.save(tmp_path / "tied", "llama", tie_word_embeddings=True)
+    without = converted(tied, tmp_path / "a")
+    assert "output.core" not in without
+    embeddings = load_file(tied / "model.safetensors")["model.embed_tokens.weight"].clone()
+    models.edit_tensors(tied, lambda t: t.update({"lm_head.weight": embeddings}))
+    assert_same_bytes(converted(tied, tmp_path / "b"), without)
+
+    models.edit_tensors(tied, lambda t: t.update({"lm_head.weight": -embeddings}))
+    head = transformers.AutoModelForCausalLM.from_pretrained(tied).lm_head.weight.detach()
+    assert np.array_equal(converted(tied, tmp_path / "c")["output.core"], head.half())
+
+
+@pytest.mark.parametrize("rows", [261, 400])
+def test_odd_head_size_no_window_key_and_any_count_of_embedding_rows(tmp_path, out, rows):
+    source = models.save(tmp_path / "odd", head_dim=24, vocab_size=rows)
+    models.edit_json(source / "config.json", drop=["sliding_window"])
+    tensors = converted(source, out)
+    assert tensors["layers.0.attention.wq.buckets"].shape == (8 * 64, 4 * 24 // 8)
+    assert tensors["tok_embeddings.core"].shape == (rows, 64)
+
+
+@pytest.mark.parametrize("name", ["tekken.json", "tokenizer.model", None])
+def test_a_lone_tokenizer_file_is_carried_and_none_is_a_warning(capsys, source, out, name):
+    for path in source.glob("tokenizer*"):
+        path.unlink()
+    if name:
+        (source / name).write_bytes(b'{"any": "content"}')
+    result = run(capsys, "convert", "--model", source, "--out", out)
+    assert result.code == 0
+    assert ("no tokenizer" in result.err) == (name is None)
+    assert name is None or (out / name).read_bytes() == (source / name).read_bytes()
+
+
+def test_a_folder_as_people_leave_it(clean, source, tmp_path, out):
+    folder = source.rename(tmp_path / "my [model] *é 模型 $(x)'")
+    for name in (".DS_Store", "._model.safetensors", "Thumbs.db", "desktop.ini", "config.json~"):
+        (folder / name).write_bytes(b"\0\5\26\7")
+    shutil.copy(folder / "model.safetensors", folder / "model copy.safetensors")
+    for path in [*folder.glob("*.json"), folder / "chat_template.jinja"]:
+        path.write_bytes(codecs.BOM_UTF8 + path.read_bytes().replace(b"\n", b"\r\n"))
+    convert(folder, out / "[x] é", q8=True, quiet=True)
+    assert models.snapshot(out / "[x] é") == models.snapshot(clean)
+
+
+@pytest.mark.parametrize("family", configs.FAMILIES)
+@pytest.mark.parametrize(
+    "given",
+    [
+        {},
+        {"rope_theta": 5e5, "rope_scaling": {"type": "linear", "factor": 2.0}},
+        {"rope_parameters": {"rope_theta": 7e4, "rope_type": "default"}, "hidden_size": 2048},
+        {"use_sliding_window": True, "sliding_window": 99, "num_key_value_heads": 4},
+    ],
+)
+def test_defaults_are_those_of_transformers(family, given):
+    ours = configs.complete({"model_type": family, **given}, "config")
+    assert configs.complete(ours, "config") == ours
+    theirs = transformers.AutoConfig.for_model(family, **json.loads(json.dumps(given)))
+    again = type(theirs).from_dict(json.loads(json.dumps(ours)))
+    for key, value in theirs.to_diff_dict().items():
+        if key != "transformers_version" and (key, value) != ("head_dim", None):
+            assert ours[key] == getattr(again, key) == value, key
+    assert ours["rope_theta"] == theirs.rope_parameters["rope_theta"]

@@ -1,0 +1,194 @@
+"""Whatever happens to a conversion, the same command ends with the same bytes."""
+
+import errno
+import random
+import resource
+import shutil
+import tracemalloc
+from pathlib import Path
+
+import pytest
+
+from effort import files, store
+from effort.convert import convert
+from effort.pipeline import plan
+from tests import models
+from tests.converting.helpers import python, refusal
+from tests.running import refuses, succeeds
+
+CRASHING = Path(__file__).with_name("crashing.py")
+
+
+def finished(source, folder, **settings):
+    convert(source, folder, q8=True, quiet=True, **settings)
+    return models.snapshot(folder)
+
+
+def identities(folder):
+    return {p.name: (p.stat().st_ino, p.stat().st_mtime_ns) for p in [folder, *folder.iterdir()]}
+
+
+def fine_tune(source):
+    """Changes one weight of one layer, and no name, size or date."""
+    path = source / "model.safetensors"
+    before = shutil.copy2(path, source.parent / "before")
+    models.edit_tensors(source, lambda t: t["model.layers.1.mlp.up_proj.weight"][5, 5].fill_(3))
+    shutil.copystat(before, path)
+
+
+def crash(signal, operation, source, out, *flags):
+    return python(CRASHING, signal, operation, "--model", source, "--out", out, "--q8", *flags)
+
+
+def test_killed_at_random_points(source, tmp_path):
+    operations = int(crash("SIGKILL", -1, source, tmp_path / "whole").stdout.split()[-1])
+    want = models.snapshot(tmp_path / "whole")
+    points = [*random.Random(0).sample(range(operations - 3), 6), operations - 1, operations - 3]
+    survivors = 0
+    for point, signal in zip(points, ["SIGINT"] * 2 + ["SIGKILL"] * 6, strict=True):
+        out = tmp_path / f"{signal}{point}"
+        result = crash(signal, point, source, out)
+        assert result.returncode in (-9, 130) and "Traceback" not in result.stderr
+        assert signal == "SIGKILL" or not list(out.glob(".*"))
+        kept = {n: i for n, i in identities(out).items() if n.endswith(".safetensors")}
+        assert finished(source, out) == want
+        assert kept.items() <= identities(out).items()
+        survivors += len(kept)
+    assert survivors
+
+
+def test_a_killed_replacement_leaves_one_whole_conversion(capsys, source, tmp_path):
+    old = finished(source, tmp_path / "old")
+    flags = "--force", "--outliers", "1"
+    shutil.copytree(tmp_path / "old", tmp_path / "new")
+    operations = int(crash("SIGKILL", -1, source, tmp_path / "new", *flags).stdout.split()[-1])
+    want = finished(source, tmp_path / "fresh", outliers=1)
+    assert models.snapshot(tmp_path / "new") == want
+    seen = set()
+    for point in (operations // 2, *range(operations - 4, operations)):
+        out = shutil.copytree(tmp_path / "old", tmp_path / str(point))
+        assert crash("SIGKILL", point, source, out, *flags).returncode == -9
+        succeeds(capsys, "verify", out)
+        outliers = store.open_store(out).metadata["settings"]["outliers"]
+        assert outliers == 1 or old.items() <= models.snapshot(out).items()
+        seen.add(outliers)
+        assert finished(source, out, outliers=1, force=True) == want
+    assert seen == {None, 1}
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_disk_that_fills(capsys, source, tmp_path, out, monkeypatch, seed):
+    want = finished(source, tmp_path / "whole")
+    room = random.Random(seed).randrange(sum(map(len, want.values())))
+    write = files.AtomicFile.write
+
+    def filling(self, data):
+        nonlocal room
+        room -= len(data)
+        if room < 0:
+            room = 10**9  # space that comes back must not hide the failure
+            with self._naming_errors():
+                raise OSError(errno.ENOSPC, "No space left on device")
+        write(self, data)
+
+    monkeypatch.setattr(files.AtomicFile, "write", filling)
+    assert "No space left" in refusal(capsys, source, out)
+    assert models.snapshot(out).items() < want.items()
+    assert finished(source, out) == want
+
+
+def test_a_write_that_the_system_refuses(source, tmp_path, out):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+
+    flags = "--model", source, "--out", out, "--q8", "--backend", "reference"
+    result = python("-m", "effort.convert", *flags, preexec_fn=limit)
+    assert result.returncode == 1
+    assert result.stderr.startswith("error: cannot write") and result.stderr.count("\n") == 1
+    assert finished(source, out) == finished(source, tmp_path / "whole")
+
+
+def test_a_finished_conversion_is_left_alone_and_a_damaged_one_repaired(source, out):
+    want, before = finished(source, out), identities(out)
+    finished(source, out)
+    assert identities(out) == before
+    first, second, _ = sorted(out.glob("*.safetensors"))
+    first.write_bytes(first.read_bytes()[:-1] + b"?")
+    second.unlink()
+    assert finished(source, out) == want
+
+
+def test_a_fine_tune_over_the_old_files_is_never_mixed_in(capsys, source, tmp_path, out):
+    convert(source, tmp_path / "partial", q8=True, layers=range(2), quiet=True)
+    old = finished(source, out)
+    fine_tune(source)
+    want = finished(source, tmp_path / "fresh")
+    assert want != old
+    assert finished(source, tmp_path / "partial") == want
+    command = "convert", "--model", source, "--out", out
+    assert "other weights" in refuses(capsys, *command, "--q8")
+    assert "other weights" in refuses(capsys, *command, "--fp16", "--force")
+    assert models.snapshot(out) == old
+    assert finished(source, out, force=True) == want
+
+
+def test_shards_of_other_settings_or_another_encoder_are_redone(source, tmp_path, out, monkeypatch):
+    convert(source, out, q8=True, outliers=2, layers=range(1), quiet=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(plan, "ENCODER_REVISION", 0)
+        convert(source, out, q8=True, layers=range(1, 2), quiet=True)
+    assert finished(source, out) == finished(source, tmp_path / "fresh")
+
+
+def test_a_failed_replacement_leaves_the_old_conversion(capsys, source, out):
+    old = finished(source, out)
+    models.edit_tensors(source, lambda t: t["model.layers.2.mlp.up_proj.weight"].fill_(1e9))
+    refuses(capsys, "convert", "--model", source, "--out", out, "--q8", "--force", "--core")
+    assert old.items() <= models.snapshot(out).items()
+    succeeds(capsys, "verify", out)
+
+
+def test_a_folder_that_holds_another_model(capsys, source, tmp_path, out):
+    other = models.save(tmp_path / "other", "qwen2")
+    old = finished(source, out)
+    for folder, flags in ((out, ["--q8"]), (out, ["--fp16", "--force"]), (source, ["--force"])):
+        assert "another model" in refuses(
+            capsys, "convert", "--model", other, "--out", folder, *flags
+        )
+    assert models.snapshot(out) == old
+    assert finished(other, out, force=True) == finished(other, tmp_path / "fresh")
+
+    (tmp_path / "app").mkdir()
+    (tmp_path / "app/config.json").write_text('{"port": 80}')
+    assert "config.json" in refusal(capsys, source, tmp_path / "app")
+
+
+def test_a_second_run_into_the_folder_is_refused(capsys, source, out):
+    with files.locked(out):
+        assert "another run" in refusal(capsys, source, out)
+
+
+def test_layers_from_several_machines(capsys, source, tmp_path, out):
+    for part in ("0", "1-2"):
+        folder = tmp_path / part
+        succeeds(capsys, "convert", "--model", source, "--out", folder, "--q8", "--layers", part)
+        assert not list(folder.glob("*.json"))
+        shutil.copytree(folder, out, dirs_exist_ok=True)
+    assert "kept 3 of 3" in succeeds(capsys, "convert", "--model", source, "--out", out, "--q8")
+    assert models.snapshot(out) == finished(source, tmp_path / "whole")
+
+
+def test_memory_does_not_grow_with_the_experts(tmp_path):
+    def peak(experts, run):
+        shape = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 1}
+        saving = {"save_original_format": False}
+        source = tmp_path / f"source{run}"
+        models.save(source, "mixtral", saving=saving, num_local_experts=experts, **shape)
+        tracemalloc.start()
+        convert(source, tmp_path / f"out{run}", q8=True, backend="cpu", quiet=True)
+        _, most = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return most
+
+    peak(2, "that loads the kernels")
+    assert peak(32, "many") < peak(2, "few") + 2**21  # thirty more experts are 47 MB
