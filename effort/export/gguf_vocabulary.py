@@ -69,11 +69,13 @@ def read(folder: Folder, settings: dict[str, Any]) -> Vocabulary:
     steps = _flatten(described.get("pre_tokenizer"), "pretokenizers")
     if any(step["type"] == "ByteLevel" for step in steps):
         vocabulary = _byte_level(described, steps)
-    elif sentencepiece:
-        vocabulary = _scored(spiece.read(folder.fetch(sentencepiece)))
-        vocabulary.space_prefix &= settings.get("add_prefix_space") is not False
     else:
-        vocabulary = _scored(_from_merges(described, steps))
+        model = spiece.read(folder.fetch(sentencepiece)) if sentencepiece else None
+        # A fine-tune can extend `tokenizer.json` and leave the old `tokenizer.model` beside it.
+        if model is None or (described and len(described["model"]["vocab"]) > len(model.pieces)):
+            model = _from_merges(described, steps)
+        vocabulary = _scored(model)
+        vocabulary.space_prefix &= settings.get("add_prefix_space") is not False
     for added in described.get("added_tokens", ()):
         vocabulary.add(added["id"], added["content"], added["special"])
     for step in _flatten(described.get("post_processor"), "processors"):

@@ -37,9 +37,9 @@ class Shard(NamedTuple):
         return tensorfile.file_size(self.specs, self.metadata)
 
 
-def spans(shape: Shape, multiple: int = 1) -> Iterator[tuple[int, int]]:
-    """The first and last row of each piece, which has a `multiple` of rows."""
-    rows = max(PIECE_ELEMENTS // math.prod(shape[1:]) // multiple, 1) * multiple
+def spans(shape: Shape) -> Iterator[tuple[int, int]]:
+    """The rows at which each piece starts and stops."""
+    rows = max(PIECE_ELEMENTS // math.prod(shape[1:]), 1)
     return ((start, start + rows) for start in range(0, shape[0], rows))
 
 
@@ -95,8 +95,8 @@ def write_folder(
 
 
 def _write_shard(path: Path, shard: Shard, progress: Progress) -> None:
-    with tensorfile.Writer(path, shard.specs, shard.metadata) as writer:
-        assert isinstance(writer, tensorfile.Writer)
+    writer = tensorfile.Writer(path, shard.specs, shard.metadata)
+    with writer:
         for name, stream in shard.tensors.items():
             for piece in stream.pieces():
                 writer.append(name, piece)

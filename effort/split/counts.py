@@ -17,7 +17,7 @@ _PICKLE_START = b"\x80"
 
 
 def is_inline(argument: str) -> bool:
-    return bool(re.fullmatch(r"[-+0-9.,\s\[\]]+", argument)) and not Path(argument).is_file()
+    return bool(re.fullmatch(r"[-+0-9.,\s\[\]]+", argument))
 
 
 def read(argument: str) -> list[int]:
@@ -45,8 +45,9 @@ def _checked(values: Any, where: str) -> list[int]:
         raise EffortError(f"{where} must hold a list with one count a layer, such as [5, 6, 7]")
     for layer, value in enumerate(values):
         if type(value) not in (int, float) or not 0 <= value < 2**31 or value % 1:
-            shown = f"{value!r:.40}" if isinstance(value, str | float) else "something else"
-            shown = str(value) if isinstance(value, int) and abs(value) < 2**64 else shown
+            small = isinstance(value, int) and abs(value) < 2**64
+            plain = small or isinstance(value, str | float | None)  # others can print without end
+            shown = f"{value!r:.40}" if plain else f"this {type(value).__name__}"
             raise EffortError(f"{where}: layer {layer} needs a whole number from 0, not {shown}")
     return [int(value) for value in values]
 

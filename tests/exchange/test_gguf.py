@@ -1,12 +1,15 @@
 """llama.cpp runs what transformers runs."""
 
+import json
+
 import gguf
 import numpy as np
 import pytest
 import torch
 import transformers
 
-from effort.config import FAMILIES
+from effort import layout
+from effort.config import FAMILIES, from_params
 from effort.convert import convert
 from effort.export import gguf_file, streams
 from tests import models
@@ -85,6 +88,22 @@ def test_converted_mixtral_with_sentencepiece(tmp_path, capsys, monkeypatch):
         tmp_path / "hf",
     )
     assert distance(path, tmp_path / "hf") < 0.005
+
+
+def test_mistrals_own_layout_already_has_llama_cpps_row_order(tmp_path, capsys):
+    params = {"dim": 64, "hidden_dim": 96, "n_layers": 1, "n_heads": 4, "n_kv_heads": 2}
+    params["vocab_size"] = 320
+    slots = layout.slots(from_params(params, "params.json"))
+    tensors = {slot.mistral_name: torch.randn(slot.shape) for slot in slots}
+    source = tmp_path / "source"
+    models.save_tokenizer(source)
+    (source / "params.json").write_text(json.dumps(params))
+    torch.save(tensors, source / "consolidated.00.pth")
+    reader = gguf.GGUFReader(export(capsys, source, "--dtype", "f32"))
+    found = {tensor.name: tensor.data for tensor in reader.tensors}
+    for letter in "qk":
+        expected = tensors[f"layers.0.attention.w{letter}.weight"]
+        np.testing.assert_array_equal(found[f"blk.0.attn_{letter}.weight"], expected)
 
 
 def test_q8_0_runs_and_norms_stay_f32(source, capsys):

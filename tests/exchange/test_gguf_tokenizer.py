@@ -101,8 +101,10 @@ def test_sentencepiece_saved_by_transformers_without_its_model(bare, tmp_path, c
     expected = [1, *tokenizer.encode(MIXED)]
     assert loaded.encode(MIXED) == expected
     loaded.save_pretrained(bare)
-    (bare / "tokenizer.model").unlink()
+    vocabularies.save_sentencepiece(bare / "tokenizer.model", vocab_size=300)  # left from before
     assert llama_cpp.tokenize(export(capsys, bare), MIXED) == expected
+    (bare / "tokenizer.model").unlink()
+    assert llama_cpp.tokenize(export(capsys, bare, "--force"), MIXED) == expected
 
 
 @pytest.mark.parametrize("listed", [True, False], ids=["listed specials", "early file"])

@@ -91,7 +91,7 @@ def test_force_spares_other_files_and_other_weights(made, source, capsys):
 
 
 def test_only_a_dead_run_loses_its_temporary_file(made, tmp_path, capsys):
-    dead, live = tmp_path / ".m.gguf.00.tmp", tmp_path / ".m.gguf.01.tmp"
+    dead, live = tmp_path / ".m.gguf.00000000.tmp", tmp_path / ".m.gguf.00000001.tmp"
     dead.touch()
     with live.open("wb") as file:
         fcntl.flock(file, fcntl.LOCK_EX)

@@ -112,6 +112,7 @@ def test_pickles_run_no_code(tmp_path, capsys):
     ("rows", "flags", "named"),
     [
         ([[1, 2]] * 2, ["--counts", "1"], "1 counts for 2 layers"),
+        ([[1, 2]] * 2, ["--counts", "14336," * 80], "80 counts"),  # too long for a file's name
         ([[1, 2]] * 2, ["--counts", "1,3"], "layer 1 has 2 neurons"),
         ([[1, 2]] * 2, ["--counts", "1,-1"], "layer 1 needs a whole number"),
         ([[1, 2]] * 2, ["--counts", "1.5,1"], "1.5"),
