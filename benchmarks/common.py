@@ -15,9 +15,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from effort import config, layout, reference, sources, store, tensorfile
+from effort import config, layout, sources, store, tensorfile
+from effort.backends import guard
 from effort.checkpoint import open_checkpoint
-from effort.formats import BF16, Shape, Spec, Tensors
+from effort.formats import BF16, Format, Shape, Spec, Tensors, cut_to_bf16
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 EFFORT = [sys.executable, "-m", "effort"]
@@ -91,8 +92,7 @@ def local(model: str) -> Path:
 
 
 def random_bf16(shape: Shape, seed: int = 0) -> np.ndarray:
-    values = np.random.default_rng(seed).standard_normal(shape, np.float32) * 0.02
-    return (values.view(np.uint32) >> 16).astype(np.uint16).view(BF16)
+    return cut_to_bf16(np.random.default_rng(seed).standard_normal(shape, np.float32) * 0.02)
 
 
 def random_checkpoint(folder: Path, family: str, layers: int, **changes: int) -> Path:
@@ -112,15 +112,9 @@ def random_checkpoint(folder: Path, family: str, layers: int, **changes: int) ->
     return folder
 
 
-def check_columns(weights: np.ndarray, tensors: Tensors, fmt: object) -> None:
-    """Some columns of a result, byte for byte against the reference. Columns are independent."""
-    inputs = weights.shape[1]
-    columns = np.unique(np.linspace(0, inputs - 1, 48).astype(int))
-    expected = reference.encode(weights[:, columns], fmt)
-    for name in expected.keys() - {"probes"}:
-        ranks = tensors[name].reshape(-1, inputs, tensors[name].shape[1])
-        if ranks[:, columns].tobytes() != expected[name].tobytes():
-            raise SystemExit(f"{name} differs from the reference")
+def check_columns(weights: np.ndarray, tensors: Tensors, fmt: Format) -> None:
+    """Some columns of a result, byte for byte against the reference."""
+    guard.check_columns(weights, fmt, tensors, np.linspace(0, weights.shape[1] - 1, 48).astype(int))
 
 
 def check_conversion(source: Path, index: Path) -> None:

@@ -48,6 +48,11 @@ def is_bf16(array: np.ndarray) -> bool:
     return array.dtype == BF16 or array.dtype.name == "bfloat16"
 
 
+def cut_to_bf16(values: np.ndarray) -> np.ndarray:
+    """For making up sample weights: it drops the low bits, and does not round."""
+    return (values.astype(F32, copy=False).view(np.uint32) >> 16).astype(U16).view(BF16)
+
+
 def to_float32(array: np.ndarray) -> np.ndarray:
     if is_bf16(array):
         return np.left_shift(array.view(U16), 16, dtype=np.uint32).view(F32)

@@ -79,11 +79,12 @@ def _kernel_checks() -> Iterator[Check]:
 
 
 def _backend_checks(metal: bool) -> Iterator[Check]:
-    import ml_dtypes
     import numpy as np
 
+    from effort.formats import cut_to_bf16
+
     weights = np.random.default_rng(0).standard_normal((SIDE, SIDE), np.float32) / 50
-    weights = weights.astype(ml_dtypes.bfloat16)
+    weights = cut_to_bf16(weights)
     for pipeline in PIPELINES if metal else ():
         yield f"convert, metal ({pipeline})", partial(_convert_speed, weights, "metal", pipeline)
     yield "convert, cpu", partial(_convert_speed, weights, "cpu")
@@ -122,12 +123,12 @@ def _multiply_speed(weights: np.ndarray, backend: str) -> str:
     import numpy as np
 
     from effort.errors import BackendError
-    from effort.formats import Q8, Matrix
+    from effort.formats import Q8, Matrix, to_float32
 
     matrix = Matrix.whole(choose_encoder(backend, "fused", warn).encode(weights, Q8()))
     product = choose_multiplier(backend, warn).place([matrix])
     x = np.random.default_rng(1).standard_normal((1, weights.shape[1]), np.float32)
-    vector, dense = mx.array(x), x @ weights.astype(np.float32).T
+    vector, dense = mx.array(x), x @ to_float32(weights).T
     error = np.linalg.norm(np.asarray(product(vector, None, 1.0)[0]) - dense) / np.linalg.norm(
         dense
     )

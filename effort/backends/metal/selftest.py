@@ -6,7 +6,6 @@ import mmap
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 
-import ml_dtypes
 import mlx.core as mx
 import numpy as np
 
@@ -16,7 +15,7 @@ from effort.backends.metal import stages
 from effort.backends.metal.encoder import upload
 from effort.backends.metal.multiplier import MetalMultiplier, sum_parts
 from effort.errors import BackendError
-from effort.formats import FP16, Q8, Format, Matrix
+from effort.formats import BF16, FP16, Q8, Format, Matrix, cut_to_bf16
 
 TOLERANCE = 1e-4  # of a product's norm
 
@@ -56,8 +55,8 @@ def _expect_close(actual: mx.array, expected: np.ndarray) -> None:
 
 def check_encoder(encoder: Encoder, fmt: Format) -> None:
     """Whole conversions from each source type, the last read in place from whole pages."""
-    pages = np.frombuffer(mmap.mmap(-1, 512 * 32 * 2), ml_dtypes.bfloat16).reshape(512, 32)
-    pages[:] = sample(pages.shape)
+    pages = np.frombuffer(mmap.mmap(-1, 512 * 32 * 2), BF16).reshape(512, 32)
+    pages[:] = cut_to_bf16(sample(pages.shape))
     for weights in (sample(), sample(dtype=np.float16), pages):
         expect_same(encoder.encode(weights, fmt), reference.encode(weights, fmt))
         expect_same({"dense": encoder.to_half(weights)}, {"dense": reference.to_half(weights)})
