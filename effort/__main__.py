@@ -1,5 +1,3 @@
-import sys
+from effort.cli import start
 
-from effort.cli import main
-
-sys.exit(main())
+start()

@@ -1,6 +1,7 @@
 """The `effort` command: finds the subcommand, and turns failures into one line."""
 
 import argparse
+import gc
 import importlib
 import os
 import sys
@@ -64,3 +65,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         message = "out of memory"
     print(f"error: {one_line(message)}", file=sys.stderr)
     return 1
+
+
+def start(*command: str) -> NoReturn:
+    """`main` as a process. Collecting over what imports made, then and at exit, only costs time."""
+    gc.set_threshold(200_000)
+    code = main([*command, *sys.argv[1:]])
+    gc.freeze()
+    sys.exit(code)

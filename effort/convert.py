@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import re
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -138,6 +137,6 @@ def run(args: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    from effort.cli import main
+    from effort.cli import start
 
-    sys.exit(main(["convert", *sys.argv[1:]]))
+    start("convert")

@@ -1,7 +1,7 @@
 """A source checkpoint as a model, unchanged or quantized by MLX: what buckets are judged by.
 
-Products run in fp32, one matrix at a time. That is exact, takes little memory, and avoids MLX's
-fp16 and quantized products, which are very slow on a CPU.
+Products run in NumPy's fp32, one matrix at a time. That is exact, takes little memory, and avoids
+MLX's products, which are very slow on Linux.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from effort.runtime.model import Model
 GROUP_SIZE = 64
 
 # How to get a matrix in fp32, and the bytes that a runtime would hold for it.
-Held = tuple[Callable[[], mx.array], int]
+Held = tuple[Callable[[], mx.array | np.ndarray], int]
 
 
 def unchanged(checkpoint: Checkpoint) -> Model:
@@ -37,7 +37,7 @@ def quantized(checkpoint: Checkpoint, bits: int) -> Model:
 
 
 def _on_disk(weight: Weight) -> Held:
-    return lambda: mx.array(to_float32(weight.read())), weight.tensor.spec.nbytes
+    return lambda: to_float32(weight.read()), weight.tensor.spec.nbytes
 
 
 def _quantize(weight: Weight, bits: int) -> Held:
@@ -73,12 +73,10 @@ def _model(checkpoint: Checkpoint, hold: Callable[[Weight], Held]) -> Model:
             x: mx.array, experts: mx.array | None, effort: float
         ) -> tuple[mx.array, mx.array]:
             chosen = np.zeros(len(x), int) if experts is None else np.asarray(experts)
-            y = mx.zeros((len(x), outputs))
+            vectors, y = np.asarray(x), np.empty((len(x), outputs), np.float32)
             for expert in np.unique(chosen):
-                its = mx.array(np.flatnonzero(chosen == expert))
-                y[its] = x[its] @ held[expert][0]().T
-                mx.eval(y)  # or every matrix of the model would wait in the graph
-            return y, mx.ones(len(x), mx.uint32)
+                y[chosen == expert] = vectors[chosen == expert] @ np.asarray(held[expert][0]()).T
+            return mx.array(y), mx.array(np.ones(len(x), np.uint32))
 
         return Projection(product, Cost(outputs * inputs, 1, held[0][1], 0))
 

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
 from effort.backends import Product
+
+
+def on_gpu() -> bool:
+    return mx.default_device() == mx.gpu
 
 
 class Cost(NamedTuple):
@@ -79,18 +83,20 @@ class BucketLinear(nn.Module):
             self.bias = bias
 
     def __call__(
-        self, x: mx.array, indices: mx.array | None = None, sorted_indices: bool = False
-    ) -> mx.array:
+        self, x: Any, indices: mx.array | None = None, sorted_indices: bool = False
+    ) -> Any:
+        """A NumPy array comes back as one, with no operation of MLX's to wait for."""
         if indices is not None:
             # x is [..., 1, in], with one vector for all of a token's experts or one for each.
             x = mx.broadcast_to(x, (*indices.shape, *x.shape[-2:]))
             indices = indices.reshape(-1).astype(mx.uint32)
-        vectors = x.reshape(-1, x.shape[-1]).astype(mx.float32)
+        same_kind: Any = np.asarray if isinstance(x, np.ndarray) else mx.asarray
+        vectors = mx.asarray(x.reshape(-1, x.shape[-1]), mx.float32)
         y, rows_read = self._projection.product(vectors, indices, self._dial.effort)
         if self._dial.meter is not None:
             self._dial.meter.add(rows_read, self._projection.cost)
-        y = y.reshape(*x.shape[:-1], -1)
-        return y + self.bias if "bias" in self else y
+        y = same_kind(y).reshape(*x.shape[:-1], -1)
+        return y + same_kind(self.bias) if "bias" in self else y
 
 
 class Table(nn.Module):
@@ -98,7 +104,7 @@ class Table(nn.Module):
 
     def __init__(self, halves: np.ndarray) -> None:
         super().__init__()
-        self.weight = mx.array(halves) if mx.default_device() == mx.gpu else halves
+        self.weight = mx.array(halves) if on_gpu() else halves
 
     def __call__(self, tokens: mx.array) -> mx.array:
         if isinstance(self.weight, mx.array):

@@ -58,6 +58,7 @@ def load_buckets(opened: store.Store, ranks: int | None, backend: str) -> Model:
         opened.config,
         lambda slot: opened.tensors[slot.name].read(),
         lambda slots: _project(multiplier, [opened.matrix(slot, ranks) for slot in slots]),
+        in_numpy=multiplier.name == "cpu",
     )
     model.description = f"{opened.kind} buckets from {opened.index_path}, on {multiplier.name}"
     return model

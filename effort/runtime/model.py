@@ -16,6 +16,8 @@ from effort import layout, selection
 from effort.config import Config, expert_count, family_of
 from effort.errors import EffortError
 from effort.layout import Slot
+from effort.runtime import layers
+from effort.runtime.host import HostBlock, Rotations
 from effort.runtime.layers import BucketLinear, Dial, Head, Projection, Table
 
 _ATTENTION = {"wq": "q_proj", "wk": "k_proj", "wv": "v_proj", "wo": "o_proj"}
@@ -23,13 +25,17 @@ _FEED_FORWARD = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 
 
 class Model(llama.Model):
-    """`dense` gives a slot's values; `project` a projection from its slots, one an expert."""
+    """`dense` gives a slot's values; `project` a projection from its slots, one an expert.
+
+    `in_numpy` allows the faster blocks of a machine without a GPU.
+    """
 
     def __init__(
         self,
         config: Config,
         dense: Callable[[Slot], np.ndarray],
         project: Callable[[Sequence[Slot]], Projection],
+        in_numpy: bool = True,
     ) -> None:
         args = llama.ModelArgs.from_dict(config | {"layer_types": None, "rope_traditional": False})
         try:
@@ -37,6 +43,9 @@ class Model(llama.Model):
         except (ValueError, KeyError, TypeError, AssertionError) as error:
             raise EffortError(f"cannot run with the rope scaling {args.rope_scaling}") from error
         self.dial = Dial()
+        if in_numpy and not layers.on_gpu():
+            rotations = Rotations()
+            self.model.layers = [HostBlock(args, rotations) for _ in self.layers]
         self._set_windows(config)
         slots = {slot.name: slot for slot in layout.layer_slots(config, 0)}
         self.model.embed_tokens = Table(dense(slots[layout.EMBEDDINGS]))

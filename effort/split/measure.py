@@ -27,7 +27,7 @@ class _Tap(nn.Module):
         self.shares = mx.zeros(())
 
     def __call__(self, x: mx.array) -> mx.array:
-        sizes = mx.abs(x.astype(mx.float32)).reshape(-1, x.shape[-1])
+        sizes = mx.abs(mx.asarray(x)).reshape(-1, x.shape[-1])
         self.shares = (sizes / mx.maximum(sizes.sum(axis=1, keepdims=True), 1e-30)).sum(axis=0)
         return self.projection(x)
 

@@ -14,7 +14,7 @@ from mlx_lm.models.cache import make_prompt_cache
 import effort
 from effort import EffortError, reference, store
 from effort.convert import convert
-from effort.runtime import loading, memory
+from effort.runtime import layers, loading, memory
 from effort.runtime.layers import Meter
 from tests import models
 from tests.exchange import vocabularies
@@ -53,8 +53,11 @@ FAMILIES = {
 }  # fmt: skip
 
 
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
 @pytest.mark.parametrize("case", FAMILIES)
-def test_fp16_at_full_effort_agrees_with_transformers(tmp_path, case):
+def test_fp16_at_full_effort_agrees_with_transformers(tmp_path, monkeypatch, case, as_on_a_gpu):
+    """With a GPU the blocks and the head are MLX's, and without one NumPy's."""
+    monkeypatch.setattr(layers, "on_gpu", lambda: as_on_a_gpu)
     family, changes = FAMILIES[case]
     # With larger weights, one near tie in a router moves its token by more than the whole bound.
     source = models.save(tmp_path, family, initializer_range=0.06, **changes)

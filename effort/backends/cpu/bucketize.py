@@ -50,6 +50,7 @@ def _rank(
                 if rank == 0:
                     largest.value = simd.maximum(largest.value, stored & MAGNITUDE)
                 line = (group * size + rank) * (n + SCRATCH_PADDING)
+                (scratch + (line + bucket + 2) * LANES).prefetch()
                 (scratch + (line + bucket) * LANES).store(stored)
     return simd.largest_lane(largest.value)
 
@@ -68,11 +69,12 @@ def _lower_halves(left: Vec, right: Vec) -> Vec:
     return left.view("u2").shuffle(right.view("u2"), [2 * order.index(i) for i in range(LANES)])
 
 
-def _mean_and_least(line: Pointer, n: Vec, mask: int) -> tuple[Vec, Vec]:
-    """fp64 holds the sum of 8,192 halves exactly."""
+def _mean_and_least(line: Pointer, n: Vec, mask: int, out: Pointer) -> tuple[Vec, Vec]:
+    """fp64 holds the sum of 8,192 halves exactly. Meanwhile `out` is brought into the cache."""
     total = Variable(simd.full(LANES, 0.0, "f8"))
     least = Variable(simd.full(LANES, mask, "u2"))
     for bucket in simd.loop(n):
+        (out + bucket * LANES).prefetch()
         sizes = (line + bucket * LANES).load(LANES) & mask
         total.value += halves.widen(sizes).to("f8")
         least.value = simd.minimum(least.value, sizes)
@@ -97,7 +99,7 @@ def _store_rows(out: Pointer, width: Vec, pair_or_half: Callable[[Vec], Vec]) ->
 
 @simd.kernel()
 def _finish_halves(line: Pointer, n: Vec, buckets: Pointer, stats: Pointer, mask: int) -> None:
-    mean, _ = _mean_and_least(line, n, mask)
+    mean, _ = _mean_and_least(line, n, mask, buckets)
     _store_stats(stats, [mean] * 4)
     width = simd.maximum(n, LEAST_BUCKETS)
     _store_rows(buckets, width, lambda bucket: (line + bucket * LANES).load(LANES))
@@ -137,7 +139,7 @@ def _finish_q8(
     def size_of(keys: Vec) -> Vec:
         return halves.widen((keys >> 16).to("u2") & Q8_MAGNITUDE)
 
-    mean, least = _mean_and_least(line, n, Q8_MAGNITUDE)
+    mean, least = _mean_and_least(line, n, Q8_MAGNITUDE, buckets)
     top, used = _nine_largest(line, n), simd.minimum(pairs, n - 1)
     smallest = halves.widen(least).to("f8")
     span = size_of((top + used * LANES).load(LANES)).to("f8") - smallest
@@ -147,16 +149,21 @@ def _finish_q8(
     low, step = halves.widen(low_bits), halves.widen(step_bits)
     per_step = simd.where(step > 0.0, step.like(1.0) / step, 0.0)
 
-    def code_of(size: Vec) -> Vec:
+    # Clamping the halves first is cheaper than clamping floats. This is past the top level.
+    beyond = halves.round_once(low.to("f8") + step.to("f8") * 16.0) + 1
+    beyond = simd.minimum(beyond, halves.INFINITY - 1)
+
+    def code_of(bits: Vec) -> Vec:
         # Between the levels `size - low` is exact, and the true quotient is either on a
         # boundary or 2^-13 from one. The error here is below 2^-18, so the bias makes it exact.
-        level = (size - low) * per_step + (0.5 + 2.0**-14)
-        return simd.maximum(simd.minimum(level, 15.0), 0.0).to("i4")
+        size = halves.widen(simd.minimum(simd.maximum(bits & Q8_MAGNITUDE, low_bits), beyond))
+        level = simd.multiply_add(size - low, per_step, 0.5 + 2.0**-14)
+        return simd.minimum(simd.saturate(level.to("i4"), "i2"), 15).view("u2")
 
     for pair in simd.loop(pairs):
         keys = (top + pair * LANES).load(LANES)
         size = size_of(keys)
-        lost = size.to("f8") - low - step.to("f8") * code_of(size)
+        lost = size.to("f8") - low - step.to("f8") * code_of((keys >> 16).to("u2"))
         residual = halves.round_once(simd.where((keys & 8) > 0, lost * -1.0, lost))
         index = (keys >> 4 & 0x3FFF ^ 0x3FFF) << 3 | keys & 7
         both = simd.where(pair < used, index << 16 | residual, 0)
@@ -165,8 +172,7 @@ def _finish_q8(
 
     def byte(bucket: Vec) -> Vec:
         bits = (line + bucket * LANES).load(LANES)
-        code = code_of(halves.widen(bits & Q8_MAGNITUDE)).to("u2")
-        return (bits & SIGN) >> 8 | bits & 7 | code << 3
+        return (bits & SIGN) >> 8 | bits & 7 | code_of(bits) << 3
 
     width = simd.maximum(n, LEAST_BUCKETS)
     _store_rows(buckets, width, lambda bucket: byte(bucket) | byte(bucket + 1) << 8)

@@ -27,14 +27,9 @@ def _spread_q8(
                 levels[code], levels[16 + code] = level, -level
             for bucket, byte in enumerate(buckets[row]):
                 column[np.uint64(8 * bucket + (byte & 7))] += levels[byte >> 3]
-            add_outliers(outliers[row], np.float32(1), column)
-
-
-@njit(inline="always")
-def add_outliers(pairs: np.ndarray, factor: np.float32, out: np.ndarray) -> None:
-    for pair in range(0, len(pairs), 2):
-        if pairs[pair + 1] < len(out):  # a damaged index must not write out of bounds
-            out[pairs[pair + 1]] += factor * half_value(pairs[pair])
+            for pair in range(0, outliers.shape[1], 2):
+                output = min(outliers[row, pair + 1], len(column) - 1)  # even from a damaged file
+                column[output] += half_value(outliers[row, pair])
 
 
 def decode(matrix: Matrix) -> np.ndarray:

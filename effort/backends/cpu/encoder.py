@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from effort.backends import Allocate
 
 # Wider strips read memory in longer runs; narrower ones keep their scratch in the cache.
-STRIP_COLUMNS = 128
+STRIP_COLUMNS = 256
 _INFINITY = 0x7C00
 
 
@@ -39,10 +39,14 @@ class CpuEncoder:
         self._local = threading.local()
 
     @functools.cached_property
-    def _pool(self) -> ThreadPoolExecutor:
+    def _threads(self) -> int:
         import numba
 
-        return ThreadPoolExecutor(numba.config.NUMBA_NUM_THREADS)
+        return numba.config.NUMBA_NUM_THREADS
+
+    @functools.cached_property
+    def _pool(self) -> ThreadPoolExecutor:
+        return ThreadPoolExecutor(self._threads)
 
     def to_half(self, weights: np.ndarray, allocate: Allocate = np.empty) -> np.ndarray:
         from effort.backends.cpu import bucketize
@@ -92,12 +96,20 @@ class CpuEncoder:
         else:
             padded = []
 
-        def strip(first: int) -> int:
-            groups = -(-min(STRIP_COLUMNS, inputs - first) // LANES)
-            scratch = self._scratch(groups * size * (n + SCRATCH_PADDING) * LANES + 16 * LANES)
-            return kernel(source, first, groups, scratch, *(padded or outputs))
+        width = min(STRIP_COLUMNS, -(-inputs // (self._threads * LANES)) * LANES)
+        firsts = iter(range(0, inputs, width))
 
-        if max(self._pool.map(strip, range(0, inputs, STRIP_COLUMNS))) >= _INFINITY:
+        def work() -> int:
+            """Threads take strips as they come, since reading and writing share the cores."""
+            scratch = self._scratch(width * size * (n + SCRATCH_PADDING) + 16 * LANES)
+            largest = 0
+            for first in firsts:
+                groups = -(-min(width, inputs - first) // LANES)
+                largest = max(largest, kernel(source, first, groups, scratch, *(padded or outputs)))
+            return largest
+
+        others = [self._pool.submit(work) for _ in range(self._threads - 1)]
+        if max([work(), *(other.result() for other in others)]) >= _INFINITY:
             raise NonFiniteError
         for output, whole in zip(outputs, padded, strict=False):
             rows = np.arange(size)[:, None] * source.shape[1] + np.arange(inputs)

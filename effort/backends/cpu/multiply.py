@@ -10,7 +10,6 @@ import numpy as np
 from numba import njit, prange, types
 
 from effort.backends.cpu import halves, simd
-from effort.backends.cpu.decoder import add_outliers
 from effort.backends.cpu.halves import half_value
 from effort.backends.cpu.simd import Pointer, Variable, Vec
 from effort.selection import BIN_SHIFT, BINS, FIRST_BIN
@@ -82,13 +81,18 @@ def _add_group(
         for which, source in enumerate((lows, steps)):
             value = simd.full(LANES, (source + row).load(), "i2")
             (spread + (row * 2 + which) * LANES).store(value)
+    next_row, next_byte = Variable(n.like(0)), Variable(n.like(0))
     for block in simd.loop(n, LANES):
         column = simd.minimum(block, n - LANES)
         totals = [Variable(simd.full(LANES, 0, "i2")) for _ in range(8)]
         for four in simd.loop(GROUP, 4):
-            # Over four blocks, which share a cache line, this touches each of the next rows.
-            ahead = (starts + GROUP + four + (block >> 4 & 3)).load()
-            (buckets + ahead + (block & -64)).prefetch()
+            # A turn reads 64 bytes, and asks for as many of the next group, in the order of memory.
+            (buckets + (starts + GROUP + next_row.value).load() + next_byte.value).prefetch()
+            more = next_byte.value + 64 < n
+            next_row.value = simd.minimum(
+                simd.where(more, next_row.value, next_row.value + 1), GROUP - 1
+            )
+            next_byte.value = simd.where(more, next_byte.value + 64, 0)
             for row in (four + i for i in range(4)):
                 bits = (buckets.view("i1") + (starts + row).load() + column).load(LANES).to("i2")
                 low, step = ((spread + (row * 2 + which) * LANES).load(LANES) for which in (0, 1))
@@ -176,6 +180,33 @@ def _add_fp16(buckets: np.ndarray, rows: np.ndarray, factors: np.ndarray, y: np.
             y[16 * bucket + (row[bucket] & 15)] += half_value(row[bucket]) * factor
 
 
+@simd.kernel()
+def _add_outliers(
+    outliers: Pointer,
+    pairs: Vec,
+    rows: Pointer,
+    factors: Pointer,
+    count: Vec,
+    y: Pointer,
+    outputs: Vec,
+) -> None:
+    def add(pair: Pointer, term: Vec) -> None:
+        # A damaged index must not write out of bounds.
+        place = y + simd.minimum((pair + 1).load().to("i8"), outputs - 1)
+        place.store(place.load() + term)
+
+    for k in simd.loop(count):
+        first, factor = outliers + pairs * 2 * (rows + k).load(), (factors + k).load()
+        (first + pairs * 64).prefetch()
+        for start in simd.loop(pairs & -8, 8):
+            residuals = (first + start * 2).view("u4").load(8).to("u2")
+            terms = halves.widen(residuals) * factor
+            for lane in range(8):
+                add(first + (start + lane) * 2, terms.lane(lane))
+        for pair in simd.loop(pairs & 7):
+            add(first + pair * 2, halves.widen((first + pair * 2).load()) * factor)
+
+
 @njit(nogil=True, cache=True)
 def _add_rows(
     buckets: np.ndarray,
@@ -193,8 +224,7 @@ def _add_rows(
         _add_short_q8(buckets, stats, rows, factors, y)
     else:
         _add_q8(buckets, stats, rows, factors, y)
-    for row, factor in zip(rows, factors):  # noqa: B905
-        add_outliers(outliers[row], factor, y)
+    _add_outliers(outliers, outliers.shape[1] // 2, rows, factors, len(rows), y, len(y))
 
 
 @njit(nogil=True, cache=True, parallel=True)

@@ -126,6 +126,17 @@ def maximum(a: Vec, b: Any) -> Vec:
     return where(a > b, a, b)
 
 
+def saturate(vector: Vec, dtype: Any) -> Vec:
+    """Narrow integers, which is one instruction when it saturates and several when it wraps."""
+    limits = np.iinfo(dtype)
+    return maximum(minimum(vector, limits.max), limits.min).to(dtype)
+
+
+def multiply_add(a: Vec, b: Any, c: Any) -> Vec:
+    """fp32 `a * b + c`, fused where the CPU can."""
+    return target_intrinsic(f"llvm.fmuladd.v{a.lanes}f32", a, a.like(b), a.like(c))
+
+
 def largest_lane(vector: Vec) -> Vec:
     while vector.lanes > 1:
         half = vector.lanes // 2
