@@ -57,7 +57,8 @@ def run(*command: object, **environment: str) -> Run:
     )
     if done.returncode:
         raise SystemExit(f"{command} failed:\n{done.stderr[-2000:]}")
-    output, seconds, peak = done.stdout.rsplit(maxsplit=2)
+    output, _, measured = done.stdout.rstrip().rpartition("\n")
+    seconds, peak = measured.split()
     return Run(float(seconds), int(peak) * (1 if sys.platform == "darwin" else 1024), output)
 
 

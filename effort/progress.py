@@ -35,6 +35,7 @@ class Progress:
     def working(self, total: int, unit: str = "B") -> Iterator[None]:
         self._left = total
         self._marks = [(time.perf_counter(), total)]
+        self._warm: tuple[float, int] | None = None
         if total and not self.quiet and sys.stderr.isatty():
             from tqdm import tqdm
 
@@ -47,17 +48,21 @@ class Progress:
                 self._bar = None
 
     def advance(self, count: int) -> None:
+        self._warm = self._warm or (time.perf_counter(), self._left - count)
         if self._bar is not None:
             self._bar.update(count)
 
     def step(self, done: int) -> tuple[float, float]:
         """Mark a part as finished: its seconds, and the seconds left.
 
-        The first part pays for loading kernels, so the rate leaves it out once it can.
+        The first piece of work pays for loading kernels, and the first part fills the pipeline,
+        so the rate leaves each out as soon as it can.
         """
         self._left -= done
         now = time.perf_counter()
         since, left_then = self._marks[1 if len(self._marks) > 1 else 0]
+        if len(self._marks) == 1 and self._warm and self._warm[1] > self._left:
+            since, left_then = self._warm
         took = now - self._marks[-1][0]
         self._marks.append((now, self._left))
         return took, self._left * (now - since) / max(left_then - self._left, 1)
