@@ -1,6 +1,6 @@
 """Tokens a second and time to the first token, beside llama.cpp's Q8_0 and, on a Mac, mlx-lm.
 
-python benchmarks/generation.py [--model SOURCE] [--rounds 3]     (llama.cpp on PATH)
+python benchmarks/generation.py [--model SOURCE] [--rounds 5]     (llama.cpp on PATH)
 """
 
 import argparse
@@ -21,7 +21,7 @@ PROMPT = "Paris is a city with a long history, and many people visit it every ye
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default=common.SMOLLM2)
-parser.add_argument("--rounds", type=int, default=3)
+parser.add_argument("--rounds", type=int, default=5)
 args = parser.parse_args()
 source = common.local(args.model)
 

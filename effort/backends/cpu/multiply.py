@@ -16,6 +16,7 @@ from effort.selection import BIN_SHIFT, BINS, FIRST_BIN
 
 LANES = 16
 GROUP = 16  # more rows would round each more coarsely; fewer would flush more often
+FP16_TILE = 256  # buckets whose outputs stay in the first-level cache
 
 
 @simd.kernel(types.int32)
@@ -173,11 +174,13 @@ def _scatter_halves(row: Pointer, ahead: Pointer, n: Vec, factor: Vec, y: Pointe
 @njit(nogil=True, cache=True)
 def _add_fp16(buckets: np.ndarray, rows: np.ndarray, factors: np.ndarray, y: np.ndarray) -> None:
     n = buckets.shape[1]
-    for k, factor in enumerate(factors):
-        row = buckets[rows[k]]
-        _scatter_halves(row, buckets[rows[min(k + 2, len(rows) - 1)]], n, factor, y)
-        for bucket in range(n & -8, n):
-            y[16 * bucket + (row[bucket] & 15)] += half_value(row[bucket]) * factor
+    for first in range(0, n, FP16_TILE):
+        width, tile = min(n - first, FP16_TILE), y[16 * first :]
+        for k, factor in enumerate(factors):
+            row, ahead = buckets[rows[k], first:], buckets[rows[min(k + 4, len(rows) - 1)], first:]
+            _scatter_halves(row, ahead, width, factor, tile)
+            for bucket in range(width & -8, width):
+                tile[16 * bucket + (row[bucket] & 15)] += half_value(row[bucket]) * factor
 
 
 @simd.kernel()
