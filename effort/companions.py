@@ -26,3 +26,30 @@ def read(folder: Folder) -> dict[str, bytes]:
         is_text = name.endswith((".json", ".txt", ".jinja"))
         found[name] = files.read_text(path).encode() if is_text else path.read_bytes()
     return found
+
+
+def sentencepiece_name(folder: Folder) -> str | None:
+    """Mistral's own layout puts a version after the name."""
+    return next(
+        (n for n in TOKENIZERS if n.startswith("tokenizer.model") and n in folder.names), None
+    )
+
+
+def for_transformers(folder: Folder) -> dict[str, bytes]:
+    """As `read`, plus what transformers needs to load Mistral's bare files with their BOS."""
+    found = read(folder)
+    if "tokenizer.json" in found:
+        return found
+    settings: dict[str, object] = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+    if name := sentencepiece_name(folder):
+        found["tokenizer.model"] = found[name]
+        settings |= {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True}
+    elif "tekken.json" in found:
+        from effort import tekken
+
+        found["tokenizer.json"] = tekken.read(folder.fetch("tekken.json")).to_str().encode()
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    else:
+        return found
+    found.setdefault("tokenizer_config.json", files.json_bytes(settings))
+    return found

@@ -1,6 +1,9 @@
 """Every tensor that a model has: its shape, its layer, and its name in each layout."""
 
+import json
 from typing import NamedTuple
+
+import xxhash
 
 from effort.config import Config, expert_count, family_of
 from effort.errors import EffortError
@@ -91,6 +94,13 @@ def _inner_slots(config: Config, layer: int) -> list[Slot]:
             hf = f"block_sparse_moe.experts.{expert}.{w}" if experts else f"mlp.{role}_proj"
             matrix(name, hf, name if experts else f"feed_forward.{w}", shape, "mlp_bias")
     return found
+
+
+def shape_digest(config: Config) -> str:
+    """Equal for models whose layers have the same tensors."""
+    last = layer_slots(config, config["num_hidden_layers"] - 1)
+    shapes = [(slot.name, slot.shape) for slot in last if slot.name != HEAD]
+    return xxhash.xxh3_128(json.dumps([config["vocab_size"], shapes]).encode()).hexdigest()
 
 
 def check_same_model(one: Config, other: Config, one_name: object, other_name: object) -> None:

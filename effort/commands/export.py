@@ -22,8 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from effort.export import gguf_file, hf, model, replit, streams
-    from effort.export.destination import Destination
+    from effort.exchange import model, streams
+    from effort.exchange.destination import Destination
+    from effort.export import gguf_file, hf, replit
     from effort.formats import F16, F32
     from effort.progress import Progress
 

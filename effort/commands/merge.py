@@ -20,8 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from effort import store
-    from effort.export import model, streams
-    from effort.export.destination import Destination
+    from effort.exchange import model, streams
+    from effort.exchange.destination import Destination
     from effort.merge import buckets, plain
     from effort.progress import Progress
 

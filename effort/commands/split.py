@@ -50,8 +50,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     import numpy as np
 
-    from effort.export import model
-    from effort.export.destination import Destination
+    from effort.exchange import model
+    from effort.exchange.destination import Destination
     from effort.progress import Progress
     from effort.split import activations, counts, shape, table
 

@@ -12,9 +12,10 @@ from gguf import GGMLQuantizationType as Type
 from effort import layout
 from effort.config import Config, expert_count, family_of
 from effort.errors import EffortError
-from effort.export import gguf_rope, gguf_tokenizer, streams
-from effort.export.destination import Destination
-from effort.export.model import Model
+from effort.exchange import streams
+from effort.exchange.destination import Destination
+from effort.exchange.model import Model
+from effort.export import gguf_rope, gguf_tokenizer
 from effort.formats import F16, F32, U8, Spec
 from effort.layout import Slot
 from effort.progress import Progress

@@ -7,9 +7,9 @@ from typing import Any
 from gguf import TokenType
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
-from effort import files
+from effort import companions, files, tekken
 from effort.errors import EffortError
-from effort.export import spiece, tekken
+from effort.export import spiece
 from effort.export.spiece import Piece
 from effort.sources import Folder
 
@@ -63,7 +63,7 @@ class Vocabulary:
 
 def read(folder: Folder, settings: dict[str, Any]) -> Vocabulary:
     """`settings` is `tokenizer_config.json`."""
-    sentencepiece = spiece.model_name(folder)
+    sentencepiece = companions.sentencepiece_name(folder)
     tokenizer = _tokenizer(folder, settings, sentencepiece)
     described = json.loads(tokenizer.to_str()) if tokenizer else {}
     steps = _flatten(described.get("pre_tokenizer"), "pretokenizers")

@@ -11,8 +11,9 @@ from effort import files
 from effort.checkpoint import discovery, list_tensors
 from effort.checkpoint.pickles import Pickled
 from effort.errors import EffortError
-from effort.export import spiece, streams
-from effort.export.destination import Destination
+from effort.exchange import streams
+from effort.exchange.destination import Destination
+from effort.export import spiece
 from effort.formats import BF16, F16, F32, Spec
 from effort.progress import Progress
 from effort.sources import Folder

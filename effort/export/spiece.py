@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 
 import sentencepiece
 
-from effort import companions, files
+from effort import files
 from effort.errors import EffortError
-from effort.sources import Folder
 
 _ALGORITHMS = {1: "unigram", 2: "BPE", 3: "word", 4: "character"}
 _FIXED_LENGTHS = {1: 8, 5: 4}
@@ -30,12 +29,6 @@ class SentencePiece(NamedTuple):
     algorithm: str
     space_prefix: bool
     normalizes: bool
-
-
-def model_name(folder: Folder) -> str | None:
-    """`tokenizer.model`, or Mistral's `tokenizer.model.v3` and its like."""
-    names = (name for name in companions.TOKENIZERS if name.startswith("tokenizer.model"))
-    return next((name for name in names if name in folder.names), None)
 
 
 def read(path: Path) -> SentencePiece:

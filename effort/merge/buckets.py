@@ -8,12 +8,11 @@ import numpy as np
 
 from effort import companions, files, layout, store
 from effort.errors import EffortError
-from effort.export import streams
-from effort.export.destination import Destination
+from effort.exchange import streams
+from effort.exchange.destination import Destination
 from effort.formats import FORMAT_VERSION
-from effort.layout import Slot
+from effort.layout import Slot, shape_digest
 from effort.merge import rules
-from effort.pipeline.plan import shape_digest
 from effort.progress import Progress
 from effort.store import Store
 from effort.tensorfile import Header, Stored

@@ -11,8 +11,8 @@ from effort.checkpoint import list_tensors
 from effort.checkpoint.pickles import Pickled
 from effort.config import Config
 from effort.errors import EffortError
-from effort.export import streams
-from effort.export.destination import Destination
+from effort.exchange import streams
+from effort.exchange.destination import Destination
 from effort.merge import ktransformers, rules
 from effort.progress import Progress
 from effort.sources import Folder

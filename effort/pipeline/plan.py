@@ -19,13 +19,6 @@ from effort.tensorfile import BLANK_DIGEST, Allocate, Digest
 PIECE_BYTES = 16 << 20  # the embeddings and the head go through in pieces of this size
 
 
-def shape_digest(config: Config) -> str:
-    """Equal for models whose layers have the same tensors."""
-    last = layout.layer_slots(config, config["num_hidden_layers"] - 1)
-    shapes = [(slot.name, slot.shape) for slot in last if slot.name != layout.HEAD]
-    return Digest(json.dumps([config["vocab_size"], shapes]).encode()).hexdigest()
-
-
 @dataclass(frozen=True)
 class Target:
     """One format's files in the output folder."""
@@ -72,7 +65,7 @@ class Target:
         return {
             "format_version": str(FORMAT_VERSION),
             "settings": json.dumps(self.settings, sort_keys=True),
-            "shapes": shape_digest(self.config),
+            "shapes": layout.shape_digest(self.config),
             "source": source,
         }
 

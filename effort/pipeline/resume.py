@@ -13,8 +13,9 @@ from effort import config as configs
 from effort import files, store, tensorfile
 from effort.checkpoint import Checkpoint, discovery
 from effort.errors import EffortError
+from effort.layout import shape_digest
 from effort.pipeline.arena import Arena
-from effort.pipeline.plan import Target, pieces, shape_digest
+from effort.pipeline.plan import Target, pieces
 from effort.tensorfile import BLANK_DIGEST, Digest, Header
 
 Fingerprints = Callable[[int], str]

@@ -11,9 +11,6 @@ from effort.config import Config
 from effort.errors import EffortError
 from effort.sources import Folder
 
-# Mistral's own layout has no settings file, and transformers would then leave out the BOS.
-_BARE_FILE_SETTINGS = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}
-
 
 def load_tokenizer(folder: Folder, config: Config) -> Any:
     if not companions.has_tokenizer(folder):
@@ -21,13 +18,7 @@ def load_tokenizer(folder: Folder, config: Config) -> Any:
             f"{folder.label} has no tokenizer: copy the model's tokenizer.json, "
             "tokenizer.model or tekken.json into it"
         )
-    found = companions.read(folder) | {"config.json": files.json_bytes(config)}
-    for name in sorted(found):
-        if name.startswith("tokenizer.model."):  # Mistral's own layout numbers it
-            found.setdefault("tokenizer.model", found[name])
-    if found.keys().isdisjoint(("tokenizer_config.json", "tokenizer.json", "vocab.json")):
-        kind = {} if "tekken.json" in found else {"tokenizer_class": "LlamaTokenizer"}
-        found["tokenizer_config.json"] = files.json_bytes(_BARE_FILE_SETTINGS | kind)
+    found = companions.for_transformers(folder) | {"config.json": files.json_bytes(config)}
     # Clean copies: a folder shared with its source keeps whatever an editor left in it.
     with tempfile.TemporaryDirectory() as scratch:
         for name, data in found.items():

@@ -11,7 +11,8 @@ import transformers
 from effort import layout
 from effort.config import FAMILIES, from_params
 from effort.convert import convert
-from effort.export import gguf_file, streams
+from effort.exchange import streams
+from effort.export import gguf_file
 from tests import models
 from tests.exchange import llama_cpp, vocabularies
 from tests.running import refuses, run, succeeds

@@ -9,7 +9,7 @@ import transformers
 from safetensors.numpy import load_file
 
 from effort import layout, reference, store
-from effort.export import streams
+from effort.exchange import streams
 from tests import models
 from tests.running import succeeds
 

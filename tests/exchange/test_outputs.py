@@ -9,7 +9,7 @@ import pytest
 
 from effort import files
 from effort.convert import convert
-from effort.export import streams
+from effort.exchange import streams
 from effort.progress import Progress
 from tests import models
 from tests.running import refuses, run, succeeds

@@ -155,7 +155,7 @@ def test_a_lone_tokenizer_file_is_enough_to_run(source, out, name):
     for path in [*source.glob("tokenizer*"), source / "chat_template.jinja"]:
         path.unlink()
     if name == "tekken.json":
-        vocabularies.save_tekken(source / name)
+        vocabularies.save_tekken(source / name, listed=False)
     else:
         pieces = vocabularies.save_sentencepiece(source / name).encode("The quick fox")
     model, tokenizer = effort.load(convert(source, out, quiet=True)[0])

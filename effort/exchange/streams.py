@@ -10,7 +10,7 @@ import numpy as np
 from effort import files, tensorfile
 from effort.checkpoint.pickles import Pickled
 from effort.errors import EffortError, NonFiniteError
-from effort.export.destination import Destination
+from effort.exchange.destination import Destination
 from effort.formats import F16, Shape, Spec, to_float32
 from effort.progress import Progress
 from effort.tensorfile import Header, Stored

@@ -7,7 +7,7 @@ import numpy as np
 
 from effort import sources, store
 from effort.checkpoint import Checkpoint, discovery, open_checkpoint
-from effort.export import streams
+from effort.exchange import streams
 from effort.layout import Slot
 from effort.progress import Progress
 from effort.sources import Folder

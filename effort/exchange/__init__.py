@@ -1,0 +1,1 @@
+"""What export, merge and split share: their inputs as streams, and their outputs."""
