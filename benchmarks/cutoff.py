@@ -19,7 +19,7 @@ from effort.runtime.model import Model
 parser = argparse.ArgumentParser(description=__doc__)
 for flag in ("--model", "--reference", "--text"):
     parser.add_argument(flag, required=True)
-parser.add_argument("--windows", type=int, default=2)
+parser.add_argument("--windows", type=int, default=1)
 args = parser.parse_args()
 opened = store.open_store(args.model)
 

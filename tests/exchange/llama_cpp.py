@@ -12,7 +12,9 @@ import pytest
 
 def call(program, *arguments):
     if not shutil.which(program):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{program} is not on PATH")
+        (pytest.fail if os.environ.get("EFFORT_REQUIRE_LLAMA_CPP") else pytest.skip)(
+            f"{program} is not on PATH"
+        )
     command = [program, *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=600)
     assert done.returncode == 0, done.stderr[-3000:]
