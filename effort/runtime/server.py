@@ -12,6 +12,7 @@ import socket
 from http.server import ThreadingHTTPServer
 from typing import Any
 
+import mlx.core as mx
 from mlx_lm import server
 
 from effort import selection
@@ -43,6 +44,16 @@ class _Provider(server.ModelProvider):
         self.model.effort = float(effort)
         self.model_key = effort
         return self.model, self.tokenizer
+
+
+class _Generator(server.ResponseGenerator):
+    def _run_generate(self) -> None:
+        try:
+            super()._run_generate()
+        finally:
+            # MLX asks this of every thread. Left to the thread's own teardown, which outlasts
+            # `join`, its caches can reach for the GIL while Python exits, and abort the process.
+            mx.clear_streams()
 
 
 class _Handler(server.APIHandler):
@@ -107,7 +118,7 @@ class Server(ThreadingHTTPServer):
             raise EffortError(f"cannot listen on {host} port {port}: {error.strerror}") from None
         settings = argparse.Namespace(**_SETTINGS, **defaults)
         cache = server.LRUPromptCache(settings.prompt_cache_size)
-        self._generator = server.ResponseGenerator(_Provider(settings, model, tokenizer), cache)
+        self._generator = _Generator(_Provider(settings, model, tokenizer), cache)
         self.RequestHandlerClass = functools.partial(_Handler, self._generator)
 
     def server_close(self) -> None:

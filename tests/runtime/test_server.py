@@ -3,10 +3,15 @@
 import signal
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import mlx.core as mx
 import openai
 import pytest
+
+import effort
+from effort.runtime.server import Server
 
 
 @pytest.fixture(scope="module")
@@ -89,3 +94,11 @@ def test_an_empty_prompt(client):
     with pytest.raises(openai.BadRequestError):
         client.completions.create(model="x", prompt="")
     assert text(ask(client))
+
+
+def test_the_generation_thread_cleans_up_after_mlx(buckets, monkeypatch):
+    """Without this, stopping the server now and then aborts the process."""
+    cleaned = []
+    monkeypatch.setattr(mx, "clear_streams", lambda: cleaned.append(threading.current_thread()))
+    Server("127.0.0.1", 0, *effort.load(buckets), model="tiny").server_close()
+    assert len(cleaned) == 1 and cleaned[0] is not threading.current_thread()
