@@ -37,10 +37,6 @@ def pooled(errors: Iterable[Error]) -> float:
     return math.sqrt(lost / total) if total else math.sqrt(lost)
 
 
-def _matrices(store: Store) -> list[Slot]:
-    return [slot for slot in layout.slots(store.config) if slot.bucketed]
-
-
 def source_of(store: Store, model: str) -> Checkpoint:
     checkpoint = open_checkpoint(sources.locate(model))
     layout.check_same_model(store.config, checkpoint.config, store.folder.label, model)
@@ -51,7 +47,7 @@ def decoding_errors(store: Store, source: Checkpoint) -> list[Error]:
     from effort.backends.cpu.decoder import decode
 
     errors = []
-    for slot in _matrices(store):
+    for slot in layout.matrices(store.config):
         decoded, weights = decode(store.matrix(slot)), source.weights[slot.name].read()
         lost = total = 0.0
         for start in range(0, len(weights), _BLOCK):
@@ -67,7 +63,7 @@ def estimated_errors(store: Store) -> list[Error]:
     from effort.backends.cpu.decoder import decode
 
     errors = []
-    for slot in _matrices(store):
+    for slot in layout.matrices(store.config):
         matrix = store.matrix(slot)
         total = float(np.square(decode(matrix)).sum(dtype=np.float64))
         lost = total * _POSITION_NOISE**2
@@ -93,7 +89,7 @@ def by_layer(errors: Iterable[Error]) -> dict[str, list[float]]:
 
 def magnitude_by_rank(store: Store) -> dict[str, list[float]]:
     means = defaultdict(list)
-    for slot in _matrices(store):
+    for slot in layout.matrices(store.config):
         stats = store.parts(slot)["bucket.stats"].read()
         ranks = stats[:, 3].reshape(-1, slot.shape[1]).mean(axis=1, dtype=np.float64)
         means[f"{_role(slot)}, {store.format(slot).name}"].append(ranks)

@@ -21,6 +21,7 @@ MAX_INPUTS = 131_072
 MAX_WEIGHTS = 2**31 - 1  # MLX counts elements and threads in int32
 MAX_OUTLIERS = 8
 MAX_PROBES = 4096
+INFINITY = 0x7C00  # a half whose magnitude bits reach this is not finite
 
 Tensors = dict[str, np.ndarray]
 Shape = tuple[int, ...]

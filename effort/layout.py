@@ -31,6 +31,10 @@ def slots(config: Config) -> list[Slot]:
     return [slot for n in range(config["num_hidden_layers"]) for slot in layer_slots(config, n)]
 
 
+def matrices(config: Config) -> list[Slot]:
+    return [slot for slot in slots(config) if slot.bucketed]
+
+
 def layer_slots(config: Config, layer: int) -> list[Slot]:
     """One shard's worth: a layer, and with the first all that lies outside the layers."""
     found = _outer_slots(config) if layer == 0 else []

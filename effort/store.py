@@ -100,7 +100,7 @@ class Store:
     @property
     def kind(self) -> str:
         """FP16, Q8 or MIXED, as the matrices' own types tell."""
-        names = {self.format(slot).name for slot in layout.slots(self.config) if slot.bucketed}
+        names = {self.format(slot).name for slot in layout.matrices(self.config)}
         return names.pop() if len(names) == 1 else "MIXED"
 
     def parts(self, slot: Slot, ranks: int | None = None) -> dict[str, Stored]:

@@ -77,16 +77,18 @@ class Header:
     metadata: dict[str, str]
     raw: bytes
 
-    def computed_checksum(self) -> str:
-        """The checksum as `Writer` takes it, from the bytes that the file holds now."""
+    def fails_checksum(self) -> bool:
+        """Whether the file has a checksum, and its bytes now give another. It reads them all."""
+        if "checksum" not in self.metadata:
+            return False
         digest = Digest()
         with self.path.open("rb") as file:
             file.seek(len(self.raw))
             while chunk := file.read(CHUNK):
                 digest.update(chunk)
-        stored = self.metadata.get("checksum", BLANK_DIGEST)
+        stored = self.metadata["checksum"]
         digest.update(self.raw.replace(stored.encode(), BLANK_DIGEST.encode(), 1))
-        return digest.hexdigest()
+        return digest.hexdigest() != stored
 
 
 def spec_of(path: Path, name: str, dtype: str, shape: list[int]) -> Spec:

@@ -32,7 +32,7 @@ def describe(opened: Store) -> dict[str, Any]:
     from effort.config import expert_count
 
     config, metadata = opened.config, opened.metadata
-    matrices = [slot for slot in layout.slots(config) if slot.bucketed]
+    matrices = layout.matrices(config)
     weights = sum(math.prod(slot.shape) for slot in matrices)
     buckets = sum(t.spec.nbytes for slot in matrices for t in opened.parts(slot).values())
     dimensions = {name: config[key] for name, key in _DIMENSIONS.items()}

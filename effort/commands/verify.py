@@ -39,7 +39,7 @@ def _check_sums(opened: Store) -> None:
     from effort.files import size_text
 
     summed = [header for header in opened.shards.values() if "checksum" in header.metadata]
-    damaged = [h.path.name for h in summed if h.computed_checksum() != h.metadata["checksum"]]
+    damaged = [h.path.name for h in summed if h.fails_checksum()]
     if damaged:
         raise EffortError(
             f"the checksum of {', '.join(damaged)} in {opened.folder.label} is wrong: "

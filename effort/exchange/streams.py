@@ -11,7 +11,7 @@ from effort import files, tensorfile
 from effort.checkpoint.pickles import Pickled
 from effort.errors import EffortError, NonFiniteError
 from effort.exchange.destination import Destination
-from effort.formats import F16, Shape, Spec, to_float32
+from effort.formats import F16, INFINITY, Shape, Spec, to_float32
 from effort.progress import Progress
 from effort.tensorfile import Header, Stored
 
@@ -52,7 +52,7 @@ def cast(piece: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
     """A piece as fp16 or fp32, every value finite."""
     with np.errstate(over="ignore", invalid="ignore"):
         result = piece if piece.dtype == dtype else to_float32(piece).astype(dtype, copy=False)
-    if dtype == F16 and (result.view(np.uint16) & 0x7FFF).max() >= 0x7C00:  # isfinite is slower
+    if dtype == F16 and (result.view(np.uint16) & 0x7FFF).max() >= INFINITY:  # isfinite is slower
         raise NonFiniteError(name)
     if dtype != F16 and not np.isfinite(result).all():
         raise EffortError(f"{name} holds a NaN or an infinity")
@@ -61,8 +61,7 @@ def cast(piece: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
 
 def check_shard(header: Header) -> None:
     """Damage must not pass into a new file, where a fresh checksum would vouch for it."""
-    stored = header.metadata.get("checksum")
-    if stored and stored != header.computed_checksum():
+    if header.fails_checksum():
         raise EffortError(f"{header.path} is damaged: its checksum does not match its data")
 
 

@@ -114,10 +114,7 @@ def survey(target: Target, layers: Sequence[int], fingerprint: Fingerprints, for
     kept = {}
     for layer in layers:
         for header in _candidates(target, layer):
-            if (
-                header.metadata["source"] == fingerprint(layer)
-                and header.metadata["checksum"] == header.computed_checksum()
-            ):
+            if header.metadata["source"] == fingerprint(layer) and not header.fails_checksum():
                 kept[layer] = header.path
                 break
     return Survey(target, kept, old, difference is not None)

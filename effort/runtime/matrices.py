@@ -20,8 +20,8 @@ def load_matrix(path: PathLike, name: str, ranks: int | None = None) -> Matrix:
     """A bucket folder's matrix by its stored name, such as `layers.0.attention.wq`."""
     check_ranks(ranks)
     opened = store.open_store(path)
-    for slot in layout.slots(opened.config):
-        if slot.bucketed and slot.name == name:
+    for slot in layout.matrices(opened.config):
+        if slot.name == name:
             return opened.matrix(slot, ranks)
     raise EffortError(f"{opened.index_path} has no matrix named {name}")
 

@@ -9,6 +9,7 @@ import mlx.core as mx
 from effort import layout
 from effort.files import size_text
 from effort.formats import FP16
+from effort.runtime.layers import on_gpu
 from effort.store import Store
 
 HEADROOM = 0.85  # the rest is for activations, the KV cache and the system
@@ -25,7 +26,7 @@ def needed(store: Store, ranks: int | None) -> int:
 
 
 def available() -> int:
-    if mx.default_device() == mx.gpu:
+    if on_gpu():
         return int(mx.device_info()["max_recommended_working_set_size"])
     return int(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * HEADROOM)
 

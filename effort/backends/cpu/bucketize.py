@@ -14,6 +14,7 @@ from numba import njit, types
 from effort.backends.cpu import halves, networks, simd
 from effort.backends.cpu.halves import MAGNITUDE, SIGN
 from effort.backends.cpu.simd import Pointer, Variable, Vec
+from effort.formats import INFINITY
 
 LANES = 16
 LEAST_BUCKETS = 16  # what one transposed store covers; shorter rows get padded output
@@ -151,7 +152,7 @@ def _finish_q8(
 
     # Clamping the halves first is cheaper than clamping floats. This is past the top level.
     beyond = halves.round_once(low.to("f8") + step.to("f8") * 16.0) + 1
-    beyond = simd.minimum(beyond, halves.INFINITY - 1)
+    beyond = simd.minimum(beyond, INFINITY - 1)
 
     def code_of(bits: Vec) -> Vec:
         # Between the levels `size - low` is exact, and the true quotient is either on a

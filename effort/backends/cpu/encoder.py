@@ -10,14 +10,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from effort.errors import NonFiniteError
-from effort.formats import F16, Q8, U16, Format, Tensors, is_bf16, probe_coordinates
+from effort.formats import F16, INFINITY, Q8, U16, Format, Tensors, is_bf16, probe_coordinates
 
 if TYPE_CHECKING:
     from effort.backends import Allocate
 
 # Wider strips read memory in longer runs; narrower ones keep their scratch in the cache.
 STRIP_COLUMNS = 256
-_INFINITY = 0x7C00
 
 
 def as_source(weights: np.ndarray) -> np.ndarray:
@@ -55,7 +54,7 @@ class CpuEncoder:
         if len(source) < bucketize.LANES:
             source = np.pad(source, (0, bucketize.LANES))
         out = allocate(source.shape, U16)
-        if bucketize.to_half(source, out) >= _INFINITY:
+        if bucketize.to_half(source, out) >= INFINITY:
             raise NonFiniteError
         return out[: weights.size].view(F16).reshape(weights.shape)
 
@@ -109,7 +108,7 @@ class CpuEncoder:
             return largest
 
         others = [self._pool.submit(work) for _ in range(self._threads - 1)]
-        if max([work(), *(other.result() for other in others)]) >= _INFINITY:
+        if max([work(), *(other.result() for other in others)]) >= INFINITY:
             raise NonFiniteError
         for output, whole in zip(outputs, padded, strict=False):
             rows = np.arange(size)[:, None] * source.shape[1] + np.arange(inputs)

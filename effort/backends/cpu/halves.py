@@ -5,7 +5,7 @@ from numba import types
 from effort.backends.cpu import simd
 from effort.backends.cpu.simd import Pointer, Vec
 
-SIGN, MAGNITUDE, INFINITY = 0x8000, 0x7FFF, 0x7C00
+SIGN, MAGNITUDE = 0x8000, 0x7FFF
 
 
 def _in_hardware() -> bool:

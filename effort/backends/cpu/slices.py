@@ -3,9 +3,9 @@
 import numpy as np
 from numba import njit
 
-from effort.formats import F32, Q8, Tensors
+from effort.formats import F32, INFINITY, Q8, Tensors
 
-_MAGNITUDES = (np.arange(0x7C00 >> 3, dtype=np.uint16) << 3).view(np.float16).astype(np.float64)
+_MAGNITUDES = (np.arange(INFINITY >> 3, dtype=np.uint16) << 3).view(np.float16).astype(np.float64)
 
 
 @njit(nogil=True, cache=True)

@@ -11,12 +11,11 @@ import numpy as np
 from effort.backends.metal import stages
 from effort.backends.metal.stages import Weights
 from effort.errors import NonFiniteError
-from effort.formats import BF16, MAX_WEIGHTS, Q8, Format, Tensors, is_bf16
+from effort.formats import BF16, INFINITY, MAX_WEIGHTS, Q8, Format, Tensors, is_bf16
 
 if TYPE_CHECKING:
     from effort.backends import Allocate
 
-INFINITY = 0x7C00
 # MLX keeps freed buffers, up to most of the machine's memory. This much lets one matrix reuse
 # those of the last.
 CACHE_BYTES = 384 << 20
