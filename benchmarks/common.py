@@ -15,10 +15,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from effort import config, layout, sources, store, tensorfile
-from effort.backends import guard
+from effort import store
+from effort.backends.metal import guard
 from effort.checkpoint import open_checkpoint
-from effort.formats import BF16, Format, Shape, Spec, Tensors, cut_to_bf16
+from effort.formats import Format
+from effort.io import sources, tensorfile
+from effort.io.arrays import BF16, Shape, Spec, Tensors, cut_to_bf16
+from effort.models import config, layout
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 EFFORT = [sys.executable, "-m", "effort"]

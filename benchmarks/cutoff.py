@@ -11,8 +11,11 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 
-from effort import files, reference, selection, store
-from effort.runtime import evaluation, loading
+from effort import reference, store
+from effort.formats import selection
+from effort.io import files
+from effort.quality import evaluation
+from effort.runtime import loading
 from effort.runtime.layers import Cost, Meter, Projection
 from effort.runtime.model import Model
 

@@ -15,8 +15,9 @@ import tokenizers
 import torch
 import transformers
 
-from effort import cli, files, sources
+from effort import cli
 from effort.convert import convert
+from effort.io import files, sources
 
 CONTEXT = 512
 

@@ -12,7 +12,9 @@ from pathlib import Path
 import common
 import numpy as np
 
-from effort import config, layout, plots, store
+from effort import store
+from effort.cli import plots
+from effort.models import config, layout
 
 LINE = re.compile(
     r"layer \d+/\d+: .* in ([\d.]+) s \(read ([\d.]+), compute ([\d.]+), write ([\d.]+), "

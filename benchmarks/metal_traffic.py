@@ -13,7 +13,8 @@ import mlx.core as mx
 from effort.backends import PIPELINES
 from effort.backends.metal import encoder, stages
 from effort.backends.metal.trace import trace
-from effort.formats import BF16, FP16, Q8, Format
+from effort.formats import FP16, Q8, Format
+from effort.io.arrays import BF16
 
 SHAPES = {
     "wq, wo": (4096, 4096),

@@ -12,7 +12,8 @@ import torch
 
 from effort import reference
 from effort.backends import choose_encoder, choose_multiplier
-from effort.formats import FP16, Q8, Matrix, to_float32
+from effort.formats import FP16, Q8, Matrix
+from effort.io.arrays import to_float32
 
 EFFORTS = (1.0, 0.75, 0.5, 0.25, 0.1)
 COPIES = 8  # one matrix alone would sit in the cache, as no model's does

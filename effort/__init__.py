@@ -4,19 +4,24 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from effort.errors import EffortError
+from effort.version import __version__
 
 if TYPE_CHECKING:
+    from effort import formats, reference
     from effort.runtime.loading import load
     from effort.runtime.matrices import bucket_mul, load_matrix
 
-__version__ = "0.1.0"
-__all__ = ["EffortError", "__version__", "bucket_mul", "load", "load_matrix"]
+__all__ = [
+    "EffortError", "__version__", "bucket_mul", "formats", "load", "load_matrix", "reference",
+]  # fmt: skip
 
-# The runtime takes seconds to import, and converting does not need it.
-_LAZY = {"load": "loading", "bucket_mul": "matrices", "load_matrix": "matrices"}
+# The runtime takes seconds to import, and `--help` does not even need NumPy.
+_FUNCTIONS = {"load": "loading", "bucket_mul": "matrices", "load_matrix": "matrices"}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
-        raise AttributeError(f"module 'effort' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"effort.runtime.{_LAZY[name]}"), name)
+    if name in ("formats", "reference"):
+        return importlib.import_module(f"effort.{name}")
+    if name in _FUNCTIONS:
+        return getattr(importlib.import_module(f"effort.runtime.{_FUNCTIONS[name]}"), name)
+    raise AttributeError(f"module 'effort' has no attribute {name!r}")

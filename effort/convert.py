@@ -7,13 +7,13 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from effort import __version__
 from effort.backends import BACKENDS, PIPELINES, choose_encoder
 from effort.errors import EffortError
+from effort.version import __version__
 
 if TYPE_CHECKING:
     from effort.formats import Format
-    from effort.sources import PathLike
+    from effort.io.folders import PathLike
 
 __all__ = ["convert"]
 
@@ -47,10 +47,10 @@ def convert(
     write no index. Raises `EffortError` for anything that the caller can put right.
     """
     from effort import pipeline as conversion
-    from effort import sources
     from effort.checkpoint import open_checkpoint
     from effort.formats import FP16, Q8
-    from effort.progress import Progress
+    from effort.io import sources
+    from effort.io.progress import Progress
 
     if not q8 and (q8_ranges != "row" or outliers is not None):
         raise EffortError("--q8-ranges and --outliers apply to Q8: add --q8")
@@ -113,8 +113,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _preset(name: str) -> tuple[PathLike, Path]:
-    from effort import files
     from effort.checkpoint.discovery import weight_files
+    from effort.io import files
 
     folder = MODELS / name
     here = folder.is_dir() and weight_files(files.file_names(folder))

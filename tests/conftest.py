@@ -33,3 +33,14 @@ def source(saved_mistral, tmp_path):
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "out"
+
+
+@pytest.fixture(scope="session")
+def buckets(tmp_path_factory):
+    """A folder with a tiny Mistral and both its formats. Rows are long enough for vectors."""
+    from effort.convert import convert
+    from tests import models
+
+    folder = models.save(tmp_path_factory.mktemp("buckets"), hidden_size=128, intermediate_size=192)
+    convert(folder, folder, fp16=True, q8=True, quiet=True)
+    return folder

@@ -16,7 +16,8 @@ import numpy as np
 import effort
 from effort import reference
 from effort.backends.cpu.encoder import CpuEncoder
-from effort.formats import Q8, Matrix
+from effort.formats import Q8
+from effort.formats import Matrix
 from tests import cases
 
 for kind in cases.KINDS:

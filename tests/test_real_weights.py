@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from effort import analysis, store
+from effort import store
 from effort.convert import convert
-from effort.hub import UnreachableError
+from effort.io.hub import UnreachableError
+from effort.quality import analysis
 from tests.running import succeeds
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

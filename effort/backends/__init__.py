@@ -13,9 +13,8 @@ if TYPE_CHECKING:
     import mlx.core as mx
     import numpy as np
 
-    from effort.formats import Format, Matrix, Shape, Tensors
-
-    Allocate = Callable[[Shape, np.dtype], np.ndarray]
+    from effort.formats import Format, Matrix
+    from effort.io.arrays import Allocate, Tensors
 
 BACKENDS = ("auto", "metal", "cpu", "reference")
 PIPELINES = ("fused", "staged")
@@ -87,7 +86,7 @@ def choose_encoder(backend: str, pipeline: str, warn: Warn) -> Encoder:
     if pipeline not in PIPELINES:
         raise EffortError(f"the pipeline is one of {', '.join(PIPELINES)}, not {pipeline!r}")
     if _wants_metal(backend):
-        from effort.backends.guard import guarded_encoder
+        from effort.backends.metal.guard import guarded_encoder
 
         return guarded_encoder(pipeline, _cpu_encoder if backend == "auto" else None, warn)
     if backend == "reference":
@@ -100,7 +99,7 @@ def choose_encoder(backend: str, pipeline: str, warn: Warn) -> Encoder:
 def choose_multiplier(backend: str, warn: Warn) -> Multiplier:
     """As `choose_encoder`, for running a model."""
     if _wants_metal(backend):
-        from effort.backends.guard import guarded_multiplier
+        from effort.backends.metal.guard import guarded_multiplier
 
         return guarded_multiplier(_cpu_multiplier if backend == "auto" else None, warn)
     if backend == "reference":

@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from effort import reference
-from effort.formats import Format, Matrix, Tensors
+from effort.formats import Format, Matrix
+from effort.io.arrays import Tensors
 
 if TYPE_CHECKING:
     import mlx.core as mx
 
-    from effort.backends import Allocate, Product
+    from effort.backends import Product
+    from effort.io.arrays import Allocate
 
 
 class ReferenceEncoder:

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from effort import config as configs
-from effort import files, layout
 from effort.checkpoint import discovery, names, pickles
 from effort.checkpoint.names import Weight
 from effort.checkpoint.pickles import Pickled
 from effort.errors import EffortError
-from effort.sources import Folder
-from effort.tensorfile import Stored
+from effort.io import files
+from effort.io.folders import Folder
+from effort.io.tensorfile import Stored
+from effort.models import config as configs
+from effort.models import layout
 
 _HEAD_SAMPLE_ROWS = 256
 

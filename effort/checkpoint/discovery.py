@@ -4,9 +4,10 @@ import fnmatch
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from effort import files
 from effort.errors import EffortError
-from effort.sources import Folder, shard_names
+from effort.io import files
+from effort.io.folders import Folder
+from effort.io.sources import shard_names
 
 _FIVE_DIGITS = "[0-9]" * 5
 _NUMBERED = f"-{_FIVE_DIGITS}-of-{_FIVE_DIGITS}"

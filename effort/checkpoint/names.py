@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from effort import layout
 from effort.checkpoint.pickles import Pickled
-from effort.config import Config, expert_count
 from effort.errors import EffortError
-from effort.formats import BF16, F16, F32, Shape
-from effort.tensorfile import DTYPE_NAMES, Allocate, Digest, Stored, as_bytes
+from effort.io.arrays import BF16, F16, F32, Allocate, Shape
+from effort.io.tensorfile import DTYPE_NAMES, Digest, Stored, as_bytes
+from effort.models import layout
+from effort.models.config import Config, expert_count
 
 _RENAMES = (
     (re.compile(r"^(language_model\.model|model\.language_model)\."), "model."),

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from effort import files
 from effort.errors import EffortError
-from effort.formats import BF16, F16, F32, U8, Shape, Spec
-from effort.tensorfile import Allocate, Digest, as_bytes
+from effort.io import files
+from effort.io.arrays import BF16, F16, F32, U8, Allocate, Shape, Spec
+from effort.io.tensorfile import Digest, as_bytes
 
 _FLOATS = {"torch.bfloat16": BF16, "torch.float16": F16, "torch.float32": F32}
 

@@ -8,9 +8,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from effort import companions, files
 from effort.checkpoint.discovery import weight_files
 from effort.errors import EffortError
+from effort.io import files
+from effort.models import companions
 
 SMALL_FILES = ("config.json", "params.json", *companions.NAMES)
 _MODEL_FILES = (

@@ -5,12 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
-from effort import sources, store
+from effort import store
 from effort.checkpoint import Checkpoint, discovery, open_checkpoint
 from effort.exchange import streams
-from effort.layout import Slot
-from effort.progress import Progress
-from effort.sources import Folder
+from effort.io import sources
+from effort.io.folders import Folder
+from effort.io.progress import Progress
+from effort.models.layout import Slot
 
 
 class Buckets:
@@ -21,7 +22,7 @@ class Buckets:
 
     def pieces(self, slot: Slot, dtype: np.dtype) -> Iterator[np.ndarray]:
         """Whole rows in Hugging Face's order; q and k come in one piece."""
-        from effort.backends.cpu.decoder import decode  # numba, which only buckets need
+        from effort.backends.cpu.decoder import decode
 
         tensor = self._store.tensors[f"{slot.name}.buckets" if slot.bucketed else slot.name]
         if header := self._unchecked.pop(tensor.path, None):

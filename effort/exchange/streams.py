@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from effort import files, tensorfile
 from effort.checkpoint.pickles import Pickled
 from effort.errors import EffortError, NonFiniteError
 from effort.exchange.destination import Destination
-from effort.formats import F16, INFINITY, Shape, Spec, to_float32
-from effort.progress import Progress
-from effort.tensorfile import Header, Stored
+from effort.io import files, tensorfile
+from effort.io.arrays import F16, INFINITY, Shape, Spec, to_float32
+from effort.io.progress import Progress
+from effort.io.tensorfile import Header, Stored
 
 PIECE_ELEMENTS = 1 << 22
 PLAIN_WEIGHTS = "model*.safetensors*"

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from effort import companions, files
 from effort.backends import Encoder
 from effort.checkpoint import Checkpoint
 from effort.errors import EffortError
 from effort.formats import Format
+from effort.io import files
+from effort.io.progress import Progress
+from effort.models import companions
 from effort.pipeline import plan, publish, resume, stream
 from effort.pipeline.plan import Target
-from effort.progress import Progress
 
 
 def run(

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from effort.formats import Shape, Spec
+from effort.io.arrays import Shape, Spec
 
 ALIGNMENT = 64
 PAGE = 16 << 10  # Apple Silicon's; Metal reads weights in place when they start on one

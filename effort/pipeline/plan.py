@@ -8,13 +8,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from effort import layout, store, tensorfile
+from effort import store
 from effort.checkpoint import Checkpoint
 from effort.checkpoint.names import Weight
-from effort.config import Config
-from effort.formats import ENCODER_REVISION, F16, FORMAT_VERSION, Format, Spec
-from effort.layout import Slot
-from effort.tensorfile import BLANK_DIGEST, Allocate, Digest
+from effort.formats import ENCODER_REVISION, FORMAT_VERSION, Format
+from effort.io import tensorfile
+from effort.io.arrays import F16, Allocate, Spec
+from effort.io.tensorfile import BLANK_DIGEST, Digest
+from effort.models import layout
+from effort.models.config import Config
+from effort.models.layout import Slot
 
 PIECE_BYTES = 16 << 20  # the embeddings and the head go through in pieces of this size
 

@@ -9,8 +9,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from effort import companions, files, store, tensorfile
+from effort import store
 from effort.errors import EffortError
+from effort.io import files, tensorfile
+from effort.models import companions
 from effort.pipeline.plan import Target
 from effort.pipeline.resume import Survey
 

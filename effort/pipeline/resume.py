@@ -9,14 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from effort import config as configs
-from effort import files, store, tensorfile
+from effort import store
 from effort.checkpoint import Checkpoint, discovery
 from effort.errors import EffortError
-from effort.layout import shape_digest
+from effort.io import files, tensorfile
+from effort.io.tensorfile import BLANK_DIGEST, Digest, Header
+from effort.models import config as configs
+from effort.models.layout import shape_digest
 from effort.pipeline.arena import Arena
 from effort.pipeline.plan import Target, pieces
-from effort.tensorfile import BLANK_DIGEST, Digest, Header
 
 Fingerprints = Callable[[int], str]
 _ELSEWHERE = "choose another folder with --out"

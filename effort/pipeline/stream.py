@@ -19,10 +19,10 @@ import numpy as np
 from effort.backends import Encoder
 from effort.checkpoint import Checkpoint
 from effort.errors import NonFiniteError
-from effort.formats import Tensors
+from effort.io.arrays import Tensors
+from effort.io.tensorfile import Digest, Writer
 from effort.pipeline.arena import Arena
 from effort.pipeline.plan import PIECE_BYTES, Piece, Target, pieces
-from effort.tensorfile import Digest, Writer
 
 STAGES = ("read", "compute", "write", "flush")
 UNFLUSHED_LAYERS = 2  # how far the work may run ahead of the disk

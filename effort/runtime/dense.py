@@ -16,8 +16,8 @@ from effort import reference
 from effort.checkpoint import Checkpoint
 from effort.checkpoint.names import Weight
 from effort.errors import NonFiniteError
-from effort.formats import is_bf16, to_float32
-from effort.layout import Slot
+from effort.io.arrays import is_bf16, to_float32
+from effort.models.layout import Slot
 from effort.runtime.layers import Cost, Projection
 from effort.runtime.model import Model
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,6 +12,7 @@ import mlx.nn as nn
 import numpy as np
 
 from effort.backends import Product
+from effort.formats import selection
 
 
 def on_gpu() -> bool:
@@ -63,6 +66,16 @@ class Dial:
 
     effort: float = 1.0
     meter: Meter | None = None
+
+    @contextlib.contextmanager
+    def turned(self, effort: float) -> Iterator[None]:
+        """For a while at another effort, and unmetered."""
+        before = self.effort, self.meter
+        self.effort, self.meter = selection.check_effort(effort), None
+        try:
+            yield
+        finally:
+            self.effort, self.meter = before
 
 
 @dataclass(frozen=True)

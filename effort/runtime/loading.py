@@ -7,18 +7,19 @@ from typing import Any
 
 import mlx.core as mx
 
-from effort import selection, sources, store
+from effort import store
 from effort.backends import Multiplier, Product, choose_multiplier
 from effort.checkpoint import open_checkpoint
 from effort.errors import EffortError
-from effort.formats import Format, Matrix
+from effort.formats import Format, Matrix, selection
+from effort.io import sources
+from effort.io.folders import PathLike
+from effort.io.terminal import warn
 from effort.runtime import dense, memory
 from effort.runtime.layers import Cost, Projection
 from effort.runtime.matrices import check_ranks
 from effort.runtime.model import Model
 from effort.runtime.tokenizer import load_tokenizer
-from effort.sources import PathLike
-from effort.terminal import warn
 
 
 def load(

@@ -3,12 +3,14 @@
 import mlx.core as mx
 import numpy as np
 
-from effort import layout, selection, store
+from effort import store
 from effort.backends import choose_multiplier
 from effort.errors import EffortError
-from effort.formats import FP16, Matrix, Tensors
-from effort.sources import PathLike
-from effort.terminal import warn
+from effort.formats import FP16, Matrix, selection
+from effort.io.arrays import Tensors
+from effort.io.folders import PathLike
+from effort.io.terminal import warn
+from effort.models import layout
 
 
 def check_ranks(ranks: int | None) -> None:

@@ -6,9 +6,9 @@ import sys
 
 import mlx.core as mx
 
-from effort import layout
-from effort.files import size_text
 from effort.formats import FP16
+from effort.io.files import size_text
+from effort.models import layout
 from effort.runtime.layers import on_gpu
 from effort.store import Store
 

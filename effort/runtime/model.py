@@ -12,10 +12,11 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.models import llama, mixtral, qwen3
 
-from effort import layout, selection
-from effort.config import Config, expert_count, family_of
 from effort.errors import EffortError
-from effort.layout import Slot
+from effort.formats import selection
+from effort.models import layout
+from effort.models.config import Config, expert_count, family_of
+from effort.models.layout import Slot
 from effort.runtime import layers
 from effort.runtime.host import HostBlock, Rotations
 from effort.runtime.layers import BucketLinear, Dial, Head, Projection, Table
@@ -42,7 +43,9 @@ class Model(llama.Model):
             super().__init__(args)  # its random weights are lazy, and never computed
         except (ValueError, KeyError, TypeError, AssertionError) as error:
             raise EffortError(f"cannot run with the rope scaling {args.rope_scaling}") from error
-        self.dial = Dial()
+        self.config, self.dial = config, Dial()
+        self.vocabulary: int = config["vocab_size"]
+        self.context: int | None = config["max_position_embeddings"]
         if in_numpy and not layers.on_gpu():
             rotations = Rotations()
             self.model.layers = [HostBlock(args, rotations) for _ in self.layers]
@@ -69,6 +72,17 @@ class Model(llama.Model):
     @effort.setter
     def effort(self, value: float) -> None:
         self.dial.effort = selection.check_effort(value)
+
+    def prefill(self, tokens: Sequence[int], cache: Sequence[Any], effort: float = 1.0) -> None:
+        """Read tokens into the cache at their own effort. The head and the meter take no part."""
+        with self.dial.turned(effort):
+            self.model(mx.array([tokens]), cache)
+            mx.eval([layer.state for layer in cache])
+
+    def warm_up(self, say: Callable[[str], None]) -> None:
+        """Compile the kernels now, so that no figure of speed includes it."""
+        with self.dial.turned(self.effort):
+            mx.eval(self(mx.array([[0]])))
 
     def _set_windows(self, config: Config) -> None:
         """After the fact, since Llama's constructor insists on one layer without a window."""

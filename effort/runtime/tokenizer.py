@@ -6,10 +6,11 @@ from typing import Any
 
 from mlx_lm import tokenizer_utils
 
-from effort import companions, files
-from effort.config import Config
 from effort.errors import EffortError
-from effort.sources import Folder
+from effort.io import files
+from effort.io.folders import Folder
+from effort.models import companions
+from effort.models.config import Config
 
 
 def load_tokenizer(folder: Folder, config: Config) -> Any:

@@ -14,7 +14,8 @@ from effort import reference
 from effort.backends import choose_encoder
 from effort.backends.metal.encoder import MetalEncoder
 from effort.errors import NonFiniteError
-from effort.formats import BF16, FP16, Q8
+from effort.formats import FP16, Q8
+from effort.io.arrays import BF16
 from tests import cases
 
 each_format = pytest.mark.parametrize("fmt", cases.FORMATS.values(), ids=cases.FORMATS)

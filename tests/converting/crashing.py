@@ -6,7 +6,8 @@ import signal
 import sys
 from pathlib import Path
 
-from effort import cli, files
+from effort import cli
+from effort.io import files
 
 name, fatal, *arguments = sys.argv[1:]
 operations = itertools.count()

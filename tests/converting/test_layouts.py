@@ -10,9 +10,9 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from effort import config as configs
 from effort import reference
 from effort.convert import convert
+from effort.models import config as configs
 from tests import models
 from tests.cases import assert_same_bytes
 from tests.converting.helpers import converted, index, stored

@@ -8,8 +8,9 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import effort
-from effort import analysis, reference, store
+from effort import reference, store
 from effort.convert import convert
+from effort.quality import analysis
 from tests import models
 from tests.converting.helpers import index
 from tests.running import refuses, succeeds

@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from effort import files, store
+from effort import store
 from effort.convert import convert
+from effort.io import files
 from effort.pipeline import plan
 from tests import models
 from tests.converting.helpers import python, refusal

@@ -8,11 +8,11 @@ import pytest
 import torch
 import transformers
 
-from effort import layout
-from effort.config import FAMILIES, from_params
 from effort.convert import convert
 from effort.exchange import streams
-from effort.export import gguf_file
+from effort.exchange.export import gguf_file
+from effort.models import layout
+from effort.models.config import FAMILIES, from_params
 from tests import models
 from tests.exchange import llama_cpp, vocabularies
 from tests.running import refuses, run, succeeds

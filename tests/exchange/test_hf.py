@@ -8,8 +8,9 @@ import torch
 import transformers
 from safetensors.numpy import load_file
 
-from effort import layout, reference, store
+from effort import reference, store
 from effort.exchange import streams
+from effort.models import layout
 from tests import models
 from tests.running import succeeds
 

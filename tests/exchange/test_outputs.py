@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from effort import files
 from effort.convert import convert
 from effort.exchange import streams
-from effort.progress import Progress
+from effort.io import files
+from effort.io.progress import Progress
 from tests import models
 from tests.running import refuses, run, succeeds
 

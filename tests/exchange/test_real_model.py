@@ -8,8 +8,9 @@ import tokenizers
 import torch
 import transformers
 
-from effort import cli, sources
+from effort import cli
 from effort.convert import convert
+from effort.io import sources
 from tests.exchange import llama_cpp
 from tests.exchange.vocabularies import MIXED
 

@@ -9,11 +9,11 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from effort import selection
 from effort.backends import PIPELINES
 from effort.backends.metal import encoder, kernel, multiplier, stages
 from effort.backends.metal.selftest import Products, Stages, sample
-from effort.formats import F32, FP16, MAX_INPUTS, MAX_OUTPUTS, MAX_WEIGHTS, Q8
+from effort.formats import FP16, MAX_INPUTS, MAX_OUTPUTS, MAX_WEIGHTS, Q8, selection
+from effort.io.arrays import F32
 from tests import cases
 from tests.metal.rig import strict
 from tests.metal.rig.launch import KernelFault

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from effort import backends, reference
-from effort.backends.guard import describe, guarded_encoder, guarded_multiplier
 from effort.backends.metal import kernel
+from effort.backends.metal.guard import describe, guarded_encoder, guarded_multiplier
 from effort.backends.plain import ReferenceEncoder, ReferenceMultiplier
-from effort.commands import doctor
+from effort.cli import doctor
 from effort.errors import BackendError, EffortError, NonFiniteError
 from effort.formats import FP16, Q8
 from tests import cases, models, running

@@ -14,7 +14,7 @@ from numba import njit, types
 from effort.backends.cpu import halves, networks, simd
 from effort.backends.cpu.halves import MAGNITUDE, SIGN
 from effort.backends.cpu.simd import Pointer, Variable, Vec
-from effort.formats import INFINITY
+from effort.io.arrays import INFINITY
 
 LANES = 16
 LEAST_BUCKETS = 16  # what one transposed store covers; shorter rows get padded output

@@ -4,7 +4,8 @@ import numpy as np
 from numba import njit
 
 from effort.backends.cpu.halves import half_value
-from effort.formats import Q8, U16, Matrix
+from effort.formats import Q8, Matrix
+from effort.io.arrays import U16
 
 
 @njit(nogil=True, cache=True)

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from effort.errors import NonFiniteError
-from effort.formats import F16, INFINITY, Q8, U16, Format, Tensors, is_bf16, probe_coordinates
+from effort.formats import Q8, Format, probe_coordinates
+from effort.io.arrays import F16, INFINITY, U16, Tensors, is_bf16
 
 if TYPE_CHECKING:
-    from effort.backends import Allocate
+    from effort.io.arrays import Allocate
 
 # Wider strips read memory in longer runs; narrower ones keep their scratch in the cache.
 STRIP_COLUMNS = 256

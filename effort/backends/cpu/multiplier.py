@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 import numba
 import numpy as np
 
-from effort import selection
 from effort.backends.cpu import decoder, multiply
-from effort.formats import U8, U16, Matrix
+from effort.formats import Matrix, selection
+from effort.io.arrays import U8, U16
 
 if TYPE_CHECKING:
     import mlx.core as mx

@@ -12,7 +12,7 @@ from numba import njit, prange, types
 from effort.backends.cpu import halves, simd
 from effort.backends.cpu.halves import half_value
 from effort.backends.cpu.simd import Pointer, Variable, Vec
-from effort.selection import BIN_SHIFT, BINS, FIRST_BIN
+from effort.formats.selection import BIN_SHIFT, BINS, FIRST_BIN
 
 LANES = 16
 GROUP = 16  # more rows would round each more coarsely; fewer would flush more often

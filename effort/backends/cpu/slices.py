@@ -3,7 +3,8 @@
 import numpy as np
 from numba import njit
 
-from effort.formats import F32, INFINITY, Q8, Tensors
+from effort.formats import Q8
+from effort.io.arrays import F32, INFINITY, Tensors
 
 _MAGNITUDES = (np.arange(INFINITY >> 3, dtype=np.uint16) << 3).view(np.float16).astype(np.float64)
 

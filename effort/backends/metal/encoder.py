@@ -11,10 +11,11 @@ import numpy as np
 from effort.backends.metal import stages
 from effort.backends.metal.stages import Weights
 from effort.errors import NonFiniteError
-from effort.formats import BF16, INFINITY, MAX_WEIGHTS, Q8, Format, Tensors, is_bf16
+from effort.formats import MAX_WEIGHTS, Q8, Format
+from effort.io.arrays import BF16, INFINITY, Tensors, is_bf16
 
 if TYPE_CHECKING:
-    from effort.backends import Allocate
+    from effort.io.arrays import Allocate
 
 # MLX keeps freed buffers, up to most of the machine's memory. This much lets one matrix reuse
 # those of the last.

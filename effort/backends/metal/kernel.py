@@ -8,14 +8,13 @@ from typing import Any, NamedTuple, cast
 
 import mlx.core as mx
 
-import effort
-from effort.formats import Shape
+from effort.io.arrays import Shape
 
 LANES = 32
 THREADS = 256  # register pressure can push a pipeline's own limit well below Metal's 1024
 SIMDS = THREADS // LANES
 
-_PACKAGE = Path(effort.__file__).parent
+_PACKAGE = Path(__file__).parents[2]
 # A wheel has the folder inside the package, and a checkout beside it.
 FOLDER = _PACKAGE / "kernels" if (_PACKAGE / "kernels").is_dir() else _PACKAGE.parent / "kernels"
 

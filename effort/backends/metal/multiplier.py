@@ -7,9 +7,8 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from effort import selection
 from effort.backends.metal.kernel import LANES, THREADS, ceil_div, launch
-from effort.formats import Q8, Matrix
+from effort.formats import Q8, Matrix, selection
 
 TILE = 1024  # outputs a threadgroup, as in product.h
 BATCH = 512  # rows that a threadgroup scores at a time

@@ -9,13 +9,14 @@ from functools import cached_property, partial
 import mlx.core as mx
 import numpy as np
 
-from effort import reference, selection
+from effort import reference
 from effort.backends import Encoder, Multiplier
 from effort.backends.metal import stages
 from effort.backends.metal.encoder import upload
 from effort.backends.metal.multiplier import MetalMultiplier, sum_parts
 from effort.errors import BackendError
-from effort.formats import BF16, FP16, Q8, Format, Matrix, cut_to_bf16
+from effort.formats import FP16, Q8, Format, Matrix, selection
+from effort.io.arrays import BF16, cut_to_bf16
 
 TOLERANCE = 1e-4  # of a product's norm
 

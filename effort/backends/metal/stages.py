@@ -6,7 +6,8 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from effort.backends.metal.kernel import LANES, SIMDS, THREADS, ceil_div, launch
-from effort.formats import BF16, F16, F32, MAX_PROBES, Q8, Shape
+from effort.formats import MAX_PROBES, Q8
+from effort.io.arrays import BF16, F16, F32, Shape
 
 SOURCE_TYPES = (BF16, F16, F32)  # numbered as in common.h
 PERCENTS = (1, 5, 95, 98)

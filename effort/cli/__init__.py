@@ -1,0 +1,75 @@
+"""The `effort` command: finds the subcommand, and turns failures into one line."""
+
+import argparse
+import gc
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from effort.errors import EffortError
+from effort.io.terminal import one_line
+from effort.version import __version__
+
+# A command's module has `add_arguments(parser)` and `run(args)`. It imports what is slow
+# inside `run`, so that --help answers at once.
+COMMANDS = {
+    "convert": ("effort.convert", "convert a checkpoint to bucket files"),
+    "generate": ("effort.cli.generate", "continue a prompt"),
+    "chat": ("effort.cli.chat", "talk with a model"),
+    "serve": ("effort.cli.serve", "serve a model over an OpenAI-compatible API"),
+    "evaluate": ("effort.cli.evaluate", "measure quality at each effort"),
+    "verify": ("effort.cli.verify", "check a bucket folder's structure and checksums"),
+    "inspect": ("effort.cli.inspect", "describe a bucket folder"),
+    "doctor": ("effort.cli.doctor", "test this machine's back ends, for a bug report"),
+    "export": ("effort.cli.export", "write a model as GGUF or Hugging Face files"),
+    "merge": ("effort.cli.merge", "combine the tensors of several folders"),
+    "split": ("effort.cli.split", "write PowerInfer's table of GPU neurons"),
+}
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {one_line(message)} (see {self.prog} --help)\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = Parser(prog="effort", description="Convert models to bucket files, and run them.")
+    parser.add_argument("--version", action="version", version=f"effort {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, (module_name, summary) in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if name in argv[:1]:
+            module = importlib.import_module(module_name)
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    args = parser.parse_args(argv)
+    try:
+        return args.run(args) or 0
+    except BrokenPipeError:
+        # The reader has gone, as under `| head`. Python would flush to it again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130
+    except EffortError as error:
+        message = str(error)
+    except OSError as error:
+        message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+    except UnicodeError:
+        message = "the text, or the terminal, is not UTF-8"
+    except MemoryError:
+        message = "out of memory"
+    print(f"error: {one_line(message)}", file=sys.stderr)
+    return 1
+
+
+def start(*command: str) -> NoReturn:
+    """`main` as a process. Collecting over what imports made, then and at exit, only costs time."""
+    gc.set_threshold(200_000)
+    code = main([*command, *sys.argv[1:]])
+    gc.freeze()
+    sys.exit(code)

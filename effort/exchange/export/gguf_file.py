@@ -1,0 +1,177 @@
+"""A GGUF file for llama.cpp. The gguf package makes the header; the data is streamed after it."""
+
+import io
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+
+from effort.errors import EffortError
+from effort.exchange import streams
+from effort.exchange.destination import Destination
+from effort.exchange.export import gguf_rope, gguf_tokenizer
+from effort.exchange.model import Model
+from effort.io.arrays import F16, F32, U8, Spec
+from effort.io.progress import Progress
+from effort.models import layout
+from effort.models.config import Config, expert_count, family_of
+from effort.models.layout import Slot
+
+
+class Architecture(NamedTuple):
+    """What llama.cpp's graph for a family does, and has a place for."""
+
+    name: str
+    pairs_neighbours: bool = False  # in rope; the others pair a head's halves, as transformers does
+    scalings: tuple[str, ...] = ("linear", "yarn")
+    biases: bool = True
+    any_head_size: bool = True
+
+
+_LLAMA = Architecture("llama", pairs_neighbours=True, scalings=("linear", "yarn", "llama3"))
+ARCHITECTURES = {
+    "llama": _LLAMA,
+    "mistral": _LLAMA,
+    "mixtral": _LLAMA,
+    "qwen2": Architecture("qwen2", any_head_size=False),
+    "qwen3": Architecture("qwen3", biases=False),
+}
+_TYPES = {
+    "f16": (Type.F16, gguf.LlamaFileType.MOSTLY_F16),
+    "f32": (Type.F32, gguf.LlamaFileType.ALL_F32),
+    "q8_0": (Type.Q8_0, gguf.LlamaFileType.MOSTLY_Q8_0),
+}
+_Q8_0_BLOCK = gguf.GGML_QUANT_SIZES[Type.Q8_0][0]
+_Q8_0_LIMIT = 127 * 65504  # a block's scale is a half
+
+_OUTER = {layout.EMBEDDINGS: "token_embd", layout.HEAD: "output", layout.FINAL_NORM: "output_norm"}
+_INNER = {
+    "attention_norm": "attn_norm", "ffn_norm": "ffn_norm", "wq": "attn_q", "wk": "attn_k",
+    "wv": "attn_v", "wo": "attn_output", "q_norm": "attn_q_norm", "k_norm": "attn_k_norm",
+    "gate": "ffn_gate_inp", "w1": "ffn_gate", "w2": "ffn_down", "w3": "ffn_up",
+}  # fmt: skip
+
+
+def export(model: Model, dtype: str, out: Destination, progress: Progress) -> None:
+    config = model.config
+    architecture = _architecture(config)
+    wanted, file_type = _TYPES[dtype]
+    writer = gguf.GGUFWriter(None, architecture.name)
+    writer.add_name(model.folder.model_name.encode(errors="replace").decode())
+    writer.add_file_type(file_type)
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    _add_dimensions(writer, config, progress)
+    divisors = gguf_rope.add_to(writer, config, architecture.scalings)
+    gguf_tokenizer.add_to(writer, model.folder, config, progress)
+
+    count = config["num_hidden_layers"]
+    parts: dict[str, list[streams.Stream]] = {f"layer {n + 1}/{count}": [] for n in range(count)}
+
+    def add(part: list[streams.Stream], name: str, kind: Type, data: streams.Stream) -> None:
+        writer.add_tensor_info(name, data.spec.shape, U8, data.spec.nbytes, kind)
+        part += [data, streams.literal(bytes(-data.spec.nbytes % writer.data_alignment))]
+
+    narrow = []
+    for layer, part in enumerate(parts.values()):
+        if layer == 0 and divisors is not None:
+            add(part, "rope_freqs.weight", Type.F32, streams.literal(divisors.tobytes()))
+        for name, slots in _tensors(config, layer).items():
+            shape = (len(slots), *slots[0].shape) if "_exps." in name else slots[0].shape
+            kind = Type.F32 if len(shape) == 1 or "gate_inp" in name else wanted
+            if kind == Type.Q8_0 and shape[-1] % _Q8_0_BLOCK:
+                kind = Type.F16
+                narrow.append(name)
+            spec = Spec(U8, gguf.quant_shape_to_byte_shape(shape, kind))
+            pieces = partial(_pieces, model, slots, kind, architecture.pairs_neighbours)
+            add(part, name, kind, streams.Stream(spec, pieces))
+    if narrow:
+        progress.warn(
+            f"{len(narrow)} tensors stay f16, such as {narrow[0]}: "
+            f"q8_0 needs rows that are a multiple of {_Q8_0_BLOCK} long"
+        )
+    streams.write_file(out, _header(writer), parts, progress)
+
+
+def _architecture(config: Config) -> Architecture:
+    family = config["model_type"]
+    if family not in ARCHITECTURES:
+        raise EffortError(f"GGUF export does not know the model type {family}")
+    architecture = ARCHITECTURES[family]
+    biases = [slot for slot in layout.layer_slots(config, 0) if slot.name.endswith(".bias")]
+    if biases and not architecture.biases:
+        raise EffortError(f"GGUF cannot express {family} with the bias {biases[0].hf_name}")
+    usual = config["head_dim"] * config["num_attention_heads"] == config["hidden_size"]
+    if not usual and not architecture.any_head_size:
+        raise EffortError(f"GGUF cannot express {family} with a head_dim other than size / heads")
+    return architecture
+
+
+def _add_dimensions(writer: gguf.GGUFWriter, config: Config, progress: Progress) -> None:
+    context = config["max_position_embeddings"]
+    window = config["sliding_window"] if "sliding_window" in family_of(config).defaults else None
+    slides = "sliding_attention" in (config.get("layer_types") or ["sliding_attention"])
+    if window and slides and window < context:
+        progress.warn(
+            f"llama.cpp has no sliding_window for this model, so the file's context is the "
+            f"window's {window} tokens, not {context}"
+        )
+        context = window
+    writer.add_context_length(context)
+    writer.add_vocab_size(config["vocab_size"])
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_key_length(config["head_dim"])
+    writer.add_value_length(config["head_dim"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    if experts := expert_count(config):
+        writer.add_expert_count(experts)
+        writer.add_expert_used_count(config["num_experts_per_tok"])
+
+
+def _tensors(config: Config, layer: int) -> dict[str, list[Slot]]:
+    """llama.cpp's names, each with its slot, or with the slots of the experts that it stacks."""
+    tensors: dict[str, list[Slot]] = {}
+    for slot in layout.layer_slots(config, layer):
+        matrix = slot.name.removesuffix(".bias")
+        stem = _OUTER.get(matrix) or f"blk.{layer}.{_INNER[matrix.rpartition('.')[2]]}"
+        if expert_count(config) and ".experts." in matrix:
+            stem += "_exps"
+        ending = "weight" if matrix == slot.name else "bias"
+        tensors.setdefault(f"{stem}.{ending}", []).append(slot)
+    return tensors
+
+
+def _pieces(model: Model, slots: list[Slot], kind: Type, permute: bool) -> Iterator[np.ndarray]:
+    for slot in slots:
+        for piece in model.pieces(slot, F16 if kind == Type.F16 else F32):
+            if permute and slot.rope_heads:
+                halves = piece.reshape(slot.rope_heads, 2, -1, *piece.shape[1:])
+                piece = halves.swapaxes(1, 2).reshape(piece.shape)
+            if kind != Type.Q8_0:
+                yield piece
+            elif max(piece.max(), -piece.min()) > _Q8_0_LIMIT:
+                raise EffortError(f"{slot.hf_name} holds a value past q8_0's {_Q8_0_LIMIT}")
+            else:
+                with np.errstate(all="ignore"):  # 1 / scale overflows where the scale rounds to 0
+                    quantized = gguf.quantize(piece, kind)
+                yield quantized
+
+
+def _header(writer: gguf.GGUFWriter) -> bytes:
+    """GGUFWriter would open the output itself, and takes only whole tensors."""
+    buffer: Any = io.BytesIO()
+    writer.fout, writer.state = [buffer], gguf.WriterState.EMPTY
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+    except (OverflowError, UnicodeEncodeError) as error:
+        raise EffortError(f"GGUF cannot hold a value of the config or tokenizer: {error}") from None
+    writer.write_ti_data_to_file()
+    writer.write_padding(buffer, buffer.tell())
+    return buffer.getvalue()

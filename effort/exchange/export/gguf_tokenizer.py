@@ -1,0 +1,144 @@
+"""A GGUF file's tokenizer keys: the vocabulary, its added and special tokens, the chat template."""
+
+from collections import Counter
+from typing import Any
+
+from gguf import GGUFWriter, TokenType
+
+from effort.errors import EffortError
+from effort.exchange.export import gguf_vocabulary
+from effort.exchange.export.gguf_vocabulary import Vocabulary
+from effort.io import files
+from effort.io.folders import Folder
+from effort.io.progress import Progress
+from effort.models.config import Config
+from effort.models.spiece import Piece
+
+_USUAL = {"bos": "<s>", "eos": "</s>", "unk": "<unk>", "pad": None}
+_ORDINARY = (TokenType.NORMAL, TokenType.BYTE)
+
+
+def add_to(writer: GGUFWriter, folder: Folder, config: Config, progress: Progress) -> None:
+    settings = _json(folder, "special_tokens_map.json") | _json(folder, "tokenizer_config.json")
+    vocabulary = gguf_vocabulary.read(folder, settings)
+    _add_listed(vocabulary, folder, settings)
+    pieces = _fit(vocabulary.pieces, config["vocab_size"], progress)
+    if vocabulary.normalizes:
+        progress.warn("llama.cpp skips this tokenizer's normalizer: give it normalized text")
+
+    roles = _roles(pieces, settings, config, _json(folder, "generation_config.json"))
+    adds = _additions(vocabulary, settings, roles)
+    for role, number in roles.items():
+        getattr(writer, f"add_{role}_token_id")(number)
+    writer.add_add_bos_token(adds["bos"])
+    writer.add_add_eos_token(adds["eos"])
+    writer.add_add_space_prefix(vocabulary.space_prefix)
+    writer.add_tokenizer_model(vocabulary.model)
+    writer.add_tokenizer_pre(vocabulary.pre)
+    writer.add_token_list([piece.text for piece in pieces])
+    writer.add_token_types([int(piece.kind) for piece in pieces])
+    if vocabulary.merges:
+        writer.add_token_merges(vocabulary.merges)
+    else:
+        writer.add_token_scores([piece.score for piece in pieces])
+    if template := _chat_template(folder, settings):
+        writer.add_chat_template(template)
+
+
+def _json(folder: Folder, name: str) -> dict[str, Any]:
+    return files.read_json(folder.fetch(name)) if name in folder.names else {}
+
+
+def _text(token: Any) -> str | None:
+    text = token.get("content") if isinstance(token, dict) else token
+    return text if isinstance(text, str) and text else None
+
+
+def _add_listed(vocabulary: Vocabulary, folder: Folder, settings: dict[str, Any]) -> None:
+    """The added tokens of the files beside the tokenizer, the newer file's winning."""
+    named = {_text(settings.get(f"{role}_token")) for role in _USUAL}
+    for key in ("additional_special_tokens", "extra_special_tokens"):
+        if isinstance(settings.get(key), list):
+            named.update(map(_text, settings[key]))
+    try:
+        listed = {int(n): (text, False) for text, n in _json(folder, "added_tokens.json").items()}
+        for number, entry in (settings.get("added_tokens_decoder") or {}).items():
+            listed[int(number)] = entry["content"], bool(entry.get("special"))
+        if any(number < 0 or not _text(text) for number, (text, _) in listed.items()):
+            raise ValueError
+    except (ValueError, TypeError, KeyError, AttributeError, OverflowError):
+        raise EffortError(
+            f"{folder.label} has damaged added tokens in tokenizer_config.json or added_tokens.json"
+        ) from None
+    for number, (text, special) in listed.items():
+        old = vocabulary.pieces.get(number)
+        if old is None or old.text != text or old.kind == TokenType.NORMAL or special:
+            vocabulary.add(number, text, special or text in named)
+
+
+def _fit(pieces: dict[int, Piece], rows: int, progress: Progress) -> list[Piece]:
+    """llama.cpp wants exactly one token for each row of the embeddings, and no two alike."""
+    beyond = [piece for number, piece in pieces.items() if number >= rows]
+    if any(piece.kind in _ORDINARY for piece in beyond):
+        raise EffortError(
+            f"the tokenizer has {max(pieces) + 1} tokens, but the model has embeddings for {rows}"
+        )
+    if beyond:
+        progress.warn(
+            f"left out {len(beyond)} added tokens that have no embedding, such as {beyond[0].text}"
+        )
+    fitted = [pieces.get(n) or Piece(f"[PAD{n}]", -1e9, TokenType.UNUSED) for n in range(rows)]
+    text, count = Counter(piece.text for piece in fitted).most_common(1)[0]
+    if count > 1:
+        raise EffortError(f"GGUF cannot express a tokenizer with two ids for {text!r:.60}")
+    return fitted
+
+
+def _roles(
+    pieces: list[Piece], settings: dict[str, Any], config: Config, generation: dict[str, Any]
+) -> dict[str, int]:
+    """The tokenizer's word first, then the configs', then the usual spellings."""
+    ids = {piece.text: number for number, piece in enumerate(pieces)}
+
+    def candidates(role: str) -> list[int]:
+        found: list[Any] = [ids.get(_text(settings.get(f"{role}_token")) or "")]
+        for value in (config.get(f"{role}_token_id"), generation.get(f"{role}_token_id")):
+            found += value if isinstance(value, list) else [value]
+        usable = [n for n in found if type(n) is int and 0 <= n < len(pieces)]
+        return list(dict.fromkeys(usable)) or [ids[t] for t in [_USUAL[role]] if t and t in ids]
+
+    roles = {role: found[0] for role in _USUAL if (found := candidates(role))}
+    # llama.cpp also stops at the ends of a turn and of a message.
+    stops = [n for n in candidates("eos")[1:] if pieces[n].kind not in _ORDINARY]
+    stops.sort(key=lambda n: "eot" not in pieces[n].text)
+    return roles | dict(zip(("eot", "eom"), stops, strict=False))
+
+
+def _additions(
+    vocabulary: Vocabulary, settings: dict[str, Any], roles: dict[str, int]
+) -> dict[str, bool]:
+    """Whether every text starts with BOS and ends with EOS."""
+    if vocabulary.around is None:
+        usual = {"bos": vocabulary.model == "llama", "eos": False}
+        return {r: r in roles and bool(settings.get(f"add_{r}_token", usual[r])) for r in usual}
+    added = dict(zip(("bos", "eos"), vocabulary.around, strict=True))
+    for role, ids in added.items():
+        if ids and ids != [roles.get(role)]:
+            raise EffortError(
+                f"GGUF cannot express a tokenizer that adds the ids {ids} to every text, "
+                f"in place of its {role}_token"
+            )
+    return {role: bool(ids) for role, ids in added.items()}
+
+
+def _chat_template(folder: Folder, settings: dict[str, Any]) -> Any:
+    if "chat_template.jinja" in folder.names:
+        return files.read_text(folder.fetch("chat_template.jinja"))
+    template = (settings | _json(folder, "chat_template.json")).get("chat_template") or ""
+    several = isinstance(template, list) and all(
+        isinstance(entry, dict) and _text(entry.get("name")) and _text(entry.get("template"))
+        for entry in template
+    )
+    if not (several or isinstance(template, str)):
+        raise EffortError(f"{folder.label}: chat_template must be a text, or a list of named ones")
+    return template

@@ -1,0 +1,216 @@
+"""A folder's tokenizer in the two forms that llama.cpp runs: SentencePiece and byte-level BPE."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from gguf import TokenType
+from tokenizers import Regex, Tokenizer, models, pre_tokenizers
+
+from effort.errors import EffortError
+from effort.io import files
+from effort.io.folders import Folder
+from effort.models import companions, spiece, tekken
+from effort.models.spiece import Piece
+
+_CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_SIGNS = r" ?[^\s\p{L}\p{N}]+"
+_LLAMA3, _QWEN2 = (
+    "|".join([_CONTRACTIONS, _LEAD + r"\p{L}+", digits, _SIGNS + r"[\r\n]*", _SPACES])
+    for digits in (r"\p{N}{1,3}", r"\p{N}")
+)
+_TEKKEN = "|".join([
+    f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*", r"\p{N}", _SIGNS + r"[\r\n/]*",
+    _SPACES,
+])  # fmt: skip
+# llama.cpp has its pre-tokenizers compiled in. Each name stands for these steps, and for whether
+# a word that is in the vocabulary skips the merges.
+_PRE_TOKENIZERS = {
+    (("ByteLevel",), False): "gpt-2",
+    (("Digits", "ByteLevel"), False): "smollm",
+    ((_LLAMA3,), True): "llama-bpe",
+    ((_LLAMA3,), False): "smaug-bpe",
+    ((_QWEN2,), False): "qwen2",
+    ((_TEKKEN,), True): "tekken",
+}
+# `vocab.json` and `merges.txt` leave the splitting to the tokenizer's class.
+_CLASS_PATTERNS = {"GPT2Tokenizer": None, "Qwen2Tokenizer": _QWEN2}
+
+
+@dataclass
+class Vocabulary:
+    """`model` and `pre` are llama.cpp's names. `pieces` is by id, and can have gaps."""
+
+    model: str
+    pieces: dict[int, Piece]
+    pre: str = "default"
+    merges: list[str] = field(default_factory=list)
+    space_prefix: bool = False
+    normalizes: bool = False
+    around: tuple[list[int], list[int]] | None = None  # the ids put before and after every text
+
+    def add(self, number: int, text: str, special: bool) -> None:
+        old = self.pieces.get(number, Piece(text, 0.0, TokenType.NORMAL))
+        if old.kind not in (TokenType.UNKNOWN, TokenType.BYTE):
+            control = special or (old.kind == TokenType.CONTROL and old.text == text)
+            # llama.cpp looks for added tokens in the raw text, where a space is still a space.
+            text = text.replace("▁", " ") if self.model == "llama" and not control else text
+            kind = TokenType.CONTROL if control else TokenType.USER_DEFINED
+            self.pieces[number] = Piece(text, old.score, kind)
+
+
+def read(folder: Folder, settings: dict[str, Any]) -> Vocabulary:
+    """`settings` is `tokenizer_config.json`."""
+    sentencepiece = companions.sentencepiece_name(folder)
+    tokenizer = _tokenizer(folder, settings, sentencepiece)
+    described = json.loads(tokenizer.to_str()) if tokenizer else {}
+    steps = _flatten(described.get("pre_tokenizer"), "pretokenizers")
+    if any(step["type"] == "ByteLevel" for step in steps):
+        vocabulary = _byte_level(described, steps)
+    else:
+        model = spiece.read(folder.fetch(sentencepiece)) if sentencepiece else None
+        # A fine-tune can extend `tokenizer.json` and leave the old `tokenizer.model` beside it.
+        if model is None or (described and len(described["model"]["vocab"]) > len(model.pieces)):
+            model = _from_merges(described, steps)
+        vocabulary = _scored(model)
+        vocabulary.space_prefix &= settings.get("add_prefix_space") is not False
+    for added in described.get("added_tokens", ()):
+        vocabulary.add(added["id"], added["content"], added["special"])
+    for step in _flatten(described.get("post_processor"), "processors"):
+        if step["type"] == "TemplateProcessing":
+            vocabulary.around = _around(step)
+    return vocabulary
+
+
+def _tokenizer(
+    folder: Folder, settings: dict[str, Any], sentencepiece: str | None
+) -> Tokenizer | None:
+    if "tokenizer.json" in folder.names:
+        path = folder.fetch("tokenizer.json")
+        files.refuse_lfs_pointer(path)
+        text = files.read_text(path)
+        try:
+            return Tokenizer.from_str(text)
+        except Exception as error:  # tokenizers has no error class of its own
+            raise EffortError(f"{path} is damaged: {error}") from None
+    if sentencepiece:
+        return None
+    if "tekken.json" in folder.names:
+        return tekken.read(folder.fetch("tekken.json"))
+    if folder.names >= {"vocab.json", "merges.txt"}:
+        return _from_vocab_json(folder, str(settings.get("tokenizer_class")).removesuffix("Fast"))
+    raise EffortError(
+        f"{folder.label} has no tokenizer, and a GGUF file needs one: add its tokenizer.json, "
+        "tokenizer.model or tekken.json"
+    )
+
+
+def _from_vocab_json(folder: Folder, kind: str) -> Tokenizer:
+    if kind not in _CLASS_PATTERNS:
+        raise EffortError(f"GGUF needs a tokenizer.json for the tokenizer class {kind:.60}")
+    ids = files.read_json(folder.fetch("vocab.json"))
+    lines = files.read_text(folder.fetch("merges.txt")).split("\n")
+    merges: Any = [tuple(x.split()) for x in lines if x.strip() and not x.startswith("#version")]
+    try:
+        tokenizer = Tokenizer(models.BPE(ids, merges))
+    except Exception as error:
+        raise EffortError(
+            f"{folder.label} has a damaged vocab.json or merges.txt: {error}"
+        ) from None
+    pattern = _CLASS_PATTERNS[kind]
+    split = [pre_tokenizers.Split(Regex(pattern), "isolated")] if pattern else []
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not pattern)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*split, to_bytes])
+    return tokenizer
+
+
+def _flatten(step: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
+    if step and step["type"] == "Sequence":
+        return [leaf for inner in step[key] for leaf in _flatten(inner, key)]
+    return [step] if step else []
+
+
+def _bpe_model(described: dict[str, Any]) -> dict[str, Any]:
+    model = described["model"]
+    if model["type"] != "BPE":
+        raise EffortError(f"GGUF cannot express this {model['type']} tokenizer, only BPE ones")
+    for key in ("continuing_subword_prefix", "end_of_word_suffix"):
+        if model[key]:
+            raise EffortError(f"GGUF cannot express the tokenizer's {key}")
+    return model
+
+
+def _step_name(step: dict[str, Any]) -> str | None:
+    """None for a step that splits nothing."""
+    if step["type"] == "ByteLevel" and not step["add_prefix_space"]:
+        return "ByteLevel" if step["use_regex"] else None
+    if step["type"] == "Digits" and step["individual_digits"]:
+        return "Digits"
+    if step["type"] == "Split" and step["behavior"] == "Isolated" and "Regex" in step["pattern"]:
+        return step["pattern"]["Regex"]
+    return json.dumps(step)
+
+
+def _byte_level(described: dict[str, Any], steps: list[dict[str, Any]]) -> Vocabulary:
+    model = _bpe_model(described)
+    names = tuple(name for name in map(_step_name, steps) if name is not None)
+    pre = _PRE_TOKENIZERS.get((names, model["ignore_merges"]))
+    if pre is None:
+        raise EffortError(
+            f"GGUF cannot express the pre-tokenizer {' then '.join(names):.300} with "
+            f"ignore_merges={model['ignore_merges']}, only {', '.join(_PRE_TOKENIZERS.values())}"
+        )
+    if not model["merges"]:
+        raise EffortError("GGUF cannot express a BPE tokenizer that has no merges")
+    return Vocabulary(
+        "gpt2",
+        {n: Piece(text, 0.0, TokenType.NORMAL) for text, n in model["vocab"].items()},
+        pre,
+        [" ".join(pair) for pair in model["merges"]],
+        normalizes=bool(_flatten(described["normalizer"], "normalizers")),
+    )
+
+
+def _from_merges(described: dict[str, Any], steps: list[dict[str, Any]]) -> spiece.SentencePiece:
+    """transformers saves a SentencePiece model without its scores, but merges in their order."""
+    model = _bpe_model(described)
+    steps = _flatten(described["normalizer"], "normalizers") + steps
+    kinds = {step["type"] for step in steps}
+    if kinds.isdisjoint({"Metaspace", "Replace"}) or kinds - {"Metaspace", "Replace", "Prepend"}:
+        raise EffortError(
+            f"GGUF cannot express a tokenizer with the steps {sorted(kinds)}: "
+            "it is neither byte-level BPE nor SentencePiece"
+        )
+    ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(model["merges"])))}
+    special = {f"<0x{byte:02X}>": TokenType.BYTE for byte in range(256)}
+    special[model["unk_token"]] = TokenType.UNKNOWN
+    texts = sorted(model["vocab"], key=model["vocab"].get)
+    if [model["vocab"][text] for text in texts] != list(range(len(texts))):
+        raise EffortError("GGUF cannot express a SentencePiece vocabulary with gaps in its ids")
+    last = len(model["merges"])
+    pieces = [Piece(t, -float(ranks.get(t, last)), special.get(t, TokenType.NORMAL)) for t in texts]
+    prefix = "Prepend" in kinds or any(s.get("prepend_scheme", "never") != "never" for s in steps)
+    return spiece.SentencePiece(pieces, "BPE", prefix, normalizes=False)
+
+
+def _scored(model: spiece.SentencePiece) -> Vocabulary:
+    if model.algorithm != "BPE":
+        raise EffortError(f"GGUF cannot express a {model.algorithm} SentencePiece model, only BPE")
+    if sum(piece.kind == TokenType.BYTE for piece in model.pieces) != 256:
+        raise EffortError("GGUF cannot express a SentencePiece model without byte_fallback")
+    pieces = dict(enumerate(model.pieces))
+    return Vocabulary("llama", pieces, space_prefix=model.space_prefix, normalizes=model.normalizes)
+
+
+def _around(template: dict[str, Any]) -> tuple[list[int], list[int]]:
+    before: list[int] = []
+    after: list[int] = []
+    side = before
+    for item in template["single"]:
+        if "Sequence" in item:
+            side = after
+        else:
+            side += template["special_tokens"].get(item["SpecialToken"]["id"], {}).get("ids", [])
+    return before, after

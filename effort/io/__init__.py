@@ -1,0 +1,1 @@
+"""Files and the terminal: safetensors streams, atomic writes, the Hub, progress."""

@@ -1,0 +1,39 @@
+"""A folder of a model's files."""
+
+import os
+import re
+from pathlib import Path
+
+from effort.io import files, tensorfile
+from effort.io.tensorfile import Stored
+
+PathLike = str | os.PathLike[str]
+
+_SNAPSHOT = re.compile(r".*/models--([\w.-]+?)--([\w.-]+)/snapshots/([0-9a-f]{40})")
+
+
+class Folder:
+    """Files that are all here already."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.names = files.file_names(path)
+        self.label = str(path)
+        self.repository: str | None = None
+        self.revision: str | None = None
+        if snapshot := _SNAPSHOT.fullmatch(os.path.abspath(path)):  # noqa: PTH100
+            self.repository, self.revision = f"{snapshot[1]}/{snapshot[2]}", snapshot[3]
+
+    @property
+    def model_name(self) -> str:
+        return Path(self.repository or os.path.abspath(self.path)).name  # noqa: PTH100
+
+    def fetch(self, name: str) -> Path:
+        return self.path / name
+
+    def download_size(self, name: str) -> int:
+        return 0
+
+    def tensors(self, name: str) -> dict[str, Stored]:
+        """A safetensors file's header, without fetching the file."""
+        return tensorfile.read_header(self.path / name).tensors

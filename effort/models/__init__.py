@@ -1,0 +1,1 @@
+"""What a model is: its family, config, tensors and tokenizer."""
