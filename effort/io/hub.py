@@ -1,15 +1,17 @@
 """A Hugging Face repository as a folder whose files arrive when they are asked for."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import huggingface_hub as hf
 from huggingface_hub import errors
+from huggingface_hub.utils import http_backoff
 
 from effort.errors import EffortError
-from effort.io import tensorfile
+from effort.io import files, tensorfile
 from effort.io.folders import Folder
 from effort.io.tensorfile import Stored
 
@@ -17,6 +19,10 @@ from effort.io.tensorfile import Stored
 # the cache, which is how an offline run finds the snapshot again.
 _ANCHORS = ("config.json", "params.json")
 _WEIGHTS = (".safetensors", ".bin", ".pth", ".pt")
+_PASSING = (408, 429, 500, 502, 503, 504)  # the answers after which the client tries again
+_TIMEOUT = 20
+
+Answer = TypeVar("Answer")
 
 
 class UnreachableError(EffortError):
@@ -24,43 +30,78 @@ class UnreachableError(EffortError):
 
 
 @contextlib.contextmanager
-def _explained(repository: str) -> Iterator[None]:
+def _explained(repository: str, downloading: str | None = None) -> Iterator[None]:
     try:
         yield
     except errors.HFValidationError as error:
         raise EffortError(f"{repository} is not a folder or a repository name: {error}") from None
     except errors.SafetensorsParsingError:
         raise EffortError(f"{repository} holds a damaged safetensors file") from None
-    except (OSError, errors.HTTPError) as error:
-        raise _explain(repository, error) from error
+    # Xet's own client raises RuntimeError, and a network's login page is no JSON: ValueError.
+    except (OSError, errors.HTTPError, errors.XetDownloadError, RuntimeError, ValueError) as error:
+        raise _explain(repository, error, downloading) from error
 
 
-def _explain(repository: str, error: BaseException) -> EffortError:
+def _explain(repository: str, error: BaseException, downloading: str | None) -> EffortError:
     if isinstance(error.__cause__, errors.HfHubHTTPError):
         error = error.__cause__
-    status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+    if isinstance(error, errors.HfHubHTTPError):
+        kind = UnreachableError if error.response.status_code in _PASSING else EffortError
+        return kind(_explain_answer(repository, error))
+    if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
+        return EffortError(f"cannot store {repository} in the Hub cache: {error}")
+    if downloading and not isinstance(error, errors.LocalEntryNotFoundError):
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        return EffortError(
+            f"the download of {downloading} from {repository} failed ({cause:.200}): run the same "
+            "command again, with HF_HUB_DISABLE_XET=1 if it keeps failing"
+        )
+    return UnreachableError(
+        f"cannot reach the Hub for {repository} ({type(error).__name__}), and the cache lacks it: "
+        "check the connection and HF_HUB_OFFLINE, then run the same command again"
+    )
+
+
+def _explain_answer(repository: str, error: errors.HfHubHTTPError) -> str:
+    status = error.response.status_code
     access = (
         f"accept its terms at https://huggingface.co/{repository} and run `hf auth login`, "
         "or give a local folder with --model"
     )
     if isinstance(error, errors.GatedRepoError):
-        return EffortError(f"{repository} is gated: {access}")
+        return f"{repository} is gated: {access}"
+    if isinstance(error, errors.DisabledRepoError):
+        return f"{repository} has been disabled on the Hub"
     if isinstance(error, errors.RevisionNotFoundError):
-        return EffortError(f"{repository} has no such revision")
+        return f"{repository} has no such revision"
+    if isinstance(error, errors.RemoteEntryNotFoundError):
+        return f"{repository} lacks {Path(error.response.url.path).name}"
     if isinstance(error, errors.RepositoryNotFoundError) or status == 404:
-        return EffortError(
+        return (
             f"{repository} is not a folder here and was not found on the Hub: check the name, "
             "and run `hf auth login` if it is private"
         )
-    if status in (401, 403):
-        return EffortError(f"the Hub refused access to {repository} (HTTP {status}): {access}")
-    if isinstance(error, OSError) and error.errno:
-        return EffortError(f"cannot store {repository} in the Hub cache: {error}")
-    reason = f"HTTP {status}" if status else type(error).__name__
-    return UnreachableError(
-        f"cannot reach the Hub for {repository} ({reason}), and the cache lacks it: "
-        "check the connection and HF_HUB_OFFLINE, then run the same command again"
-    )
+    if isinstance(error, errors.EgressLimitError) or status == 402:
+        advice = f"the account's download allowance is used up. {error.server_message or ''}"
+    elif status == 429:
+        advice = "too many requests. Wait some minutes; `hf auth login` raises the limit"
+    elif status in (401, 403):
+        advice = access
+    else:
+        return f"the Hub failed to serve {repository} (HTTP {status}): try again later"
+    return f"the Hub refused access to {repository} (HTTP {status}): {advice.strip():.400}"
+
+
+def _patiently(ask: Callable[[], Answer]) -> Answer:
+    """The client retries downloads, but not questions. Its back-off waits as the Hub tells it."""
+    try:
+        return ask()
+    except errors.HfHubHTTPError as error:
+        if error.response.status_code not in _PASSING:
+            raise
+        request = error.response.request
+    http_backoff("GET", str(request.url), headers=request.headers, timeout=_TIMEOUT)
+    return ask()
 
 
 class Repository(Folder):
@@ -74,7 +115,7 @@ class Repository(Folder):
         self._sizes: dict[str, int] = {}
 
     def _download(self, name: str, dry_run: bool) -> Any:
-        with _explained(self.label):
+        with _explained(self.label, None if dry_run else name):
             return hf.hf_hub_download(self.label, name, revision=self.revision, dry_run=dry_run)
 
     def fetch(self, name: str) -> Path:
@@ -94,8 +135,9 @@ class Repository(Folder):
         size = self.download_size(name)
         if not size:
             return super().tensors(name)
+        ask = partial(hf.parse_safetensors_file_metadata, self.label, name, revision=self.revision)
         with _explained(self.label):
-            remote = hf.parse_safetensors_file_metadata(self.label, name, revision=self.revision)
+            remote = _patiently(ask)
         path = self.path / name
         start = size - max((t.data_offsets[1] for t in remote.tensors.values()), default=0)
         return {
@@ -106,29 +148,39 @@ class Repository(Folder):
         }
 
 
-def _online(repository: str, revision: str | None) -> Repository:
+def _online(repository: str, revision: str | None, patient: bool) -> Repository:
+    ask = partial(hf.model_info, repository, revision=revision, timeout=_TIMEOUT)
     with _explained(repository):
-        listed = hf.model_info(repository, revision=revision, timeout=20).siblings or []
-        names = {f.rfilename for f in listed if "/" not in f.rfilename and f.rfilename[0] != "."}
-        anchor = next((name for name in _ANCHORS if name in names), None)
-        if anchor is None:
-            found = ", ".join(sorted(names)[:5])
-            raise EffortError(
-                f"{repository} has no config.json or params.json (it has {found}): a "
-                "full-precision checkpoint is needed, with any LoRA adapter merged into it"
-            )
+        listed = (_patiently(ask) if patient else ask()).siblings or []
+    names = {file.rfilename for file in listed if files.is_name(file.rfilename)}
+    anchor = next((name for name in _ANCHORS if name in names), None)
+    if anchor is None:
+        found = ", ".join(sorted(names)[:5])
+        raise EffortError(
+            f"{repository} has no config.json or params.json (it has {found}): a "
+            "full-precision checkpoint is needed, with any LoRA adapter merged into it"
+        )
+    with _explained(repository, anchor):
         snapshot = Path(hf.hf_hub_download(repository, anchor, revision=revision)).parent
     return Repository(repository, snapshot, names)
 
 
-def open_repository(repository: str, revision: str | None) -> Folder:
-    try:
-        return _online(repository, revision)
-    except EffortError:
-        # What is in the cache serves whatever the Hub's reason for not serving it again.
-        for anchor in _ANCHORS:
+def _cached(repository: str, revision: str | None) -> Folder | None:
+    for anchor in _ANCHORS:
+        with _explained(repository):
             cached = hf.try_to_load_from_cache(repository, anchor, revision=revision)
-            folder = Folder(Path(cached).parent) if isinstance(cached, str) else None
-            if folder and any(name.endswith(_WEIGHTS) for name in folder.names):
-                return folder
-        raise
+        folder = Folder(Path(cached).parent) if isinstance(cached, str) else None
+        if folder and any(name.endswith(_WEIGHTS) for name in folder.names):
+            return folder
+    return None
+
+
+def open_repository(repository: str, revision: str | None) -> Folder:
+    """What is in the cache serves at once, whatever the Hub's reason for not serving it again."""
+    cached = _cached(repository, revision)
+    try:
+        return _online(repository, revision, patient=cached is None)
+    except EffortError:
+        if cached is None:
+            raise
+        return cached

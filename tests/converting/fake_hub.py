@@ -25,6 +25,11 @@ class Handler(BaseHTTPRequestHandler):
         route = ROUTE.match(self.path)
         repository, revision, name = route.groups() if route else (None, None, None)
         folder = self.server.repositories.get(repository)
+        ranged = "Range" in self.headers
+        stage = "list" if name is None else "header" if ranged else self.command
+        if failures := self.server.failures.get(stage):
+            status, headers = failures.pop(0)
+            return self.answer(status, b"<html>", **headers)
         if repository in self.server.gated and name:
             return self.answer(401, X_Error_Code="GatedRepo")
         if folder is None:
@@ -53,6 +58,7 @@ class FakeHub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.repositories, self.gated, self.downloads = {}, set(), []
+        self.failures = {}  # by stage (list, header, HEAD, GET): the next (status, headers)
         self.url = f"http://127.0.0.1:{self.server_address[1]}"
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 

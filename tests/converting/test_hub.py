@@ -1,10 +1,12 @@
-"""Repositories as sources, in fresh processes: huggingface_hub reads its settings on import."""
+"""Repositories as sources, served by a fake Hub on loopback."""
 
 import os
+from types import SimpleNamespace
 
 import pytest
 
 from effort.convert import PRESETS, convert
+from effort.errors import EffortError
 from tests import models
 from tests.cases import assert_same_bytes
 from tests.converting.fake_hub import COMMIT, FakeHub
@@ -105,3 +107,76 @@ def test_of_a_bucket_repository_only_one_format_is_fetched(hub, effort, source, 
     result = effort("generate", "--model", "org/buckets", "--prompt", "The", "--max-tokens", "2")
     assert result.returncode == 0, result.stderr
     assert weights(hub.downloads) == weights(p.name for p in out.glob("*Q8*"))
+
+
+@pytest.fixture
+def waits(hub, tmp_path, monkeypatch):
+    """Points this process's client at the fake Hub, and collects the seconds that it sleeps."""
+    from huggingface_hub import constants, hf_api
+    from huggingface_hub.utils import _http
+
+    slept = []
+    for name in ("NO_PROXY", "no_proxy"):
+        monkeypatch.setenv(name, "127.0.0.1")
+    monkeypatch.setattr(hf_api.api, "endpoint", hub.url)
+    monkeypatch.setattr(_http, "time", SimpleNamespace(sleep=slept.append))
+    for name, value in {
+        "ENDPOINT": hub.url,
+        "HUGGINGFACE_CO_URL_TEMPLATE": hub.url + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(tmp_path / "hf"),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+    }.items():
+        monkeypatch.setattr(constants, name, value)
+    _http.close_session()
+    yield slept
+    _http.close_session()
+
+
+STAGES = ["list", "HEAD", "header", "GET"]
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_rate_limit_is_waited_out(hub, waits, out, stage):
+    hub.failures[stage] = [(429, {"Retry_After": 30})] * 3
+    assert convert("org/tiny", out, q8=True, quiet=True)
+    assert waits and min(waits) >= 30
+
+
+@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize(
+    ("status", "headers", "cause"),
+    [
+        (402, {"X_Error_Code": "EgressLimitReached"}, "402.*download allowance"),
+        (429, {}, "429.*too many requests"),
+        (503, {}, "503.*try again later"),
+        (403, {"X_Error_Message": "Access to this resource is disabled."}, "been disabled"),
+    ],
+)
+def test_the_hubs_refusal_is_named(hub, waits, out, stage, status, headers, cause):
+    hub.failures[stage] = [(status, headers)] * 20
+    with pytest.raises(EffortError, match=cause):
+        convert("org/tiny", out, q8=True, quiet=True)
+
+
+def test_a_login_page_in_the_hubs_place(hub, waits, out):
+    hub.failures["list"] = [(200, {})]
+    with pytest.raises(EffortError, match="cannot reach the Hub"):
+        convert("org/tiny", out, q8=True, quiet=True)
+
+
+@pytest.mark.parametrize("kind", [RuntimeError, ConnectionError, PermissionError])
+def test_a_failed_transfer_is_named(hub, waits, out, monkeypatch, kind):
+    """These are the types that hf_xet raises."""
+    from huggingface_hub import file_download
+
+    transfer = file_download.http_get
+
+    def failing(url, *arguments, **options):
+        if url.endswith(".safetensors"):
+            raise kind("CAS service error\nin detail")
+        transfer(url, *arguments, **options)
+
+    monkeypatch.setattr(file_download, "http_get", failing)
+    with pytest.raises(EffortError, match=r"model.safetensors.*\(CAS service error\).*DISABLE_XET"):
+        convert("org/tiny", out, q8=True, quiet=True)
