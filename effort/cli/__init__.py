@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from effort.errors import EffortError
-from effort.io.terminal import one_line
+from effort.io.terminal import guard_libraries, one_line
 from effort.version import __version__
 
 # A command's module has `add_arguments(parser)` and `run(args)`. It imports what is slow
@@ -70,6 +70,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def start(*command: str) -> NoReturn:
     """`main` as a process. Collecting over what imports made, then and at exit, only costs time."""
     gc.set_threshold(200_000)
+    guard_libraries()
     code = main([*command, *sys.argv[1:]])
     gc.freeze()
     sys.exit(code)

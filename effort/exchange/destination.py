@@ -1,16 +1,14 @@
 """Outputs that appear whole or not at all, and never in an input's place."""
 
 import contextlib
-import fcntl
 import fnmatch
-import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from effort.checkpoint.discovery import weight_files
 from effort.errors import EffortError
-from effort.io import files
+from effort.io import commit, files
 from effort.models import companions
 
 SMALL_FILES = ("config.json", "params.json", *companions.NAMES)
@@ -18,7 +16,6 @@ _MODEL_FILES = (
     *SMALL_FILES, "spiece.model", "*.safetensors", "*.index.json", "pytorch_model*.bin", "*.pth",
     "*.pt",
 )  # fmt: skip
-_STAGING = ".effort-unfinished"
 
 
 def _matching(folder: Path, patterns: Sequence[str]) -> set[str]:
@@ -46,15 +43,13 @@ class Destination:
     @contextlib.contextmanager
     def file(self, size: int) -> Iterator[files.AtomicFile]:
         self.check_file()
-        for leftover in files.leftovers(self.path):
-            with contextlib.suppress(OSError), leftover.open("rb") as file:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # fails while its writer lives
-                leftover.unlink()
-        files.check_room((self.path, size))
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        with files.AtomicFile(self.path) as out:
-            fcntl.flock(out.file, fcntl.LOCK_EX)
+        files.check_room(
+            (self.path, size - sum(p.stat().st_size for p in files.leftovers(self.path)))
+        )
+        with files.locked_name(self.path), files.AtomicFile(self.path, barrier=True) as out:
+            self.check_file()
             yield out
+            self.check_file()  # another program may have taken the name meanwhile
 
     def check_folder(self, weights: str) -> set[str]:
         """The files that a new model replaces. `weights` is the pattern of its own weights."""
@@ -76,46 +71,23 @@ class Destination:
 
     @contextlib.contextmanager
     def folder(self, weights: str, size: int) -> Iterator[Path]:
-        """A folder to fill, whose files then move into the output.
-
-        It lies inside the output, which may be a mount point or the shell's own folder and so
-        cannot be swapped for another.
-        """
+        """A folder to fill, whose files then take the place of the output's model."""
         self.check_folder(weights)
         created = not self.path.exists()
-        staging = self.path / _STAGING
-        with files.locked(self.path):
+        staging = self.path / commit.STAGING
+        with commit.writing(self.path):
             try:
-                replaced = self.check_folder(weights)
-                shutil.rmtree(staging, ignore_errors=True)
+                commit.discard(self.path)
+                self.check_folder(weights)
                 files.check_room((self.path, size))
-                for part in ("new", "old"):
-                    (staging / part).mkdir(parents=True)
-                yield staging / "new"
-                self._swap(staging, replaced)
+                staging.mkdir()
+                yield staging
+                replaced = self.check_folder(weights)
+                commit.commit(self.path, {}, files.file_names(staging), replaced)
             finally:
-                shutil.rmtree(staging, ignore_errors=True)
+                commit.discard(self.path)
                 if created and not any(self.path.iterdir()):
                     self.path.rmdir()
-
-    def _swap(self, staging: Path, replaced: set[str]) -> None:
-        """The old index leaves first and the new one comes last, so no mixture ever loads."""
-
-        def index_last(name: str) -> tuple[bool, str]:
-            return name.endswith(".index.json"), name
-
-        leaving = sorted(replaced, key=index_last, reverse=True)
-        coming = sorted(files.file_names(staging / "new"), key=index_last)
-        moves = [(self.path / name, staging / "old" / name) for name in leaving]
-        moves += [(staging / "new" / name, self.path / name) for name in coming]
-        try:
-            for source, target in moves:
-                source.replace(target)
-        except BaseException:
-            for source, target in reversed(moves):
-                if target.exists() and not source.exists():
-                    target.replace(source)
-            raise
 
     def _spare_inputs(self, doomed: Sequence[Path]) -> None:
         def identity(path: Path) -> tuple[int, int]:

@@ -1,10 +1,12 @@
 """Reading small files, and writing without ever leaving half of one."""
 
 import contextlib
+import errno
 import fcntl
 import glob
 import json
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterator
@@ -12,9 +14,34 @@ from pathlib import Path
 from typing import Any
 
 from effort.errors import EffortError
+from effort.io.terminal import warn
 
 MAX_JSON_BYTES = 64 << 20
 LFS_POINTER = b"version https://git-lfs"
+SKIP_SPACE_CHECK = "EFFORT_SKIP_SPACE_CHECK"
+
+# How a file system says that it lacks an operation. On macOS the first two differ.
+_UNSUPPORTED = (errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL, errno.ENOTTY, errno.ENOSYS)
+
+
+def expand(path: str | os.PathLike[str]) -> Path:
+    """A path as a user gave it, with a leading `~` or `~name` replaced by that home folder."""
+    given = Path(path)
+    if "\0" in str(given):
+        raise EffortError(f"{str(given)!r} is not a path")
+    if not str(given).startswith("~"):
+        return given
+    with contextlib.suppress(RuntimeError):
+        if Path(given.parts[0]).expanduser().is_dir():
+            return given.expanduser()
+    raise EffortError(f"{given}: {given.parts[0]} is not a home folder on this machine")
+
+
+def is_name(name: object) -> bool:
+    """Whether text from a file can only mean a visible file beside it."""
+    return (
+        isinstance(name, str) and bool(re.fullmatch(r"[^./\\][^/\\]*", name)) and name.isprintable()
+    )
 
 
 def size_text(count: float) -> str:
@@ -58,14 +85,47 @@ def file_names(folder: Path) -> set[str]:
     return {p.name for p in folder.iterdir() if not p.name.startswith(".") and p.is_file()}
 
 
+def _sync(descriptor: int, barrier: bool) -> None:
+    """On macOS `fsync` stops at the drive's cache, which a power cut empties in any order.
+
+    `F_FULLFSYNC` flushes that cache, with all that was synced to the drive before. It is slow,
+    so it is kept for the points where order matters.
+    """
+    if barrier and hasattr(fcntl, "F_FULLFSYNC"):
+        with _if_supported():
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    with _if_supported():
+        os.fsync(descriptor)
+
+
+@contextlib.contextmanager
+def _if_supported() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+
+
+def sync(path: Path, barrier: bool = False) -> None:
+    """Put a file's bytes, or a folder's names, on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        _sync(descriptor, barrier)
+    finally:
+        os.close(descriptor)
+
+
 class AtomicFile:
     """A file that appears under its name only when it is whole and on the disk.
 
-    As a context manager it commits on success and discards on failure.
+    As a context manager it commits on success and discards on failure. With `barrier`, the drive
+    has stored it, and every file synced before it, by the time that it gets its name.
     """
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, barrier: bool = False) -> None:
+        self.path, self._barrier = path, barrier
         self._temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
         with self._naming_errors():
             self.file = self._temporary.open("xb")
@@ -89,7 +149,7 @@ class AtomicFile:
         try:
             with self._naming_errors():
                 self.file.flush()
-                os.fsync(self.file.fileno())
+                _sync(self.file.fileno(), self._barrier)
                 self.file.close()
                 self._temporary.replace(self.path)
         finally:
@@ -120,23 +180,56 @@ def leftovers(path: Path) -> list[Path]:
     return list(path.parent.glob(f".{glob.escape(path.name)}.????????.tmp"))
 
 
+def _lock(descriptor: int, path: Path) -> bool:
+    """False where the drive has no locks, as some network and external ones do not."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise _busy(path) from None
+    except OSError as error:
+        warn(f"cannot lock {path} ({error.strerror}): let no other run write to it meanwhile")
+        return False
+    return True
+
+
+def _busy(path: Path) -> EffortError:
+    return EffortError(f"another run is writing to {path}: wait for it to end")
+
+
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Create a folder and keep other writers out of it. The lock dies with the process."""
     folder.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise EffortError(f"another run is writing to {folder}: wait for it to end") from None
+        _lock(descriptor, folder)
         yield
     finally:
         os.close(descriptor)
 
 
+@contextlib.contextmanager
+def locked_name(path: Path) -> Iterator[None]:
+    """Keep other writers from a file's name, and delete what killed ones left."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    marker = path.with_name(f".{path.name}.lock")
+    with marker.open("ab") as file:
+        if _lock(file.fileno(), path):
+            # A run that ended just now has deleted the marker that this one opened.
+            if not marker.exists() or not os.path.samestat(marker.stat(), os.fstat(file.fileno())):
+                raise _busy(path)
+            for leftover in leftovers(path):
+                leftover.unlink()
+        try:
+            yield
+        finally:
+            marker.unlink(missing_ok=True)
+
+
 def check_room(*needs: tuple[Path, int]) -> None:
     """Refuse when the disks lack room for so many more bytes at each of these paths."""
+    if os.environ.get(SKIP_SPACE_CHECK, "0") not in ("", "0"):
+        return
     disks: dict[int, tuple[Path, int]] = {}
     for path, count in needs:
         existing = next(p for p in (path, *path.absolute().parents) if p.exists())
@@ -148,5 +241,6 @@ def check_room(*needs: tuple[Path, int]) -> None:
         if count > free:
             raise EffortError(
                 f"not enough disk space at {path}: {size_text(count)} is needed "
-                f"and {size_text(free)} is free"
+                f"and {size_text(free)} is free, not counting what macOS can purge. "
+                f"To try anyway, set {SKIP_SPACE_CHECK}=1"
             )

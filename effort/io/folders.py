@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from effort.io import files, tensorfile
+from effort.io import commit, files, tensorfile
 from effort.io.tensorfile import Stored
 
 PathLike = str | os.PathLike[str]
@@ -17,7 +17,8 @@ class Folder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.names = files.file_names(path)
+        self._change = commit.pending(path) or commit.Change([], [])
+        self.names = (files.file_names(path) - {*self._change.leaving}) | {*self._change.arriving}
         self.label = str(path)
         self.repository: str | None = None
         self.revision: str | None = None
@@ -29,11 +30,14 @@ class Folder:
         return Path(self.repository or os.path.abspath(self.path)).name  # noqa: PTH100
 
     def fetch(self, name: str) -> Path:
-        return self.path / name
+        """Where to read one of `names`."""
+        path = self.path / name
+        waits = name in self._change.arriving and commit.staged(path).exists()
+        return commit.staged(path) if waits else path
 
     def download_size(self, name: str) -> int:
         return 0
 
     def tensors(self, name: str) -> dict[str, Stored]:
         """A safetensors file's header, without fetching the file."""
-        return tensorfile.read_header(self.path / name).tensors
+        return tensorfile.read_header(self.fetch(name)).tensors

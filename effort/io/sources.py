@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from effort.errors import EffortError
+from effort.io import files
 from effort.io.folders import Folder, PathLike
 
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -25,7 +26,7 @@ def locate(model: PathLike, revision: str | None = None) -> Folder:
         from effort.io import hub
 
         return hub.open_repository(str(model), revision)
-    path = Path(model).expanduser()
+    path = files.expand(model)
     if not path.is_dir():
         raise EffortError(f"{path} is a file: give its folder" if path.exists() else
                           f"{path}: no such folder")  # fmt: skip

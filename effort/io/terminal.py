@@ -1,6 +1,13 @@
-"""Messages that stay on one line, whatever text from a checkpoint they quote."""
+"""Text for a terminal, which obeys the escapes that text from a checkpoint may hold."""
 
+import logging
+import re
 import sys
+import warnings
+from typing import Any
+
+# The C0 and C1 controls, but tab and line feed.
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def one_line(text: str) -> str:
@@ -8,5 +15,26 @@ def one_line(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
+def inert(text: str) -> str:
+    """Running text: its lines and tabs stay, and other control characters are spelled out."""
+    return _CONTROLS.sub(lambda control: repr(control[0])[1:-1], text)
+
+
 def warn(message: str) -> None:
     print(f"warning: {one_line(message)}", file=sys.stderr, flush=True)
+
+
+class _InertRecord(logging.LogRecord):
+    def getMessage(self) -> str:
+        return inert(super().getMessage())
+
+
+def guard_libraries() -> None:
+    """Libraries quote configs and tokenizers in their own logs and warnings. For a process."""
+    format_warning = warnings.formatwarning
+
+    def formatted(*arguments: Any, **options: Any) -> str:
+        return inert(format_warning(*arguments, **options))
+
+    logging.setLogRecordFactory(_InertRecord)
+    warnings.formatwarning = formatted

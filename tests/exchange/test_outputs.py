@@ -1,15 +1,14 @@
 """An output appears whole or not at all, and never in an input's place."""
 
-import fcntl
 import shutil
 import tracemalloc
 from pathlib import Path
 
 import pytest
 
+from effort import cli
 from effort.convert import convert
 from effort.exchange import streams
-from effort.io import files
 from effort.io.progress import Progress
 from tests import models
 from tests.running import refuses, run, succeeds
@@ -53,14 +52,15 @@ def test_ctrl_c_changes_nothing(job, existing, made, tmp_path, capsys, monkeypat
     assert tree(tmp_path) == before
 
 
-@pytest.mark.parametrize("moves", [0, 3, 10])
-def test_ctrl_c_while_files_move_puts_the_old_ones_back(moves, made, tmp_path, capsys, monkeypatch):
+@pytest.mark.parametrize("moves", [0, 3, 6])
+def test_ctrl_c_while_files_move_ends_the_move(moves, made, tmp_path, capsys, monkeypatch):
     out = tmp_path / "out"
-    succeeds(capsys, *JOBS["hf"], made / "fp16", "--out", out)
-    before, replace, seen = tree(tmp_path), Path.replace, []
+    succeeds(capsys, *JOBS["hf"], made / "q8", "--out", out)
+    want, replace, seen = tree(tmp_path), Path.replace, []
+    succeeds(capsys, *JOBS["hf"], made / "fp16", "--out", out, "--force")
 
     def failing(source, target):
-        if out in (source.parent, target.parent):
+        if target.parent == out:
             seen.append(source)
             if len(seen) == moves + 1:
                 raise KeyboardInterrupt
@@ -68,7 +68,7 @@ def test_ctrl_c_while_files_move_puts_the_old_ones_back(moves, made, tmp_path, c
 
     monkeypatch.setattr(Path, "replace", failing)
     assert run(capsys, *JOBS["hf"], made / "q8", "--out", out, "--force").code == 130
-    assert tree(tmp_path) == before
+    assert tree(tmp_path) == want
 
 
 @every_job
@@ -90,13 +90,29 @@ def test_force_spares_other_files_and_other_weights(made, source, capsys):
     assert not (source / "model.safetensors").exists()  # loaders would prefer it to the new shards
 
 
-def test_only_a_dead_run_loses_its_temporary_file(made, tmp_path, capsys):
-    dead, live = tmp_path / ".m.gguf.00000000.tmp", tmp_path / ".m.gguf.00000001.tmp"
-    dead.touch()
-    with live.open("wb") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        succeeds(capsys, *JOBS["gguf"], made / "q8", "--out", tmp_path / "m.gguf")
-    assert files.leftovers(tmp_path / "m.gguf") == [live]
+@every_job
+def test_a_second_run_to_one_output_is_refused(job, made, tmp_path, capsys, monkeypatch):
+    command, codes = [*job, str(made / "q8"), "--out", str(tmp_path / "out"), "--force"], []
+    succeeds(capsys, *command)
+    want = tree(tmp_path)
+    monkeypatch.setattr(Progress, "layer", lambda *_: codes.append(cli.main(command)))
+    first = run(capsys, *command)
+    assert (first.code, set(codes)) == (0, {1}) and "another run is writing" in first.err
+    assert tree(tmp_path) == want
+
+
+def test_a_file_that_appears_meanwhile_is_not_replaced(made, tmp_path, capsys, monkeypatch):
+    out = tmp_path / "m.gguf"
+    monkeypatch.setattr(Progress, "layer", lambda *_: out.write_text("mine"))
+    assert "--force" in refuses(capsys, *JOBS["gguf"], made / "q8", "--out", out)
+    assert tree(tmp_path) == {out: b"mine"}
+
+
+def test_what_a_killed_run_left_is_deleted(made, tmp_path, capsys):
+    for name in (".m.gguf.00000000.tmp", ".m.gguf.lock"):
+        (tmp_path / name).touch()
+    succeeds(capsys, *JOBS["gguf"], made / "q8", "--out", tmp_path / "m.gguf")
+    assert list(tmp_path.iterdir()) == [tmp_path / "m.gguf"]
 
 
 @every_job
