@@ -3,10 +3,9 @@
 from effort.io import files
 from effort.io.folders import Folder
 
-TOKENIZERS = (
-    "tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json",
-    *(f"tokenizer.model.v{version}" for version in (1, 2, 3, 7)),
-)  # fmt: skip
+# Mistral's own layout puts a version after the name.
+VERSIONED = tuple(f"tokenizer.model.v{version}" for version in ("7m1", 7, 3, 2, 1))
+TOKENIZERS = ("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json", *VERSIONED)
 NAMES = (
     *TOKENIZERS, "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
     "merges.txt", "chat_template.jinja", "chat_template.json", "generation_config.json",
@@ -29,27 +28,4 @@ def read(folder: Folder) -> dict[str, bytes]:
 
 
 def sentencepiece_name(folder: Folder) -> str | None:
-    """Mistral's own layout puts a version after the name."""
-    return next(
-        (n for n in TOKENIZERS if n.startswith("tokenizer.model") and n in folder.names), None
-    )
-
-
-def for_transformers(folder: Folder) -> dict[str, bytes]:
-    """As `read`, plus what transformers needs to load Mistral's bare files with their BOS."""
-    found = read(folder)
-    if "tokenizer.json" in found:
-        return found
-    settings: dict[str, object] = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
-    if name := sentencepiece_name(folder):
-        found["tokenizer.model"] = found[name]
-        settings |= {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True}
-    elif "tekken.json" in found:
-        from effort.models import tekken
-
-        found["tokenizer.json"] = tekken.read(folder.fetch("tekken.json")).to_str().encode()
-        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
-    else:
-        return found
-    found.setdefault("tokenizer_config.json", files.json_bytes(settings))
-    return found
+    return next((name for name in (*VERSIONED, "tokenizer.model") if name in folder.names), None)

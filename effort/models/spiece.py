@@ -1,21 +1,13 @@
-"""SentencePiece model files.
+"""SentencePiece model files."""
 
-The sentencepiece package checks a file but shows neither a piece's exact type nor the model's
-settings without protobuf, so those are read from the wire format.
-"""
-
-import struct
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import sentencepiece
+from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
 
 from effort.errors import EffortError
 from effort.io import files
-
-_ALGORITHMS = {1: "unigram", 2: "BPE", 3: "word", 4: "character"}
-_FIXED_LENGTHS = {1: 8, 5: 4}
 
 
 class Piece(NamedTuple):
@@ -31,47 +23,28 @@ class SentencePiece(NamedTuple):
     normalizes: bool
 
 
-def read(path: Path) -> SentencePiece:
-    """The field numbers and defaults are those of sentencepiece_model.proto."""
+def read_proto(path: Path) -> Any:
     files.refuse_lfs_pointer(path)
     data = path.read_bytes()
     try:
+        # Protobuf alone takes an empty file, or one that is cut after any piece, for a model.
         sentencepiece.SentencePieceProcessor().LoadFromSerializedProto(data)
-        fields = list(_fields(data))
-        pieces = [_piece(dict(_fields(value))) for number, value in fields if number == 1]
-        trainer, normalizer = (dict(_fields(dict(fields).get(n, b""))) for n in (2, 3))
-    except (RuntimeError, ValueError, LookupError, TypeError, struct.error):
+        proto = ModelProto.FromString(data)
+        if not proto.HasField("normalizer_spec") or any(
+            isinstance(piece.piece, bytes) for piece in proto.pieces
+        ):
+            raise ValueError
+    except (RuntimeError, ValueError):
         raise EffortError(f"{path} is damaged, or is not a SentencePiece model") from None
+    return proto
+
+
+def read(path: Path) -> SentencePiece:
+    proto = read_proto(path)
+    normalizer = proto.normalizer_spec
     return SentencePiece(
-        pieces,
-        algorithm=_ALGORITHMS.get(trainer.get(3, 1), "unknown"),
-        space_prefix=bool(normalizer.get(3, True)),
-        normalizes=bool(normalizer.get(2) or normalizer.get(4, True)),
+        [Piece(piece.piece, piece.score, piece.type) for piece in proto.pieces],
+        algorithm=TrainerSpec.ModelType.Name(proto.trainer_spec.model_type).lower(),
+        space_prefix=normalizer.add_dummy_prefix,
+        normalizes=bool(normalizer.precompiled_charsmap or normalizer.remove_extra_whitespaces),
     )
-
-
-def _piece(fields: dict[int, Any]) -> Piece:
-    (score,) = struct.unpack("<f", fields.get(2, bytes(4)))
-    return Piece(fields[1].decode(), score, fields.get(3, 1))
-
-
-def _fields(data: bytes) -> Iterator[tuple[int, Any]]:
-    at = 0
-
-    def varint() -> int:
-        nonlocal at
-        value = shift = 0
-        while True:
-            byte, at = data[at], at + 1
-            value, shift = value | (byte & 0x7F) << shift, shift + 7
-            if byte < 0x80:
-                return value
-
-    while at < len(data):
-        number, wire_type = divmod(varint(), 8)
-        if wire_type == 0:
-            yield number, varint()
-        else:
-            length = varint() if wire_type == 2 else _FIXED_LENGTHS[wire_type]
-            yield number, data[at : at + length]
-            at += length

@@ -1,38 +1,153 @@
 """A folder's tokenizer, wrapped as mlx-lm's generation wants it."""
 
-import tempfile
-from pathlib import Path
+import importlib.util
+import re
 from typing import Any
 
 from mlx_lm import tokenizer_utils
+from tokenizers import normalizers
 
 from effort.errors import EffortError
 from effort.io import files
 from effort.io.folders import Folder
-from effort.models import companions
+from effort.models import tokenizer_files
 from effort.models.config import Config
+from effort.models.tokenizer_files import TokenizerFiles, blaming
+from effort.runtime import detokenizer, messages
+from effort.runtime.mistral_chat import MistralChat
+
+# Inside a control token's name, this noncharacter makes it plain text. The normalizer drops it.
+_BREAK = "\ufdd0"
+_THINKING = ("[THINK]", "[/THINK]")  # a model's replies hold these, and come back as messages
+_TOOL_CALLS = "[TOOL_CALLS]"
 
 
-def load_tokenizer(folder: Folder, config: Config) -> Any:
-    if not companions.has_tokenizer(folder):
-        raise EffortError(
-            f"{folder.label} has no tokenizer: copy the model's tokenizer.json, "
-            "tokenizer.model or tekken.json into it"
-        )
-    found = companions.for_transformers(folder) | {"config.json": files.json_bytes(config)}
-    # Clean copies: a folder shared with its source keeps whatever an editor left in it.
-    with tempfile.TemporaryDirectory() as scratch:
-        for name, data in found.items():
-            Path(scratch, name).write_bytes(data)
-        try:
-            tokenizer = tokenizer_utils.load(Path(scratch), {"trust_remote_code": False})
-        except Exception as error:  # transformers and tokenizers share no error type
-            reason = str(error).strip().partition("\n")[0].replace(scratch, folder.label)
-            raise EffortError(f"cannot load the tokenizer in {folder.label}: {reason}") from error
-    stops = [config.get("eos_token_id")]
-    if "generation_config.json" in found:
-        stops.append(files.read_json(folder.path / "generation_config.json").get("eos_token_id"))
-    for stop in stops:
+class Tokenizer(tokenizer_utils.TokenizerWrapper):
+    """Public attributes live on transformers' tokenizer, unless the class defines them."""
+
+    def __init__(self, loaded: Any, found: TokenizerFiles, folder: Folder) -> None:
+        vars(self).update(vars(loaded))  # with what mlx-lm inferred about tools and thinking
+        ids = self._tokenizer.get_vocab()
+        self._count = max(ids.values()) + 1
+        self._detokenizer = detokenizer.for_tokenizer(self._tokenizer, self._count)
+        self._template_name = "the chat template"
+        if found.template_name:
+            self._template_name += f" in {folder.label}/{found.template_name}"
+        self._control: re.Pattern[str] | None = None
+        self._own_chat: MistralChat | None = None
+        self._adds_space = False
+        if found.is_mistrals:
+            self._become_mistrals(found, folder, ids)
+
+    def _become_mistrals(self, found: TokenizerFiles, folder: Folder, ids: dict[str, int]) -> None:
+        backend = self._tokenizer.backend_tokenizer
+        added = backend.get_added_tokens_decoder().values()
+        control = [t.content for t in added if t.special and t.content not in _THINKING]
+        self._control = re.compile("|".join(map(re.escape, control)) or "(?!)")
+        backend.normalizer = normalizers.Replace(_BREAK, "")
+        self._adds_space = backend.pre_tokenizer.pre_tokenize_str("a")[0][0] == "▁a"
+        if found.own_name and not found.template_name:
+            self._own_chat = MistralChat(found, f"{folder.label}/{found.own_name}")
+            self.has_chat_template = True
+        if _TOOL_CALLS in ids and (self._own_chat or self._tool_call_start == _TOOL_CALLS):
+            self._tool_parser = messages.parse_mistral_calls
+            self._tool_call_start, self._tool_call_start_tokens = _TOOL_CALLS, (ids[_TOOL_CALLS],)
+            self._tool_call_end, self._tool_call_end_tokens = "", ()
+
+    @property
+    def token_count(self) -> int:
+        """A model's rows from this one on are padding."""
+        return self._count
+
+    def continuing_detokenizer(self) -> Any:
+        """As `detokenizer`, for tokens that continue a text: their leading space is kept."""
+        fresh = self.detokenizer
+        fresh.follow_text()
+        return fresh
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token spells in the middle of a text."""
+        return self._detokenizer.spell(token)
+
+    def new_tool_call_id(self) -> str:
+        """Nine letters or digits, which every template takes."""
+        return messages.new_call_id()
+
+    def encode(self, text: Any, *args: Any, **options: Any) -> Any:
+        # SentencePiece adds its space even before a space. The tokenizers library does not.
+        if self._adds_space and isinstance(text, str) and text.startswith(" "):
+            text = " " + text
+        options.setdefault("verbose", False)  # the model's config sets the limit on length
+        return self._tokenizer.encode(text, *args, **options)
+
+    def apply_chat_template(
+        self, conversation: Any, tools: Any = None, *, tokenize: bool = True, **settings: Any
+    ) -> Any:
+        """The ids of OpenAI-style messages. `settings` go to the template."""
+        if not conversation:
+            raise EffortError("a chat needs at least one message")
+        if isinstance(conversation[0], list | tuple):
+            return [
+                self.apply_chat_template(one, tools, tokenize=tokenize, **settings)
+                for one in conversation
+            ]
+        if not (self.has_chat_template or settings.get("chat_template")):
+            raise EffortError("the model has no chat template")
+        chat = messages.plain(conversation)
+        if self._tool_call_start == _TOOL_CALLS:
+            messages.shorten_call_ids(chat)
+        if self._own_chat and not (self.chat_template or settings.get("chat_template")):
+            ids = self._own_chat.encode(chat, tools, settings)
+            return ids if tokenize else self._tokenizer.decode(ids)
+        if self._control:
+            for message in chat:
+                message["content"] = self._control.sub(_broken, message["content"])
+        with blaming(f"{self._template_name} fails on this chat"):
+            text = super().apply_chat_template(
+                chat, tools=tools or None, tokenize=False, **settings
+            )
+            if tools and text == super().apply_chat_template(chat, tokenize=False, **settings):
+                raise EffortError(f"{self._template_name} has no place for tools")
+            if not text:
+                raise EffortError(f"{self._template_name} gives no text for this chat")
+            if not tokenize:
+                return text
+            if settings.keys().isdisjoint({"return_tensors", "padding", "truncation"}):
+                return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+            return super().apply_chat_template(chat, tools=tools or None, **settings)
+
+
+def _broken(match: re.Match[str]) -> str:
+    return match[0][0] + _BREAK + match[0][1:]
+
+
+def load_tokenizer(folder: Folder, config: Config) -> Tokenizer:
+    found = tokenizer_files.read(folder)
+    # Given an older version, transformers warns of a split pattern that it has not looked at.
+    hints = {"transformers_version": "5.0.0"}
+    if not found.is_rewritten:
+        hints["model_type"] = config["model_type"]
+    kind = found.settings.pop("tokenizer_class", None) or config.get("tokenizer_class")
+    if kind:
+        known = tokenizer_files.tokenizer_class(kind)
+        found.settings["tokenizer_class"] = kind if known else "TokenizersBackend"
+    given = found.written() | {"config.json": files.json_bytes(hints)}
+    options = {"trust_remote_code": False, "mistral_format": False, "local_files_only": True}
+    with blaming(f"cannot load the tokenizer in {folder.label}"):
+        with tokenizer_files.scratch_folder(given) as scratch:
+            loaded = tokenizer_utils.load(scratch, options, defaults=_defaults(config))
+        tokenizer = Tokenizer(loaded, found, folder)
+    tokenizer.name_or_path = folder.label
+    for source in (config, tokenizer_files.read_json(folder, "generation_config.json")):
+        stop = source.get("eos_token_id")
         ids = stop if isinstance(stop, list) else [stop]
         tokenizer.eos_token_ids.update(i for i in ids if isinstance(i, int))
     return tokenizer
+
+
+def _defaults(config: Config) -> dict[str, Any] | None:
+    """A few of mlx-lm's families bring their own chat template and stop tokens."""
+    name = f"mlx_lm.models.{config['model_type']}"
+    if not config["model_type"].isidentifier() or not importlib.util.find_spec(name):
+        return None
+    return getattr(importlib.import_module(name), "TOKENIZER_DEFAULTS", None)

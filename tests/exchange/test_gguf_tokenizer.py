@@ -115,7 +115,8 @@ def test_tekken(listed, bare, tmp_path, capsys):
     vocabularies.save_tekken(bare / "tekken.json", listed)
     assert llama_cpp.tokenize(export(capsys, bare), text) == expected
     succeeds(capsys, "export", "--model", bare, "--format", "hf", "--out", tmp_path / "hf")
-    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "hf").encode(text) == expected
+    loaded = transformers.AutoTokenizer.from_pretrained(tmp_path / "hf", mistral_format=False)
+    assert loaded.encode(text) == expected
 
 
 def _sentencepiece(**changes):

@@ -10,7 +10,7 @@ from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 from effort.errors import EffortError
 from effort.io import files
 from effort.io.folders import Folder
-from effort.models import companions, spiece, tekken
+from effort.models import companions, spiece, tokenizer_files
 from effort.models.spiece import Piece
 
 _CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -98,7 +98,7 @@ def _tokenizer(
     if sentencepiece:
         return None
     if "tekken.json" in folder.names:
-        return tekken.read(folder.fetch("tekken.json"))
+        return Tokenizer.from_str(json.dumps(tokenizer_files.read(folder).described))
     if folder.names >= {"vocab.json", "merges.txt"}:
         return _from_vocab_json(folder, str(settings.get("tokenizer_class")).removesuffix("Fast"))
     raise EffortError(
@@ -192,11 +192,11 @@ def _from_merges(described: dict[str, Any], steps: list[dict[str, Any]]) -> spie
     last = len(model["merges"])
     pieces = [Piece(t, -float(ranks.get(t, last)), special.get(t, TokenType.NORMAL)) for t in texts]
     prefix = "Prepend" in kinds or any(s.get("prepend_scheme", "never") != "never" for s in steps)
-    return spiece.SentencePiece(pieces, "BPE", prefix, normalizes=False)
+    return spiece.SentencePiece(pieces, "bpe", prefix, normalizes=False)
 
 
 def _scored(model: spiece.SentencePiece) -> Vocabulary:
-    if model.algorithm != "BPE":
+    if model.algorithm != "bpe":
         raise EffortError(f"GGUF cannot express a {model.algorithm} SentencePiece model, only BPE")
     if sum(piece.kind == TokenType.BYTE for piece in model.pieces) != 256:
         raise EffortError("GGUF cannot express a SentencePiece model without byte_fallback")

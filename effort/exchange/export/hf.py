@@ -10,7 +10,7 @@ from effort.exchange.model import Model
 from effort.io import files
 from effort.io.arrays import Spec
 from effort.io.progress import Progress
-from effort.models import companions, layout
+from effort.models import companions, layout, tokenizer_files
 
 
 def export(model: Model, dtype: np.dtype, out: Destination, progress: Progress) -> None:
@@ -25,7 +25,9 @@ def export(model: Model, dtype: np.dtype, out: Destination, progress: Progress) 
         }
         name = f"model-{layer + 1:05}-of-{count:05}.safetensors"
         shards[name] = streams.Shard(tensors, {"format": "pt"})
-    small = companions.for_transformers(model.folder)
+    small = companions.read(model.folder)
+    if companions.has_tokenizer(model.folder):
+        small = tokenizer_files.read(model.folder).written()
     small["config.json"] = files.json_bytes(model.config | {"dtype": dtype.name})
     streams.write_folder(out, shards, small, progress)
     if not companions.has_tokenizer(model.folder):

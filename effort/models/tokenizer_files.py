@@ -1,0 +1,208 @@
+"""A folder's tokenizer, however it is laid out, as files that transformers reads rightly.
+
+transformers sees only these copies, so a setting can neither run code nor name another file.
+"""
+
+import contextlib
+import json
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer, processors
+
+from effort.errors import EffortError
+from effort.io import files
+from effort.io.folders import Folder
+from effort.models import companions, mistral_vocabulary, spiece
+from effort.models.config import LIMITS
+from effort.models.mistral_vocabulary import Described
+
+SETTINGS = "tokenizer_config.json"
+_AS_DESCRIBED = "PreTrainedTokenizerFast"  # the class that takes a `tokenizer.json` as it is
+_USUAL_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+_PATHS_AND_CODE = ("auto_map", "init_inputs", "vocab", "merges", "name_or_path")
+# Given only a SentencePiece model, these classes rank its merges by id and not by score.
+_PLAIN_SENTENCEPIECE = ("LlamaTokenizer", "GemmaTokenizer", "PreTrainedTokenizer")
+
+
+@dataclass
+class TokenizerFiles:
+    contents: dict[str, bytes]
+    settings: dict[str, Any]  # for `tokenizer_config.json`, with the template if there is one
+    template_name: str | None  # the file that the template came from
+    described: Described | None = None
+    is_mistrals: bool = False
+    own_name: str | None = None  # the file that gives Mistral's own chat encoding
+
+    @property
+    def is_rewritten(self) -> bool:
+        return self.settings.get("tokenizer_class") == _AS_DESCRIBED
+
+    def written(self) -> dict[str, bytes]:
+        found = self.contents | {SETTINGS: files.json_bytes(self.settings)}
+        if self.described and (self.is_mistrals or "tokenizer.json" not in found):
+            found["tokenizer.json"] = json.dumps(self.described, ensure_ascii=False).encode()
+        return found
+
+    @contextlib.contextmanager
+    def for_mistral_common(self) -> Iterator[Path]:
+        """It takes a SentencePiece model's version from the file's name."""
+        assert self.own_name and self.described
+        name = self.own_name
+        if name == "tokenizer.model":
+            name += f".{mistral_vocabulary.sentencepiece_version(self.described['model']['vocab'])}"
+        with scratch_folder({name: self.contents[self.own_name]}) as scratch:
+            yield scratch / name
+
+
+@contextlib.contextmanager
+def scratch_folder(contents: dict[str, bytes]) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, data in contents.items():
+            Path(scratch, name).write_bytes(data)
+        yield Path(scratch)
+
+
+@contextlib.contextmanager
+def blaming(message: str) -> Iterator[None]:
+    """transformers, tokenizers, Jinja and mistral-common share no error type."""
+    try:
+        yield
+    except EffortError:
+        raise
+    except Exception as error:
+        reason = " ".join(str(error).split()) or type(error).__name__
+        raise EffortError(f"{message}: {reason:.300}") from error
+
+
+def read(folder: Folder) -> TokenizerFiles:
+    if not companions.has_tokenizer(folder):
+        raise EffortError(
+            f"{folder.label} has no tokenizer: copy the model's tokenizer.json, "
+            "tokenizer.model or tekken.json into it"
+        )
+    found = TokenizerFiles(companions.read(folder), *_settings(folder))
+    if "tokenizer.json" in folder.names:
+        with blaming(f"{folder.fetch('tokenizer.json')} is damaged"):
+            found.described = _describe(Tokenizer.from_buffer(found.contents["tokenizer.json"]))
+    if "tekken.json" in folder.names:
+        _take_tekken(found, folder.fetch("tekken.json"))
+    elif found.described and mistral_vocabulary.is_tekken(found.described["model"]["vocab"]):
+        mistral_vocabulary.mend_tekken(found.described, mistral_vocabulary.TEKKEN_PATTERN)
+        found.is_mistrals = True
+    else:
+        _take_sentencepiece(found, folder)
+    if found.is_mistrals:
+        named = read_json(folder, "special_tokens_map.json")
+        usual = {role: text for role, text in _USUAL_TOKENS.items() if role not in named}
+        found.settings = usual | found.settings | {"tokenizer_class": _AS_DESCRIBED}
+        for token in found.settings.get("added_tokens_decoder", {}).values():
+            token["normalized"] = False
+    return found
+
+
+def read_json(folder: Folder, name: str) -> dict[str, Any]:
+    return files.read_json(folder.fetch(name)) if name in folder.names else {}
+
+
+def _describe(tokenizer: Tokenizer) -> Described:
+    return json.loads(tokenizer.to_str())
+
+
+def _settings(folder: Folder) -> tuple[dict[str, Any], str | None]:
+    """transformers passes the keys of both files to a tokenizer's class."""
+    settings = {
+        key: value
+        for key, value in read_json(folder, SETTINGS).items()
+        if not key.endswith(("_file", "_files", "_path")) and key not in _PATHS_AND_CODE
+    }
+    if odd := [k for k in read_json(folder, "special_tokens_map.json") if "token" not in k]:
+        raise EffortError(f"{folder.label}: {odd[0]!r:.60} in special_tokens_map.json is no token")
+    added = settings.get("added_tokens_decoder", {})
+    if not (isinstance(added, dict) and all(isinstance(token, dict) for token in added.values())):
+        raise EffortError(f"{folder.label} has damaged added tokens in {SETTINGS}")
+    name, template = SETTINGS, settings.pop("chat_template", None)
+    if "chat_template.jinja" in folder.names:
+        name = "chat_template.jinja"
+        template = files.read_text(folder.fetch(name))
+    elif "chat_template.json" in folder.names:
+        name = "chat_template.json"
+        template = read_json(folder, name).get("chat_template", False)
+    several = isinstance(template, list) and all(
+        isinstance(entry, dict) and all(isinstance(entry.get(k), str) for k in ("name", "template"))
+        for entry in template
+    )
+    if not (several or isinstance(template, str | None)):
+        raise EffortError(
+            f"{folder.label}: chat_template in {name} must be a text, or a list of named ones"
+        )
+    return (settings | {"chat_template": template}, name) if template else (settings, None)
+
+
+def _take_tekken(found: TokenizerFiles, path: Path) -> None:
+    """A `tokenizer.json` of the same vocabulary stays, for the tokens that a fine-tune added."""
+    if found.described and mistral_vocabulary.is_tekken(found.described["model"]["vocab"]):
+        mistral_vocabulary.mend_tekken(found.described, mistral_vocabulary.tekken_pattern(path))
+    else:
+        from transformers.integrations.mistral.tokenizer import MistralConverter
+
+        clean = scratch_folder({path.name: found.contents[path.name]})
+        with blaming(f"{path} is not a tekken tokenizer"), clean as scratch:
+            reserved = files.read_json(path)["config"]["default_num_special_tokens"]
+            if reserved > LIMITS["vocab_size"]:
+                raise ValueError(f"it has {reserved} special tokens")
+            found.described = _describe(MistralConverter(str(scratch / path.name)).converted())
+    with blaming(f"{path} has no start token"):
+        start = ("<s>", found.described["model"]["vocab"]["<s>"])
+    adding = processors.TemplateProcessing("<s> $A", "<s> $A <s> $B", [start])
+    found.described["post_processor"] = json.loads(adding.__getstate__())
+    found.is_mistrals, found.own_name = True, path.name
+
+
+def _take_sentencepiece(found: TokenizerFiles, folder: Folder) -> None:
+    name = companions.sentencepiece_name(folder)
+    if name and not found.described:
+        _convert_sentencepiece(found, folder.fetch(name))
+    if not found.described or found.described["model"]["type"] != "BPE":
+        return
+    known = mistral_vocabulary.sentencepiece_version(found.described["model"]["vocab"])
+    versioned = name in companions.VERSIONED
+    if known or (versioned and "tokenizer.json" not in folder.names):
+        mistral_vocabulary.mend_sentencepiece(found.described)
+        found.is_mistrals = True
+        # Beside Hugging Face's files, a plain `tokenizer.model` and no template is a base model.
+        if versioned or folder.names.isdisjoint({SETTINGS, "tokenizer.json"}):
+            found.own_name = name
+
+
+def _convert_sentencepiece(found: TokenizerFiles, path: Path) -> None:
+    from transformers import TokenizersBackend
+
+    kind = str(found.settings.get("tokenizer_class") or "LlamaTokenizer").removesuffix("Fast")
+    if tokenizer_class(kind) and kind not in (*_PLAIN_SENTENCEPIECE, "TokenizersBackend"):
+        found.contents.setdefault("tokenizer.model", found.contents[path.name])
+        return
+    proto = spiece.read_proto(path)
+    if found.settings.get("add_prefix_space") is False:
+        proto.normalizer_spec.add_dummy_prefix = False
+    found.settings.setdefault("add_bos_token", True)
+    given = found.written() | {"tokenizer.model": proto.SerializeToString()}
+    given = {name: data for name, data in given.items() if name not in companions.VERSIONED}
+    with blaming(f"cannot load {path}"), scratch_folder(given) as scratch:
+        converted = TokenizersBackend.from_pretrained(scratch, fix_mistral_regex=False)
+    found.described = _describe(converted.backend_tokenizer)
+    found.settings |= converted.special_tokens_map | {"tokenizer_class": _AS_DESCRIBED}
+
+
+def tokenizer_class(name: Any) -> type | None:
+    """transformers' own tokenizer of that name. It would call any of its classes that is named."""
+    from transformers import PreTrainedTokenizerBase
+    from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
+
+    if not isinstance(name, str) or "Tokenizer" not in name:
+        return None
+    kind = tokenizer_class_from_name(name)
+    return kind if isinstance(kind, type) and issubclass(kind, PreTrainedTokenizerBase) else None
