@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import argparse
 import re
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from effort.backends import BACKENDS, PIPELINES, choose_encoder
 from effort.errors import EffortError
@@ -14,6 +15,7 @@ from effort.version import __version__
 if TYPE_CHECKING:
     from effort.formats import Format
     from effort.io.folders import PathLike
+    from effort.io.progress import Progress
 
 __all__ = ["convert"]
 
@@ -30,6 +32,8 @@ def convert(
     *,
     fp16: bool = False,
     q8: bool = False,
+    planes: bool = False,
+    ranks: int | None = None,
     q8_ranges: str = "row",
     outliers: int | None = None,
     core: bool | None = None,
@@ -46,36 +50,52 @@ def convert(
     The arguments are the command's flags. The list is empty after `dry_run` or `layers`, which
     write no index. Raises `EffortError` for anything that the caller can put right.
     """
-    from effort import pipeline as conversion
-    from effort.checkpoint import open_checkpoint
-    from effort.formats import FP16, Q8
-    from effort.io import sources
+    from effort.formats import FP16, Q8, Planes
     from effort.io.progress import Progress
 
     if not q8 and (q8_ranges != "row" or outliers is not None):
         raise EffortError("--q8-ranges and --outliers apply to Q8: add --q8")
-    formats: list[Format] = [FP16()] if fp16 or not q8 else []
+    if not planes and ranks is not None:
+        raise EffortError("--ranks applies to Planes: add --planes")
+    formats: list[Format] = [FP16()] if fp16 or not (q8 or planes) else []
     if q8:
         formats.append(Q8(q8_ranges, outliers))
+    if planes:
+        formats.append(Planes() if ranks is None else Planes(ranks))
 
     progress = Progress(quiet)
-    encoder = choose_encoder(backend, pipeline, progress.warn)
-    progress.say(f"back end: {encoder.name}")
-    folder = sources.locate(model, revision)
-    checkpoint = open_checkpoint(folder)
+    hint = "format: FP16, the default; --planes is half the size, and faster to run"
+    notes = [] if fp16 or q8 or planes else [hint]
     if q8_ranges == "slice":
         progress.warn("slice ranges, the original's scheme, ruin real models: prefer row ranges")
-    return conversion.run(
-        checkpoint,
-        MODELS / folder.model_name if out is None else Path(out).expanduser(),
-        formats,
-        encoder,
-        progress,
-        core=core,
-        layers=layers,
-        force=force,
-        dry_run=dry_run,
-    )
+    options = {"core": core, "layers": layers, "force": force, "dry_run": dry_run}
+    return convert_to(formats, model, out, progress, backend, pipeline, revision, notes, **options)
+
+
+def convert_to(
+    formats: Sequence[Format],
+    model: PathLike,
+    out: PathLike | None,
+    progress: Progress,
+    backend: str = "auto",
+    pipeline: str = "fused",
+    revision: str | None = None,
+    notes: Sequence[str] = (),
+    **options: Any,
+) -> list[Path]:
+    """As `convert`, for any registered formats."""
+    from effort import pipeline as conversion
+    from effort.checkpoint import open_checkpoint
+    from effort.io import sources
+
+    encoder = choose_encoder(backend, pipeline, progress.warn)
+    progress.say(f"back end: {encoder.name}")
+    for note in notes:
+        progress.say(note)
+    folder = sources.locate(model, revision)
+    checkpoint = open_checkpoint(folder)
+    place = MODELS / folder.model_name if out is None else Path(out).expanduser()
+    return conversion.run(checkpoint, place, formats, encoder, progress, **options)
 
 
 def _layer_range(text: str) -> range:
@@ -96,10 +116,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("output").add_argument
     add("--out", metavar="DIR", help="default: ./models/<name>")
+    add("--planes", action="store_true", help="write Planes: the best answers per byte read")
+    add("--ranks", type=int, metavar="N", help="store only the first N of Planes' four ranks")
     add("--fp16", action="store_true", help="write FP16 buckets (the default)")
     add("--q8", action="store_true", help="write Q8 buckets")
     add("--q8-ranges", choices=("row", "slice"), default="row", help="default: row")
-    add("--outliers", type=int, metavar="K", help="Q8 outliers a row, 0 to 8 (default: by length)")
+    add(
+        "--outliers", type=int, metavar="K", help="Q8 outliers per row, 0 to 8 (default: by length)"
+    )
     summary = "dense attention copies, which the original engine needs (default: for FP16 only)"
     add("--core", action=argparse.BooleanOptionalAction, help=summary)
 

@@ -1,8 +1,16 @@
 """The failures that a user can act on."""
 
 
+def one_line(text: str) -> str:
+    """A checkpoint's line breaks and terminal escapes, shown as text."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
 class EffortError(Exception):
     """A job cannot be done. The message is one line and names the cause."""
+
+    def __str__(self) -> str:
+        return one_line(super().__str__())
 
 
 class NonFiniteError(EffortError):

@@ -26,7 +26,8 @@ def folder(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("kind", "error", "divergences"), [("FP16", 0.006, [9, 9]), ("Q8", 0.026, [9, 9])]
+    ("kind", "error", "divergences"),
+    [("FP16", 0.006, [0.00083, 0.14]), ("Q8", 0.026, [0.0165, 0.174])],
 )
 def test_quality_is_no_worse_than_it_was(capsys, folder, kind, error, divergences):
     """The bounds on KL, at efforts 1 and 0.5, are a tenth above what was measured."""

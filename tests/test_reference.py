@@ -75,7 +75,7 @@ def test_an_outlier_is_restored():
 def test_probes(shape, probe, at):
     w = np.zeros(shape, np.float16)
     w[at] = 1
-    assert np.flatnonzero(reference.get_probes(w)).tolist() == [probe]
+    assert np.flatnonzero(reference.ordered.get_probes(w)).tolist() == [probe]
 
 
 @pytest.mark.parametrize("shape", [(24, 4), (0, 4), (16, 0), (65552, 1)])

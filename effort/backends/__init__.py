@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import platform
 import sys
 from collections.abc import Callable, Sequence
@@ -52,6 +53,18 @@ class Product(Protocol):
         """
 
 
+class Products(Protocol):
+    """Products that take the same input, as q, k and v do: each one's result, in order."""
+
+    def __call__(
+        self, x: mx.array, experts: mx.array | None, effort: float
+    ) -> list[tuple[mx.array, mx.array]]: ...
+
+
+def one_by_one(products: Sequence[Product]) -> Products:
+    return lambda x, experts, effort: [product(x, experts, effort) for product in products]
+
+
 class Multiplier(Protocol):
     """Makes matrices resident. Results agree between multipliers within a tolerance."""
 
@@ -60,6 +73,9 @@ class Multiplier(Protocol):
 
     def place(self, matrices: Sequence[Matrix]) -> Product:
         """Take over matrices of one shape and format."""
+
+    def together(self, products: Sequence[Product]) -> Products:
+        """Share what work can be shared. Some of the products may not be this multiplier's."""
 
 
 def _wants_metal(backend: str) -> bool:
@@ -75,10 +91,10 @@ def _cpu_encoder() -> Encoder:
     return CpuEncoder()
 
 
-def _cpu_multiplier() -> Multiplier:
+def _cpu_multiplier(threads: int | None) -> Multiplier:
     from effort.backends.cpu.multiplier import CpuMultiplier
 
-    return CpuMultiplier()
+    return CpuMultiplier(threads)
 
 
 def choose_encoder(backend: str, pipeline: str, warn: Warn) -> Encoder:
@@ -96,14 +112,15 @@ def choose_encoder(backend: str, pipeline: str, warn: Warn) -> Encoder:
     return _cpu_encoder()
 
 
-def choose_multiplier(backend: str, warn: Warn) -> Multiplier:
+def choose_multiplier(backend: str, warn: Warn, threads: int | None = None) -> Multiplier:
     """As `choose_encoder`, for running a model."""
+    on_cpu = functools.partial(_cpu_multiplier, threads)
     if _wants_metal(backend):
         from effort.backends.metal.guard import guarded_multiplier
 
-        return guarded_multiplier(_cpu_multiplier if backend == "auto" else None, warn)
+        return guarded_multiplier(on_cpu if backend == "auto" else None, warn)
     if backend == "reference":
         from effort.backends.plain import ReferenceMultiplier
 
         return ReferenceMultiplier()
-    return _cpu_multiplier()
+    return on_cpu()

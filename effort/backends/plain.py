@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from effort import reference
+from effort.backends import one_by_one
 from effort.formats import Format, Matrix
 from effort.io.arrays import Tensors
 
@@ -30,6 +31,7 @@ class ReferenceEncoder:
 
 class ReferenceMultiplier:
     name = "reference"
+    together = staticmethod(one_by_one)
 
     def place(self, matrices: Sequence[Matrix]) -> Product:
         import mlx.core as mx

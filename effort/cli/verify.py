@@ -19,11 +19,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from effort import store
+    from effort.models import filenames
 
     folder, name = store.find_index(args.folder)
     one_index = args.folder.endswith(name)
-    for kind in () if one_index else store.KINDS:
-        has_shards = any(n.startswith(f"buckets-{kind}-") for n in folder.names)
+    for kind in () if one_index else filenames.kinds():
+        has_shards = any(n.startswith(filenames.shard_prefix(kind)) for n in folder.names)
         if has_shards and store.index_name(kind) not in folder.names:
             raise EffortError(
                 f"the {kind} files in {folder.label} are incomplete: there is no index"

@@ -11,6 +11,7 @@ from effort.exchange import streams
 from effort.io import sources
 from effort.io.folders import Folder
 from effort.io.progress import Progress
+from effort.models import filenames, layout
 from effort.models.layout import Slot
 
 
@@ -24,7 +25,10 @@ class Buckets:
         """Whole rows in Hugging Face's order; q and k come in one piece."""
         from effort.backends.cpu.decoder import decode
 
-        tensor = self._store.tensors[f"{slot.name}.buckets" if slot.bucketed else slot.name]
+        if slot.name == layout.HEAD:
+            slot = self._store.head or slot
+        parts = self._store.parts(slot) if slot.bucketed else {"": self._store.tensors[slot.name]}
+        tensor = next(iter(parts.values()))
         if header := self._unchecked.pop(tensor.path, None):
             streams.check_shard(header)
         whole = decode(self._store.matrix(slot)) if slot.bucketed else None
@@ -61,7 +65,7 @@ def locate(model: str, revision: str | None = None) -> tuple[Folder, str | None]
     folder = sources.locate(model, revision)
     if kinds := store.kinds_in(folder):
         return folder, store.index_name(kinds[0])
-    if any(n.startswith("buckets-") for n in folder.names) and not discovery.weight_files(
+    if any(map(filenames.is_bucket_file, folder.names)) and not discovery.weight_files(
         folder.names
     ):
         return store.find_index(model, revision)  # which says that it is unfinished

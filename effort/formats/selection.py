@@ -1,8 +1,8 @@
 """The rule by which every `bucket_mul` turns an effort into a set of rows.
 
-A row's score is its mean times |x[i]|, one fp32 product. Scores are binned by their leading
-bits, 32 bins to an octave from 2^-80 up, so every back end draws the line at the same place
-and flushed denormals cannot move it.
+A score is one fp32 product: an input times a measure of the weights that it meets. Scores are
+binned by their leading bits, 32 bins to an octave from 2^-80 up, so every back end draws the line
+at the same place and flushed denormals cannot move it.
 """
 
 import math
@@ -16,6 +16,10 @@ BIN_SHIFT = 18  # keeps the exponent and five mantissa bits
 FIRST_BIN = (127 - 80) << 5
 
 _NUMBERS = (int, float, np.integer, np.floating)
+
+
+def bins(scores: np.ndarray) -> np.ndarray:
+    return ((np.abs(scores).view(np.int32) >> BIN_SHIFT) - FIRST_BIN).clip(0, BINS - 1)
 
 
 def check_effort(effort: object) -> float:

@@ -3,13 +3,15 @@
 import json
 from typing import NamedTuple
 
+import numpy as np
 import xxhash
 
 from effort.errors import EffortError
-from effort.io.arrays import Shape
+from effort.io.arrays import F16, Shape
 from effort.models.config import Config, expert_count, family_of
 
 EMBEDDINGS, HEAD, FINAL_NORM = "tok_embeddings.core", "output.core", "model.norm"
+HEAD_MATRIX = "output"  # the head, in a format that stores it as buckets
 
 
 class Slot(NamedTuple):
@@ -20,6 +22,7 @@ class Slot(NamedTuple):
     layer: int  # whose shard holds it
     bucketed: bool = False
     rope_heads: int = 0  # for q and k, whose rows Mistral's layout and GGUF order differently
+    dtype: np.dtype = F16  # as it is stored, if it is dense
 
     @property
     def in_attention(self) -> bool:
@@ -33,6 +36,21 @@ def slots(config: Config) -> list[Slot]:
 
 def matrices(config: Config) -> list[Slot]:
     return [slot for slot in slots(config) if slot.bucketed]
+
+
+def head_source(found: list[Slot]) -> Slot | None:
+    """Which of these slots gives the logits: a tied model's embeddings do."""
+    by_name = {slot.name: slot for slot in found}
+    return by_name.get(HEAD) or by_name.get(EMBEDDINGS)
+
+
+def with_head_matrix(found: list[Slot]) -> list[Slot]:
+    """The head as a matrix: in place of a dense head, or after tied embeddings."""
+    source = head_source(found)
+    if source is None:
+        return found
+    at, head = found.index(source), source._replace(name=HEAD_MATRIX, bucketed=True)
+    return [*found[: at + (source.name == EMBEDDINGS)], head, *found[at + 1 :]]
 
 
 def layer_slots(config: Config, layer: int) -> list[Slot]:

@@ -11,7 +11,7 @@ from effort.errors import EffortError
 from effort.formats import Format
 from effort.io import files
 from effort.io.progress import Progress
-from effort.models import companions
+from effort.models import companions, filenames
 from effort.pipeline import plan, publish, resume, stream
 from effort.pipeline.plan import Target
 
@@ -49,7 +49,7 @@ def run(
         checkpoint = checkpoint.fetched(chosen)
         targets = targets_for(checkpoint)  # a stored head may have untied the config
         resume.check_owner(checkpoint, targets, force)
-        fresh = not any(out.glob("buckets-*.index.json"))
+        fresh = not any(out.glob(filenames.ANY_INDEX))
         surveys = _survey(checkpoint, targets, chosen, force)
         _convert(checkpoint, surveys, chosen, encoder, progress)
         if layers is not None:
@@ -74,7 +74,7 @@ def _check(
 ) -> dict[str, bytes]:
     """Everything that can be refused before a weight is read. Returns the small files."""
     for target in targets:
-        plan.check_shapes(checkpoint, target.format)
+        plan.check_shapes(checkpoint, target)
     resume.check_owner(checkpoint, targets, force)
     config, folder, out = checkpoint.config, checkpoint.folder, targets[0].folder
     count = config["num_hidden_layers"]

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from effort import store
 from effort.checkpoint import Checkpoint
 from effort.checkpoint.names import Weight
-from effort.formats import ENCODER_REVISION, FORMAT_VERSION, Format
+from effort.formats import Format
 from effort.io import tensorfile
-from effort.io.arrays import F16, Allocate, Spec
+from effort.io.arrays import Allocate, Spec
 from effort.io.tensorfile import BLANK_DIGEST, Digest
 from effort.models import layout
 from effort.models.config import Config
@@ -41,32 +41,46 @@ class Target:
 
     @property
     def settings(self) -> dict[str, Any]:
-        return self.format.settings() | {"core": self.core, "encoder_revision": ENCODER_REVISION}
+        return self.format.settings() | {
+            "core": self.core,
+            "encoder_revision": self.format.revision,
+        }
 
     def shard_path(self, layer: int) -> Path:
         return self.folder / store.shard_name(self.format.name, layer, len(self.layers))
 
+    def slots(self, layer: int) -> list[Slot]:
+        """What the layer's shard holds."""
+        found = layout.layer_slots(self.config, layer)
+        return layout.with_head_matrix(found) if self.format.for_head() else found
+
+    def format_of(self, slot: Slot) -> Format:
+        return (slot.name == layout.HEAD_MATRIX and self.format.for_head()) or self.format
+
+    @property
+    def matrices(self) -> dict[Slot, Format]:
+        return {s: self.format_of(s) for n in self.layers for s in self.slots(n) if s.bucketed}
+
     def dense_name(self, slot: Slot) -> str | None:
-        """The name of the slot's dense fp16 tensor, if it gets one."""
-        if not slot.bucketed:
-            return slot.name
-        return f"{slot.name}.core" if self.core and slot.in_attention else None
+        """The name of a source slot's dense tensor, if it gets one."""
+        if slot.bucketed:
+            return f"{slot.name}.core" if self.core and slot.in_attention else None
+        return None if slot.name == layout.HEAD and self.format.for_head() else slot.name
 
     def slot_specs(self, slot: Slot) -> dict[str, Spec]:
-        parts = self.format.specs(*slot.shape) if slot.bucketed else {}
+        parts = self.format_of(slot).specs(*slot.shape) if slot.bucketed else {}
         specs = {f"{slot.name}.{part}": spec for part, spec in parts.items()}
         if name := self.dense_name(slot):
-            specs[name] = Spec(F16, slot.shape)
+            specs[name] = Spec(slot.dtype, slot.shape)
         return specs
 
     def specs(self, layer: int) -> dict[str, Spec]:
-        slots = layout.layer_slots(self.config, layer)
-        return {name: spec for slot in slots for name, spec in self.slot_specs(slot).items()}
+        return {n: spec for slot in self.slots(layer) for n, spec in self.slot_specs(slot).items()}
 
     def shard_metadata(self, source: str = BLANK_DIGEST) -> dict[str, str]:
         """What a shard was made from and how: enough to judge it with no index."""
         return {
-            "format_version": str(FORMAT_VERSION),
+            "format_version": str(self.format.version),
             "settings": json.dumps(self.settings, sort_keys=True),
             "shapes": layout.shape_digest(self.config),
             "source": source,
@@ -76,12 +90,12 @@ class Target:
         return tensorfile.file_size(self.specs(layer), self.shard_metadata())
 
 
-def check_shapes(checkpoint: Checkpoint, fmt: Format) -> None:
-    for slot in layout.layer_slots(checkpoint.config, 0):
-        if slot.bucketed:
-            weight = checkpoint.weights.get(slot.name)
-            name = weight.source_name if weight else slot.hf_name
-            fmt.check_shape(slot.shape[0], slot.shape[1], name)
+def check_shapes(checkpoint: Checkpoint, target: Target) -> None:
+    for slot, fmt in target.matrices.items():
+        weight = checkpoint.weights.get(slot.name)
+        fmt.check_shape(
+            slot.shape[0], slot.shape[1], weight.source_name if weight else slot.hf_name
+        )
 
 
 class Piece(NamedTuple):
@@ -89,6 +103,7 @@ class Piece(NamedTuple):
 
     slot: Slot
     weight: Weight
+    in_head: bool = False  # whether the logits come from it
 
     @property
     def nbytes(self) -> int:
@@ -100,11 +115,13 @@ class Piece(NamedTuple):
 
 
 def pieces(checkpoint: Checkpoint, layer: int) -> Iterator[Piece]:
-    for slot in layout.layer_slots(checkpoint.config, layer):
+    slots = layout.layer_slots(checkpoint.config, layer)
+    head = layout.head_source(slots)
+    for slot in slots:
         weight = checkpoint.weights[slot.name]
         if slot.name in (layout.EMBEDDINGS, layout.HEAD):
             rows = max(PIECE_BYTES // (2 * slot.shape[1]), 1)
             for start in range(0, slot.shape[0], rows):
-                yield Piece(slot, weight.rows(start, start + rows))
+                yield Piece(slot, weight.rows(start, start + rows), slot is head)
         else:
             yield Piece(slot, weight)

@@ -12,7 +12,7 @@ from typing import Any
 from effort import store
 from effort.errors import EffortError
 from effort.io import files, tensorfile
-from effort.models import companions
+from effort.models import companions, filenames
 from effort.pipeline.plan import Target
 from effort.pipeline.resume import Survey
 
@@ -31,7 +31,7 @@ def recover(targets: Sequence[Target], layers: range) -> None:
 
 
 def _committed_but_staged(target: Target) -> list[Path]:
-    staged = target.folder.glob(f"buckets-{target.format.name}-*.new")
+    staged = target.folder.glob(f"{filenames.shard_prefix(target.format.name)}*.new")
     with contextlib.suppress(EffortError, FileNotFoundError):
         records = store.read_index(target.index_path)["metadata"]["shards"]
         return [
@@ -61,7 +61,9 @@ def publish(survey: Survey, source: dict[str, Any], small: dict[str, bytes], ren
     recorded = {n: r.get("checksum") for n, r in survey.old["shards"].items()} if survey.old else {}
     if survey.replacing or recorded != {n: h.metadata["checksum"] for n, h in shards.items()}:
         metadata = {"config": target.config, "settings": target.settings, "source": source}
-        files.write_atomically(target.index_path, store.index_bytes(shards, metadata))
+        files.write_atomically(
+            target.index_path, store.index_bytes(shards, target.matrices, metadata)
+        )
 
     for path, place in moves.items():
         if place != path:
@@ -75,7 +77,7 @@ def _remove_replaced(target: Target, shards: set[str], small: dict[str, bytes]) 
     """An old `tokenizer.json` would be taken in place of a new `tokenizer.model`."""
     new_tokenizer = not small.keys().isdisjoint(companions.TOKENIZERS)
     for name in files.file_names(target.folder) - shards - small.keys():
-        old_shard = name.startswith(f"buckets-{target.format.name}-") and name.endswith(
+        old_shard = name.startswith(filenames.shard_prefix(target.format.name)) and name.endswith(
             (".safetensors", ".safetensors.new")
         )
         if old_shard or (new_tokenizer and name in companions.NAMES):

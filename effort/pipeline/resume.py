@@ -15,6 +15,7 @@ from effort.errors import EffortError
 from effort.io import files, tensorfile
 from effort.io.tensorfile import BLANK_DIGEST, Digest, Header
 from effort.models import config as configs
+from effort.models import filenames
 from effort.models.layout import shape_digest
 from effort.pipeline.arena import Arena
 from effort.pipeline.plan import Target, pieces
@@ -51,8 +52,10 @@ def check_owner(checkpoint: Checkpoint, targets: Sequence[Target], force: bool) 
     if not shared and (others := discovery.weight_files(names)):
         raise EffortError(f"{folder} holds another model's {others[0]}: {_ELSEWHERE}")
 
-    replaceable = tuple(f"buckets-{t.format.name}-" for t in targets) if force else ()
-    shards = [n for n in sorted(names) if n.startswith("buckets-") and n.endswith(".safetensors")]
+    replaceable = tuple(filenames.shard_prefix(t.format.name) for t in targets) if force else ()
+    shards = [
+        n for n in sorted(names) if filenames.is_bucket_file(n) and n.endswith(".safetensors")
+    ]
     for name in shards:
         header = _header(folder / name)
         foreign = header and header.metadata.get("shapes", shapes) != shapes
@@ -72,7 +75,7 @@ def check_other_formats(
 ) -> None:
     """The formats in a folder share a config and a tokenizer, so they must share their weights."""
     target = targets[0]
-    for kind in sorted(set(store.KINDS) - {t.format.name for t in targets}):
+    for kind in sorted(set(filenames.kinds()) - {t.format.name for t in targets}):
         path = target.folder / store.index_name(kind)
         if path.exists():
             old = store.read_index(path)["metadata"]

@@ -21,7 +21,9 @@ from effort.checkpoint import Checkpoint
 from effort.errors import NonFiniteError
 from effort.io.arrays import Tensors
 from effort.io.tensorfile import Digest, Writer
+from effort.models import layout
 from effort.pipeline.arena import Arena
+from effort.pipeline.bands import Bands
 from effort.pipeline.plan import PIECE_BYTES, Piece, Target, pieces
 
 STAGES = ("read", "compute", "write", "flush")
@@ -37,6 +39,7 @@ class Layer:
     seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(STAGES, 0.0))
     fingerprint: Digest = field(default_factory=Digest)
     writers: list[Writer] = field(default_factory=list)
+    heads: dict[Path, Bands] = field(default_factory=dict)
 
     @property
     def size(self) -> int:
@@ -130,12 +133,17 @@ def _encode(
     slot, halves, encoded = piece.slot, None, []
     try:
         with layer.timing("compute"):
-            for target, _ in layer.shards:
+            for target, path in layer.shards:
                 parts = encoder.encode(weights, target.format, arena) if slot.bucketed else {}
                 tensors = {f"{slot.name}.{part}": array for part, array in parts.items()}
                 if name := target.dense_name(slot):
                     halves = encoder.to_half(weights, arena) if halves is None else halves
                     tensors[name] = halves
+                if piece.in_head and (fmt := target.format.for_head()):
+                    if path not in layer.heads:
+                        layer.heads[path] = Bands(encoder, fmt, slot.shape)
+                    parts = layer.heads[path].add(weights)
+                    tensors |= {f"{layout.HEAD_MATRIX}.{p}": array for p, array in parts.items()}
                 encoded.append(tensors)
     except NonFiniteError:
         raise NonFiniteError(piece.weight.source_name) from None

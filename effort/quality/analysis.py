@@ -10,15 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from effort.checkpoint import Checkpoint, open_checkpoint
-from effort.formats import Q8
 from effort.io import sources
 from effort.io.arrays import to_float32
 from effort.models import layout
 from effort.models.layout import Slot
 from effort.store import Store
 
-# An FP16 weight's four lowest bits are noise: over the binades, about this share of it.
-_POSITION_NOISE = 0.0047
 _BLOCK = 256
 
 
@@ -61,19 +58,14 @@ def decoding_errors(store: Store, source: Checkpoint) -> list[Error]:
 
 
 def estimated_errors(store: Store) -> list[Error]:
-    """With no source: a Q8 weight lies anywhere in its cell, an error of step / sqrt(12)."""
+    """With no source, from the width of the format's cells."""
     from effort.backends.cpu.decoder import decode
 
     errors = []
     for slot in layout.matrices(store.config):
         matrix = store.matrix(slot)
         total = float(np.square(decode(matrix)).sum(dtype=np.float64))
-        lost = total * _POSITION_NOISE**2
-        if isinstance(matrix.format, Q8):
-            steps = matrix.tensors["bucket.stats"][:, 1].astype(np.float64)
-            n, pairs = matrix.outputs // Q8.size, matrix.format.outlier_count(matrix.outputs)
-            lost = float(np.square(steps).sum()) / 12 * max(n - pairs, 1)
-        errors.append(Error(slot, lost, total))
+        errors.append(Error(slot, matrix.format.estimated_loss(matrix.tensors, total), total))
     return errors
 
 
@@ -92,7 +84,7 @@ def by_layer(errors: Iterable[Error]) -> dict[str, list[float]]:
 def magnitude_by_rank(store: Store) -> dict[str, list[float]]:
     means = defaultdict(list)
     for slot in layout.matrices(store.config):
-        stats = store.parts(slot)["bucket.stats"].read()
-        ranks = stats[:, 3].reshape(-1, slot.shape[1]).mean(axis=1, dtype=np.float64)
+        matrix = store.matrix(slot)
+        ranks = matrix.format.magnitude_by_rank(matrix.tensors, matrix.inputs)
         means[f"{_role(slot)}, {store.format(slot).name}"].append(ranks)
     return {name: np.mean(found, axis=0).tolist() for name, found in means.items()}

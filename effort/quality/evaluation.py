@@ -97,7 +97,8 @@ def evaluate(
                 )
             kl, top1, loss = np.mean(results, axis=0).tolist()
             perplexity = math.exp(min(loss, 700))
-            return Score(method, setting, kl, top1, perplexity, meter.bits_a_weight, meter.share)
+            bits = 8 * meter.totals().bytes_read / meter.totals().weights
+            return Score(method, setting, kl, top1, perplexity, bits, meter.share)
 
         yield score(dense.unchanged(source), "source", None)
         model = loading.load_buckets(store, ranks, backend)

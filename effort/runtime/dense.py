@@ -18,6 +18,7 @@ from effort.checkpoint.names import Weight
 from effort.errors import NonFiniteError
 from effort.io.arrays import is_bf16, to_float32
 from effort.models.layout import Slot
+from effort.runtime import host
 from effort.runtime.layers import Cost, Projection
 from effort.runtime.model import Model
 
@@ -78,6 +79,8 @@ def _model(checkpoint: Checkpoint, hold: Callable[[Weight], Held]) -> Model:
                 y[chosen == expert] = vectors[chosen == expert] @ np.asarray(held[expert][0]()).T
             return mx.array(y), mx.array(np.ones(len(x), np.uint32))
 
-        return Projection(product, Cost(outputs * inputs, 1, held[0][1], 0))
+        return Projection(product, Cost(outputs * inputs, 1, held[0][1], 0, held[0][1]))
 
-    return Model(checkpoint.config, dense, project)
+    model = Model(checkpoint.config, dense, project)
+    host.accelerate(model)
+    return model

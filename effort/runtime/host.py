@@ -4,11 +4,19 @@ There MLX's own attention runs on an unoptimised BLAS, and every hand-over betwe
 the kernels' is a wait. The modules, the weights and the KV cache stay mlx-lm's.
 """
 
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
-from mlx_lm.models import llama
+from mlx_lm.models import llama, qwen3
+
+from effort.runtime.layers import on_gpu
+
+PROMPT_TOKENS = 16  # enough to take the path that prompts take
+_ATTENTIONS = (llama.Attention, qwen3.Attention)
 
 
 class Rotations:
@@ -53,11 +61,29 @@ def _attend(q: np.ndarray, k: np.ndarray, v: np.ndarray, mask: Any) -> np.ndarra
     return (scores @ v / scores.sum(axis=-1, keepdims=True)).reshape(q.shape)
 
 
-class HostBlock(llama.TransformerBlock):
-    def __init__(self, args: llama.ModelArgs, rotations: Rotations) -> None:
-        super().__init__(args)
-        self._rotations = rotations
+def accelerate(model: Any) -> None:
+    """On the CPU, give the blocks that are Llama's own their faster form."""
+    if on_gpu():
+        return
+    rotations = Rotations()
+    for block in model.layers:
+        if type(block) is llama.TransformerBlock and type(block.self_attn) in _ATTENTIONS:
+            block.__class__, block._rotations = HostBlock, rotations
 
+
+@contextlib.contextmanager
+def announcing_compiles(say: Callable[[str], None]) -> Iterator[None]:
+    """Say so, once, if numba has to compile: what it finds in its cache takes no time."""
+    if "numba" not in sys.modules:
+        yield
+        return
+    from effort.backends.cpu.compiling import announcing
+
+    with announcing(say):
+        yield
+
+
+class HostBlock(llama.TransformerBlock):
     def __call__(self, x: mx.array, mask: Any = None, cache: Any = None) -> mx.array:
         if hasattr(cache, "bits"):  # a quantized cache needs mlx-lm's attention
             return super().__call__(x, mask, cache)

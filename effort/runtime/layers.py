@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import itertools
+import operator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,7 +13,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from effort.backends import Product
+from effort.backends import Multiplier, Product, Products
 from effort.formats import selection
 
 
@@ -20,44 +22,61 @@ def on_gpu() -> bool:
 
 
 class Cost(NamedTuple):
-    """What one product of a matrix has to read."""
+    """What one product of a matrix has to read, and what the matrix holds in memory."""
 
     weights: int
     rows: int  # of every rank, loaded or not
-    bytes_a_row: float
-    fixed_bytes: float  # the stats, from which the rows are chosen
+    bytes_per_row: float
+    fixed_bytes: float  # read whichever rows are chosen
+    resident_bytes: float
+    in_head: bool = False
+
+
+@dataclass
+class Totals:
+    """Sums over products."""
+
+    weights: float = 0
+    weights_read: float = 0
+    bytes_read: float = 0
+    bytes_resident: float = 0
 
 
 @dataclass
 class Meter:
     """Counts what the products read. Counts stay on the device until a figure is asked for."""
 
-    _pending: list[tuple[mx.array, Cost]] = field(default_factory=list)
-    _totals: np.ndarray = field(default_factory=lambda: np.zeros(3))
+    _pending: list[tuple[mx.array | np.ndarray, Cost]] = field(default_factory=list)
+    _totals: tuple[Totals, Totals] = field(default_factory=lambda: (Totals(), Totals()))
 
-    def add(self, rows_read: mx.array, cost: Cost) -> None:
+    def add(self, rows_read: mx.array | np.ndarray, cost: Cost) -> None:
+        """`rows_read` has a count for each vector."""
         self._pending.append((rows_read, cost))
         if len(self._pending) == 8192:  # the older half has long been computed: no waiting
             self._fold(4096)
 
-    def _fold(self, count: int) -> np.ndarray:
+    def count(self, rows: float, vectors: int, cost: Cost) -> None:
+        """As `add`, for a sum that is already known."""
+        totals = self._totals[cost.in_head]
+        totals.weights += vectors * cost.weights
+        totals.weights_read += rows / cost.rows * cost.weights
+        totals.bytes_read += rows * cost.bytes_per_row + vectors * cost.fixed_bytes
+        totals.bytes_resident += vectors * cost.resident_bytes
+
+    def _fold(self, count: int) -> None:
         for rows_read, cost in self._pending[:count]:
-            rows, vectors = np.asarray(rows_read).sum(dtype=np.int64), rows_read.size
-            read = rows * cost.bytes_a_row + vectors * cost.fixed_bytes
-            self._totals += vectors * cost.weights, rows / cost.rows * cost.weights, read
+            self.count(float(np.asarray(rows_read).sum(dtype=np.float64)), rows_read.size, cost)
         del self._pending[:count]
-        return self._totals
+
+    def totals(self, head: bool = False) -> Totals:
+        """Of the layers, or of a head that is stored as buckets."""
+        self._fold(len(self._pending))
+        return self._totals[head]
 
     @property
     def share(self) -> float:
-        """Of the rows, each counted by its length."""
-        weights, weights_read, _ = self._fold(len(self._pending))
-        return float(weights_read / max(weights, 1))
-
-    @property
-    def bits_a_weight(self) -> float:
-        weights, _, bytes_read = self._fold(len(self._pending))
-        return float(8 * bytes_read / max(weights, 1))
+        """Of the layers' rows, each counted by its length."""
+        return self.totals().weights_read / max(self.totals().weights, 1)
 
 
 @dataclass
@@ -84,6 +103,7 @@ class Projection:
 
     product: Product
     cost: Cost
+    effort_bonus: float = 0.0  # the head is more sensitive than the layers
 
 
 class BucketLinear(nn.Module):
@@ -91,32 +111,89 @@ class BucketLinear(nn.Module):
 
     def __init__(self, projection: Projection, dial: Dial, bias: mx.array | None = None) -> None:
         super().__init__()
-        self._projection, self._dial = projection, dial
+        self.projection, self.dial = projection, dial
+        self.siblings: Siblings | None = None
         if bias is not None:
             self.bias = bias
+
+    @property
+    def effort(self) -> float:
+        return min(self.dial.effort + self.projection.effort_bonus, 1.0)
 
     def __call__(
         self, x: Any, indices: mx.array | None = None, sorted_indices: bool = False
     ) -> Any:
         """A NumPy array comes back as one, with no operation of MLX's to wait for."""
+        given = x, indices
         if indices is not None:
             # x is [..., 1, in], with one vector for all of a token's experts or one for each.
             x = mx.broadcast_to(x, (*indices.shape, *x.shape[-2:]))
             indices = indices.reshape(-1).astype(mx.uint32)
         same_kind: Any = np.asarray if isinstance(x, np.ndarray) else mx.asarray
         vectors = mx.asarray(x.reshape(-1, x.shape[-1]), mx.float32)
-        y, rows_read = self._projection.product(vectors, indices, self._dial.effort)
-        if self._dial.meter is not None:
-            self._dial.meter.add(rows_read, self._projection.cost)
+        if self.siblings is None:
+            y, rows_read = self.projection.product(vectors, indices, self.effort)
+        else:
+            y, rows_read = self.siblings.result(
+                self.projection, given, vectors, indices, self.effort
+            )
+        if self.dial.meter is not None:
+            self.dial.meter.add(rows_read, self.projection.cost)
         y = same_kind(y).reshape(*x.shape[:-1], -1)
         return y + same_kind(self.bias) if "bias" in self else y
 
 
-class Table(nn.Module):
-    """The fp16 embeddings or head. Without a GPU it stays out of MLX, which is slow at fp16."""
+class Siblings:
+    """Projections that are given the same array, so that the first call can serve them all."""
 
-    def __init__(self, halves: np.ndarray) -> None:
+    NAMES = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+
+    def __init__(self, projections: Sequence[Projection], products: Products) -> None:
+        self._keys, self._products = [id(each) for each in projections], products
+        self._given: tuple[Any, ...] = ()
+        self._effort = 0.0
+        self._ready: dict[int, tuple[mx.array, mx.array]] = {}
+
+    @classmethod
+    def link(cls, model: nn.Module, multiplier: Multiplier) -> None:
+        for module, names in itertools.product(model.modules(), cls.NAMES):
+            linears: list[Any] = [module.get(name) for name in names]
+            if all(isinstance(linear, BucketLinear) for linear in linears):
+                projections = [linear.projection for linear in linears]
+                siblings = cls(projections, multiplier.together([p.product for p in projections]))
+                for linear in linears:
+                    linear.siblings = siblings
+
+    def result(
+        self,
+        projection: Projection,
+        given: tuple[Any, ...],
+        vectors: mx.array,
+        experts: mx.array | None,
+        effort: float,
+    ) -> tuple[mx.array, mx.array]:
+        key = id(projection)
+        if key not in self._ready:
+            self._given, self._effort = given, effort
+            self._ready = dict(
+                zip(self._keys, self._products(vectors, experts, effort), strict=True)
+            )
+        served = effort == self._effort and all(map(operator.is_, given, self._given))
+        result = self._ready.pop(key)
+        if not self._ready:
+            self._given = ()
+        return result if served else projection.product(vectors, experts, effort)
+
+
+class Table(nn.Module):
+    """The fp16 embeddings or head. Without a GPU it stays out of MLX, which is slow at fp16.
+
+    `head` gives the logits in place of embeddings that the head is tied to.
+    """
+
+    def __init__(self, halves: np.ndarray, head: BucketLinear | None = None) -> None:
         super().__init__()
+        self.head = head
         self.weight = mx.array(halves) if on_gpu() else halves
 
     def __call__(self, tokens: mx.array) -> mx.array:
@@ -125,6 +202,8 @@ class Table(nn.Module):
         return mx.array(self.weight[np.asarray(tokens)].astype(np.float32))
 
     def as_linear(self, x: mx.array) -> mx.array:
+        if self.head is not None:
+            return self.head(x)
         if isinstance(self.weight, mx.array):
             return (x.astype(mx.float16) @ self.weight.T).astype(mx.float32)
         from effort.backends.cpu.multiplier import dense_product

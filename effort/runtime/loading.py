@@ -12,14 +12,17 @@ from effort.backends import Multiplier, Product, choose_multiplier
 from effort.checkpoint import open_checkpoint
 from effort.errors import EffortError
 from effort.formats import Format, Matrix, selection
+from effort.formats.base import check_count
 from effort.io import sources
 from effort.io.folders import PathLike
 from effort.io.terminal import warn
-from effort.runtime import dense, memory
-from effort.runtime.layers import Cost, Projection
+from effort.runtime import dense, host, memory
+from effort.runtime.layers import Cost, Projection, Siblings
 from effort.runtime.matrices import check_ranks
 from effort.runtime.model import Model
 from effort.runtime.tokenizer import load_tokenizer
+
+MAX_THREADS = 256
 
 
 def load(
@@ -29,16 +32,20 @@ def load(
     ranks: int | None = None,
     backend: str = "auto",
     revision: str | None = None,
+    threads: int | None = None,
 ) -> tuple[Model, Any]:
     """The model and tokenizer of a bucket folder, index file or Hub repository, for mlx-lm.
 
     `model.effort` can be set at any time. `ranks` loads only the first ranks of each matrix.
+    `threads` is for the CPU back end.
     """
     selection.check_effort(effort)
     check_ranks(ranks)
+    if threads is not None:
+        threads = check_count(threads, 1, MAX_THREADS, "threads")
     opened = store.open_store(path, revision)
     tokenizer = load_tokenizer(opened.folder, opened.config)
-    model = load_buckets(opened, ranks, backend)
+    model = load_buckets(opened, ranks, backend, threads)
     model.effort = effort
     return model, tokenizer
 
@@ -49,31 +56,44 @@ def load_dense(path: PathLike) -> tuple[Model, Any]:
     return dense.unchanged(checkpoint), load_tokenizer(checkpoint.folder, checkpoint.config)
 
 
-def load_buckets(opened: store.Store, ranks: int | None, backend: str) -> Model:
-    if problem := memory.shortage(opened, ranks):
-        if ranks is None:
-            raise EffortError(problem)
-        warn(problem)  # asked for by number, so let it try
-    multiplier = choose_multiplier(backend, warn)
-    model = Model(
-        opened.config,
-        lambda slot: opened.tensors[slot.name].read(),
-        lambda slots: _project(multiplier, [opened.matrix(slot, ranks) for slot in slots]),
-        in_numpy=multiplier.name == "cpu",
-    )
+def load_buckets(
+    opened: store.Store, ranks: int | None, backend: str, threads: int | None = None
+) -> Model:
+    multiplier = choose_multiplier(backend, warn, threads)
+    on_metal = multiplier.name.startswith("metal")
+    # With the products on the CPU, a graph on the GPU would wait for every one of them.
+    with mx.stream(mx.default_device() if on_metal else mx.cpu):
+        if problem := memory.shortage(opened, ranks):
+            if ranks is None:
+                raise EffortError(problem)
+            warn(problem)  # asked for by number, so let it try
+        model = Model(
+            opened.config,
+            lambda slot: opened.tensors[slot.name].read(),
+            lambda slots: _project(multiplier, [opened.matrix(slot, ranks) for slot in slots]),
+            _as_head(multiplier, opened.matrix(opened.head, ranks)) if opened.head else None,
+        )
+        if multiplier.name == "cpu":
+            host.accelerate(model)
+        elif hasattr(multiplier, "together"):
+            Siblings.link(model, multiplier)
     model.description = f"{opened.kind} buckets from {opened.index_path}, on {multiplier.name}"
     return model
 
 
+def _cost(matrix: Matrix) -> Cost:
+    fmt, resident = matrix.format, sum(tensor.nbytes for tensor in matrix.tensors.values())
+    weights, rows = matrix.inputs * matrix.outputs, matrix.inputs * fmt.all_ranks
+    return Cost(weights, rows, *fmt.bytes_read(matrix.tensors), resident)
+
+
+def _as_head(multiplier: Multiplier, matrix: Matrix) -> Projection:
+    cost = _cost(matrix)._replace(in_head=True)
+    return Projection(multiplier.place([matrix]), cost, matrix.format.head_effort_bonus)
+
+
 def _project(multiplier: Multiplier, matrices: Sequence[Matrix]) -> Projection:
-    first = matrices[0]
-    by_row = [tensor for name, tensor in first.tensors.items() if name in ("buckets", "outliers")]
-    cost = Cost(
-        weights=first.inputs * first.outputs,
-        rows=first.inputs * first.format.size,
-        bytes_a_row=sum(tensor[0].nbytes for tensor in by_row),
-        fixed_bytes=first.tensors["bucket.stats"].nbytes,
-    )
+    cost = _cost(matrices[0])
     groups: dict[Format, list[int]] = {}
     for expert, matrix in enumerate(matrices):
         groups.setdefault(matrix.format, []).append(expert)
@@ -90,7 +110,7 @@ def _across_formats(
     for fmt, members in groups.items():
         places = mx.array([members.index(e) if e in members else -1 for e in range(len(matrices))])
         product = multiplier.place([matrices[expert] for expert in members])
-        placed.append((product, places, matrices[0].format.size / fmt.size))
+        placed.append((product, places, matrices[0].format.all_ranks / fmt.all_ranks))
 
     def across(x: mx.array, experts: mx.array | None, effort: float) -> tuple[mx.array, mx.array]:
         assert experts is not None

@@ -6,23 +6,24 @@ import numpy as np
 from effort import store
 from effort.backends import choose_multiplier
 from effort.errors import EffortError
-from effort.formats import FP16, Matrix, selection
+from effort.formats import Matrix, selection
+from effort.formats.base import check_count
+from effort.formats.registry import most_ranks
 from effort.io.arrays import Tensors
 from effort.io.folders import PathLike
 from effort.io.terminal import warn
-from effort.models import layout
 
 
 def check_ranks(ranks: int | None) -> None:
-    if ranks is not None and not (type(ranks) is int and 1 <= ranks <= FP16.size):
-        raise EffortError(f"ranks must be a whole number from 1 to {FP16.size}, not {ranks!r}")
+    if ranks is not None:
+        check_count(ranks, 1, most_ranks(), "ranks")
 
 
 def load_matrix(path: PathLike, name: str, ranks: int | None = None) -> Matrix:
     """A bucket folder's matrix by its stored name, such as `layers.0.attention.wq`."""
     check_ranks(ranks)
     opened = store.open_store(path)
-    for slot in layout.matrices(opened.config):
+    for slot in opened.formats:
         if slot.name == name:
             return opened.matrix(slot, ranks)
     raise EffortError(f"{opened.index_path} has no matrix named {name}")

@@ -6,9 +6,8 @@ import sys
 
 import mlx.core as mx
 
-from effort.formats import FP16
+from effort.formats.registry import most_ranks
 from effort.io.files import size_text
-from effort.models import layout
 from effort.runtime.layers import on_gpu
 from effort.store import Store
 
@@ -18,7 +17,7 @@ HEADROOM = 0.85  # the rest is for activations, the KV cache and the system
 def needed(store: Store, ranks: int | None) -> int:
     return sum(
         tensor.spec.nbytes
-        for slot in layout.slots(store.config)
+        for slot in store.slots
         for tensor in (
             store.parts(slot, ranks).values() if slot.bucketed else [store.tensors[slot.name]]
         )
@@ -35,7 +34,7 @@ def shortage(store: Store, ranks: int | None) -> str | None:
     need, have = needed(store, ranks), available()
     if need <= have:
         return None
-    fitting = next((n for n in range(FP16.size, 0, -1) if needed(store, n) <= have), None)
+    fitting = next((n for n in range(most_ranks(), 0, -1) if needed(store, n) <= have), None)
     advice = f"--ranks {fitting} fits" if fitting else "not even --ranks 1 fits"
     return f"the model needs {size_text(need)} of memory and {size_text(have)} is usable: {advice}"
 

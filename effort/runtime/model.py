@@ -17,8 +17,7 @@ from effort.formats import selection
 from effort.models import layout
 from effort.models.config import Config, expert_count, family_of
 from effort.models.layout import Slot
-from effort.runtime import layers
-from effort.runtime.host import HostBlock, Rotations
+from effort.runtime import host
 from effort.runtime.layers import BucketLinear, Dial, Head, Projection, Table
 
 _ATTENTION = {"wq": "q_proj", "wk": "k_proj", "wv": "v_proj", "wo": "o_proj"}
@@ -28,7 +27,7 @@ _FEED_FORWARD = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 class Model(llama.Model):
     """`dense` gives a slot's values; `project` a projection from its slots, one an expert.
 
-    `in_numpy` allows the faster blocks of a machine without a GPU.
+    `head` is the output head, where it is stored as buckets.
     """
 
     def __init__(
@@ -36,7 +35,7 @@ class Model(llama.Model):
         config: Config,
         dense: Callable[[Slot], np.ndarray],
         project: Callable[[Sequence[Slot]], Projection],
-        in_numpy: bool = True,
+        head: Projection | None = None,
     ) -> None:
         args = llama.ModelArgs.from_dict(config | {"layer_types": None, "rope_traditional": False})
         try:
@@ -46,15 +45,14 @@ class Model(llama.Model):
         self.config, self.dial = config, Dial()
         self.vocabulary: int = config["vocab_size"]
         self.context: int | None = config["max_position_embeddings"]
-        if in_numpy and not layers.on_gpu():
-            rotations = Rotations()
-            self.model.layers = [HostBlock(args, rotations) for _ in self.layers]
         self._set_windows(config)
         slots = {slot.name: slot for slot in layout.layer_slots(config, 0)}
-        self.model.embed_tokens = Table(dense(slots[layout.EMBEDDINGS]))
+        bucketed = None if head is None else BucketLinear(head, self.dial)
+        tied = layout.HEAD not in slots
+        self.model.embed_tokens = Table(dense(slots[layout.EMBEDDINGS]), bucketed if tied else None)
         self.model.norm.weight = mx.array(dense(slots[layout.FINAL_NORM]), mx.float32)
-        if layout.HEAD in slots:
-            self.lm_head = Head(dense(slots[layout.HEAD]))
+        if not tied:
+            self.lm_head = Head(dense(slots[layout.HEAD])) if bucketed is None else bucketed
         for number, block in enumerate(self.layers):
             if family_of(config).head_norms:
                 block.self_attn = qwen3.Attention(args)
@@ -81,8 +79,9 @@ class Model(llama.Model):
 
     def warm_up(self, say: Callable[[str], None]) -> None:
         """Compile the kernels now, so that no figure of speed includes it."""
-        with self.dial.turned(self.effort):
-            mx.eval(self(mx.array([[0]])))
+        with self.dial.turned(self.effort), host.announcing_compiles(say):
+            for length in (1, host.PROMPT_TOKENS):
+                mx.eval(self(mx.zeros((1, length), mx.int32)))
 
     def _set_windows(self, config: Config) -> None:
         """After the fact, since Llama's constructor insists on one layer without a window."""

@@ -1,5 +1,6 @@
 """Every multiplier reads the reference's rows, and gives its product within a tolerance."""
 
+import copy
 from functools import cache
 
 import mlx.core as mx
@@ -35,7 +36,7 @@ def assert_conforms(multiplier, matrices, x, efforts=(0.3, 1.0), experts=None):
     # The CPU's Q8 kernel rounds to integers on the way.
     coarse = multiplier.name.startswith("cpu") and isinstance(matrices[0].format, Q8)
     tolerance = 2e-3 if coarse else 2e-5
-    copies = [Matrix({k: v.copy() for k, v in m.tensors.items()}, m.inputs) for m in matrices]
+    copies = [copy.deepcopy(m) for m in matrices]
     product = multiplier.place(copies)
     chosen = [matrices[e] for e in experts or [0] * len(x)]
     for effort in efforts:
@@ -90,9 +91,7 @@ def test_a_batch_for_one_matrix(multiplier, fmt, count, shape):
 @each_format
 @pytest.mark.parametrize(("ranks", "count"), [(1, 2), (3, 2), (3, 40)])
 def test_only_the_first_ranks(multiplier, fmt, ranks, count):
-    whole = matrix(fmt, (272, 75))
-    cut = {name: tensor[: ranks * whole.inputs] for name, tensor in whole.tensors.items()}
-    first = Matrix({**cut, **{k: v for k, v in whole.tensors.items() if k == "sliceStats"}}, 75)
+    first = matrix(fmt, (272, 75)).first_ranks(ranks)
     assert_conforms(multiplier, [first], vectors(count), (0.04, 0.15, 0.5, 1.0))
 
 

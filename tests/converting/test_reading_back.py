@@ -79,7 +79,7 @@ def test_the_stored_sample_of_version_1_opens_whole(capsys, kind):
 
 
 def test_the_encoder_revision_stands_for_its_bytes(out):
-    """If this fails on purpose, raise ENCODER_REVISION and store a new sample beside the old."""
+    """If this fails on purpose, raise the format's revision and store another sample."""
     convert(SAMPLE, out, fp16=True, q8=True, quiet=True)
     for shard in SAMPLE.glob("buckets-*.safetensors"):
         assert (out / shard.name).read_bytes() == shard.read_bytes()

@@ -11,8 +11,8 @@ import pytest
 
 from effort import store
 from effort.convert import convert
+from effort.formats import Q8
 from effort.io import files
-from effort.pipeline import plan
 from tests import models
 from tests.converting.helpers import python, refusal
 from tests.running import refuses, succeeds
@@ -136,7 +136,7 @@ def test_a_fine_tune_over_the_old_files_is_never_mixed_in(capsys, source, tmp_pa
 def test_shards_of_other_settings_or_another_encoder_are_redone(source, tmp_path, out, monkeypatch):
     convert(source, out, q8=True, outliers=2, layers=range(1), quiet=True)
     with monkeypatch.context() as patch:
-        patch.setattr(plan, "ENCODER_REVISION", 0)
+        patch.setattr(Q8, "revision", 0)
         convert(source, out, q8=True, layers=range(1, 2), quiet=True)
     assert finished(source, out) == finished(source, tmp_path / "fresh")
 

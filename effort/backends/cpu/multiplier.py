@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numba
 import numpy as np
 
+from effort.backends import one_by_one
 from effort.backends.cpu import decoder, multiply
 from effort.formats import Matrix, selection
 from effort.io.arrays import U8, U16
@@ -69,6 +70,11 @@ def dense_product(table: np.ndarray, x: np.ndarray) -> np.ndarray:
 
 class CpuMultiplier:
     name = "cpu"
+    together = staticmethod(one_by_one)
+
+    def __init__(self, threads: int | None = None) -> None:
+        if threads:
+            numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
 
     def place(self, matrices: Sequence[Matrix]) -> Product:
         import mlx.core as mx

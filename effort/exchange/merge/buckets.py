@@ -11,15 +11,14 @@ from effort.errors import EffortError
 from effort.exchange import streams
 from effort.exchange.destination import Destination
 from effort.exchange.merge import rules
-from effort.formats import FORMAT_VERSION
 from effort.io import files
 from effort.io.progress import Progress
 from effort.io.tensorfile import Header, Stored
-from effort.models import companions, layout
+from effort.models import companions, filenames, layout
 from effort.models.layout import Slot, shape_digest
 from effort.store import Store
 
-WEIGHTS = "buckets-*"
+WEIGHTS = filenames.ANY
 
 
 def merge(
@@ -29,32 +28,34 @@ def merge(
     out: Destination,
     progress: Progress,
 ) -> None:
-    config, slots = base.config, layout.slots(base.config)
+    config, slots = base.config, base.slots
     progress.say(f"base: {base.folder.label}, its {base.kind} buckets")
     owners = dict.fromkeys(slots, base)
     for pattern, other in takes:
         _check_same_model(base, other)
-        taken = _matching_slots(pattern, other, slots)
+        taken = _matching_slots(pattern, other, [s for s in other.slots if s in owners])
         owners |= dict.fromkeys(taken, other)
         progress.say(
             f"take: {len(taken)} weights from {other.folder.label}, its {other.kind} buckets"
         )
     dropped = _dropped(drops, owners)
 
-    formats = {owners[slot].format(slot).name for slot in slots if slot.bucketed}
-    kind = formats.pop() if len(formats) == 1 else "MIXED"
+    matrices = {slot: owners[slot].format(slot) for slot in slots if slot.bucketed}
+    formats = {fmt.name for fmt in matrices.values()}
+    kind = formats.pop() if len(formats) == 1 else filenames.MIXED
+    version = max(fmt.version for fmt in matrices.values())
     unchecked = {h.path: h for s in (base, *(o for _, o in takes)) for h in s.shards.values()}
     count = config["num_hidden_layers"]
     shards = {}
     for layer in range(count):
-        layer_slots = layout.layer_slots(config, layer)
+        layer_slots = [slot for slot in slots if slot.layer == layer]
         tensors = {
             name: streams.Stream(tensor.spec, partial(_checked_pieces, tensor, unchecked))
             for slot in layer_slots
             for name, tensor in _tensors(owners[slot], slot).items()
             if name not in dropped
         }
-        metadata = {"format_version": str(FORMAT_VERSION), "shapes": shape_digest(config)}
+        metadata = {"format_version": str(version), "shapes": shape_digest(config)}
         # The fingerprint still holds only if every part is known to come from those weights.
         origins = {_fingerprint(owners[slot], layer) for slot in layer_slots}
         if len(origins) == 1 and (origin := origins.pop()):
@@ -64,15 +65,15 @@ def merge(
     def index(headers: Mapping[str, Header]) -> tuple[str, bytes]:
         settings = {"format": kind, "merged": True}
         record = {"config": config, "settings": settings, "source": base.metadata["source"]}
-        return store.index_name(kind), store.index_bytes(headers, record)
+        return store.index_name(kind), store.index_bytes(headers, matrices, record)
 
     small = companions.read(base.folder) | {"config.json": files.json_bytes(config)}
     streams.write_folder(out, shards, small, progress, WEIGHTS, index)
 
 
 def _tensors(owner: Store, slot: Slot) -> dict[str, Stored]:
-    parts = [f"{slot.name}.{part}" for part in (*store.MATRIX_PARTS, "core")]
-    names = parts if slot.bucketed else [slot.name]
+    parts = (*owner.parts(slot), "core") if slot in owner.formats else ()
+    names = [f"{slot.name}.{part}" for part in parts] if slot.bucketed else [slot.name]
     return {name: owner.tensors[name] for name in names if name in owner.tensors}
 
 

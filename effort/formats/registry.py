@@ -1,0 +1,55 @@
+"""The formats that exist, and looking things up by format."""
+
+from collections.abc import Mapping
+from typing import Any, Generic, TypeVar
+
+from effort.errors import EffortError
+from effort.formats.base import Format
+from effort.formats.fp16 import FP16
+from effort.formats.planes import Planes
+from effort.formats.q8 import Q8
+
+Entry = TypeVar("Entry")
+
+# Of several formats in one folder, the last is the one that the folder means.
+FORMATS: dict[str, type[Format]] = {kind.name: kind for kind in (FP16, Q8, Planes)}
+
+
+def register(kind: type[Format]) -> None:
+    if not kind.name.isalnum() or FORMATS.setdefault(kind.name, kind) is not kind:
+        raise EffortError(f"a format needs a name of its own, in letters and digits: {kind.name!r}")
+
+
+def newest_version() -> int:
+    return max(kind.version for kind in FORMATS.values())
+
+
+def most_ranks() -> int:
+    return max(kind.all_ranks for kind in FORMATS.values())
+
+
+def from_settings(settings: Mapping[str, Any]) -> Format:
+    """The format whose `settings()` these are."""
+    fields = dict(settings)
+    name = fields.pop("format", None)
+    if not isinstance(name, str) or name not in FORMATS:
+        raise EffortError(f"the format {name!r:.40} is unknown to this effort: upgrade it")
+    try:
+        fmt = FORMATS[name](**fields)
+    except TypeError:
+        fmt = None
+    if fmt is None or fmt.settings() != settings:
+        raise EffortError(f"{name} cannot have the settings {fields!r:.100}")
+    return fmt
+
+
+class Table(Generic[Entry]):
+    """What one back end has for each format. `owner` names it in an error."""
+
+    def __init__(self, owner: str, entries: Mapping[type[Format], Entry]) -> None:
+        self.owner, self.entries = owner, dict(entries)
+
+    def __getitem__(self, fmt: Format) -> Entry:
+        if type(fmt) not in self.entries:
+            raise EffortError(f"{self.owner} does not know the format {fmt.name}")
+        return self.entries[type(fmt)]

@@ -1,0 +1,95 @@
+"""A bucket folder's index: the file that makes shards a model."""
+
+import contextlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from effort.errors import EffortError
+from effort.formats import FP16, Q8, Format, registry
+from effort.io import files, tensorfile
+from effort.io.arrays import Spec
+from effort.io.tensorfile import Header
+from effort.models import config as configs
+from effort.models import filenames
+from effort.models.layout import Slot
+from effort.version import __version__
+
+_VERSION_1_PARTS = ("buckets", "bucket.stats", "outliers", "sliceStats")
+
+
+def read_index(path: Path) -> dict[str, Any]:
+    """An index of a known version, its config completed and its `shards` record well formed."""
+    index = files.read_json(path)
+    metadata = index.get("metadata")
+    version = metadata.get("format_version") if isinstance(metadata, dict) else None
+    if not isinstance(metadata, dict) or type(version) is not int or version < 1:
+        raise EffortError(f"{path} is not a bucket index: it has no format_version")
+    if version > registry.newest_version():
+        raise EffortError(
+            f"{path} has format version {version}, and this effort reads up to "
+            f"{registry.newest_version()}: upgrade effort"
+        )
+    for key in ("config", "shards", "settings", "source"):
+        if not isinstance(metadata.setdefault(key, {}), dict):
+            raise EffortError(f"{path} is damaged: its {key} is not a JSON object")
+    if not all(isinstance(record, dict) for record in metadata["shards"].values()):
+        raise EffortError(f"{path} is damaged: its shards are not JSON objects")
+    if not isinstance(metadata.get("matrices", {} if version == 1 else None), dict):
+        raise EffortError(f"{path} is damaged: it does not declare its matrices")
+    metadata["config"] = configs.complete(metadata["config"], str(path))
+    return index
+
+
+def index_bytes(
+    shards: Mapping[str, Header], matrices: Mapping[Slot, Format], metadata: Mapping[str, Any]
+) -> bytes:
+    """The index of whole shards, given by their final names. `metadata` has the `config`."""
+    records = {
+        name: {
+            key: header.metadata[key] for key in ("checksum", "source") if key in header.metadata
+        }
+        for name, header in shards.items()
+    }
+    own = {
+        "format_version": max(fmt.version for fmt in matrices.values()),
+        "effort_version": __version__,
+        "total_size": sum(t.spec.nbytes for h in shards.values() for t in h.tensors.values()),
+        "matrices": {s.name: fmt.settings() | {"shape": s.shape} for s, fmt in matrices.items()},
+        "shards": records,
+    }
+    return files.json_bytes({
+        "metadata": {**metadata, **own},
+        "weight_map": {t: name for name, header in shards.items() for t in header.tensors},
+    })  # fmt: skip
+
+
+def declared_format(metadata: Mapping[str, Any], slot: Slot) -> Format:
+    record = metadata["matrices"].get(slot.name)
+    if not isinstance(record, dict):
+        raise EffortError("it has no record")
+    if record.get("shape") != list(slot.shape):
+        shape = record.get("shape")
+        raise EffortError(f"it is {shape!r:.40}, but the config needs {list(slot.shape)}")
+    fmt = registry.from_settings({key: record[key] for key in record if key != "shape"})
+    if fmt.version > metadata["format_version"]:
+        raise EffortError(f"{fmt.name} needs format version {fmt.version}")
+    return fmt
+
+
+def guessed_format(specs: Mapping[str, Spec], slot: Slot) -> Format:
+    """The first release declared nothing, and its two formats differ in their tensors."""
+    names = {part: f"{slot.name}.{part}" for part in _VERSION_1_PARTS}
+    parts = {part: specs[name] for part, name in names.items() if name in specs}
+    if fmt := FP16.of_version_1(parts) or Q8.of_version_1(parts):
+        return fmt
+    raise EffortError("it needs the tensors of FP16 or of Q8")
+
+
+def current_shard(path: Path, checksum: object) -> Path:
+    """Writing the index commits a replacement, so a shard may still be under its staged name."""
+    waiting = filenames.staged(path)
+    with contextlib.suppress(EffortError, FileNotFoundError):
+        if checksum and tensorfile.read_header(waiting).metadata.get("checksum") == checksum:
+            return waiting
+    return path

@@ -1,0 +1,158 @@
+"""Opening a bucket folder, and reading its matrices."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from effort.errors import EffortError
+from effort.formats import Format, Matrix
+from effort.io import files, sources, tensorfile
+from effort.io.arrays import F16, Spec
+from effort.io.folders import Folder, PathLike
+from effort.io.tensorfile import Header, Stored
+from effort.models import config as configs
+from effort.models import filenames, layout
+from effort.models.layout import Slot
+from effort.store.index import current_shard, declared_format, guessed_format, read_index
+
+
+@dataclass(frozen=True)
+class Store:
+    """One format's files in a bucket folder, checked against the config from their headers."""
+
+    folder: Folder
+    index_path: Path
+    metadata: dict[str, Any]
+    shards: dict[str, Header]
+    tensors: dict[str, Stored]
+
+    @property
+    def config(self) -> configs.Config:
+        return self.metadata["config"]
+
+    @functools.cached_property
+    def slots(self) -> list[Slot]:
+        """What is stored, in order. Unlike `layout.slots`, it may hold the head as a matrix."""
+        found = layout.slots(self.config)
+        has_head = layout.HEAD_MATRIX in self.metadata.get("matrices", ())
+        return layout.with_head_matrix(found) if has_head else found
+
+    @functools.cached_property
+    def formats(self) -> dict[Slot, Format]:
+        """Of every matrix, the head's included."""
+        if "matrices" in self.metadata:
+            format_of = functools.partial(declared_format, self.metadata)
+        else:
+            specs = {name: tensor.spec for name, tensor in self.tensors.items()}
+            format_of = functools.partial(guessed_format, specs)
+        found = {}
+        for slot in self.slots:
+            try:
+                if slot.bucketed:
+                    found[slot] = format_of(slot)
+            except EffortError as error:
+                raise EffortError(
+                    f"{self.index_path} is incomplete or damaged at {slot.name}: {error}"
+                ) from None
+        return found
+
+    @property
+    def head(self) -> Slot | None:
+        """The output head, if it is stored as a matrix."""
+        return next((slot for slot in self.slots if slot.name == layout.HEAD_MATRIX), None)
+
+    @property
+    def kind(self) -> str:
+        """The name of the matrices' format, or MIXED."""
+        names = {fmt.name for fmt in self.formats.values()}
+        return names.pop() if len(names) == 1 else filenames.MIXED
+
+    def format(self, slot: Slot) -> Format:
+        return self.formats[slot]
+
+    def ranks_to_load(self, slot: Slot, ranks: int | None) -> int:
+        fmt = self.formats[slot]
+        least = fmt.least_head_ranks if slot.name == layout.HEAD_MATRIX else 1
+        return min(max(ranks or fmt.all_ranks, least), fmt.stored_ranks)
+
+    def parts(self, slot: Slot, ranks: int | None = None) -> dict[str, Stored]:
+        """A matrix's tensors by their short names, cut to the first `ranks`."""
+        fmt, rows = self.formats[slot], self.ranks_to_load(slot, ranks) * slot.shape[1]
+        whole = {part: self.tensors[f"{slot.name}.{part}"] for part in fmt.specs(*slot.shape)}
+        return whole | {part: whole[part].rows(0, rows) for part in fmt.row_parts}
+
+    def matrix(self, slot: Slot, ranks: int | None = None) -> Matrix:
+        tensors = {part: tensor.read() for part, tensor in self.parts(slot, ranks).items()}
+        return Matrix(self.formats[slot], slot.shape[0], slot.shape[1], tensors)
+
+
+def kinds_in(folder: Folder) -> list[str]:
+    return filenames.kinds_among(folder.names)
+
+
+def find_index(model: PathLike, revision: str | None = None) -> tuple[Folder, str]:
+    """The folder and index that a path to either, or a repository, stands for."""
+    path = Path(model).expanduser()
+    if path.is_file():
+        if path.suffix != ".json":
+            raise EffortError(f"{path} is not a bucket index: give its folder or its index file")
+        return Folder(path.parent), path.name
+    folder = sources.locate(model, revision)
+    if kinds := kinds_in(folder):
+        return folder, filenames.index_name(kinds[0])
+    if any(map(filenames.is_bucket_file, folder.names)):
+        raise EffortError(f"{folder.label} is incomplete: run the conversion again to finish it")
+    raise EffortError(f"{folder.label} holds no bucket files: `effort convert` makes them")
+
+
+def open_store(model: PathLike, revision: str | None = None) -> Store:
+    return open_index(*find_index(model, revision))
+
+
+def open_index(folder: Folder, name: str) -> Store:
+    index_path = folder.fetch(name)
+    index = read_index(index_path)
+    present = folder.names | {name.removesuffix(".new") for name in folder.names}
+    names = sources.shard_names(index_path, index, present)
+    files.check_room((folder.path, sum(map(folder.download_size, names))))
+    shards = {}
+    for shard in names:
+        checksum = index["metadata"]["shards"].get(shard, {}).get("checksum")
+        shards[shard] = tensorfile.read_header(current_shard(folder.fetch(shard), checksum))
+        if checksum and shards[shard].metadata.get("checksum") != checksum:
+            raise EffortError(f"{folder.path / shard} is damaged, or is from another conversion")
+    tensors = {}
+    for tensor, shard in index["weight_map"].items():
+        if tensor not in shards[shard].tensors:
+            raise EffortError(f"{folder.path / shard} lacks {tensor}, which the index puts there")
+        tensors[tensor] = shards[shard].tensors[tensor]
+    store = Store(folder, index_path, index["metadata"], shards, tensors)
+    _check_structure(store)
+    return store
+
+
+def _check_structure(store: Store) -> None:
+    """Kernels trust these shapes."""
+    expected = {s.name: Spec(s.dtype, s.shape) for s in store.slots if not s.bucketed}
+    for slot, fmt in store.formats.items():
+        fmt.check_shape(slot.shape[0], slot.shape[1], slot.name)
+        expected |= {f"{slot.name}.{part}": s for part, s in fmt.specs(*slot.shape).items()}
+        if slot.in_attention and f"{slot.name}.core" in store.tensors:
+            expected[f"{slot.name}.core"] = Spec(F16, slot.shape)
+    for name in sorted(expected.keys() | store.tensors.keys()):
+        if name not in store.tensors:
+            raise EffortError(f"{store.index_path} is incomplete: it has no {name}")
+        if name not in expected:
+            raise EffortError(f"{store.index_path} has {name}, which its model has no place for")
+        have, want = store.tensors[name].spec, expected[name]
+        if have != want:
+            raise EffortError(
+                f"{name} is {_describe(have)}, but the config needs {_describe(want)}"
+            )
+
+
+def _describe(spec: Spec) -> str:
+    return f"{tensorfile.DTYPE_NAMES[spec.dtype]} {list(spec.shape)}"
