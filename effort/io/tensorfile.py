@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 import safetensors
@@ -13,7 +14,8 @@ import xxhash
 
 from effort.errors import EffortError
 from effort.io import files
-from effort.io.arrays import BF16, Allocate, Shape, Spec
+from effort.io.arrays import BF16, U8, Allocate, Shape, Spec
+from effort.io.sums import Hash, Summer, Sums
 
 MAX_HEADER_BYTES = 64 << 20
 CHUNK = 256 << 10  # small enough to be hashed while it is still in the cache
@@ -46,16 +48,16 @@ class Stored:
     offset: int
     spec: Spec
 
-    def rows(self, start: int, stop: int) -> Stored:
+    def rows(self, start: int, stop: int) -> Self:
         dtype, (count, *rest) = self.spec
         skipped = Spec(dtype, (start, *rest)).nbytes
         kept = Spec(dtype, (min(stop, count) - start, *rest))
-        return Stored(self.path, self.offset + skipped, kept)
+        return replace(self, offset=self.offset + skipped, spec=kept)
 
-    def reshaped(self, shape: Shape) -> Stored:
-        return Stored(self.path, self.offset, Spec(self.spec.dtype, shape))
+    def reshaped(self, shape: Shape) -> Self:
+        return replace(self, spec=Spec(self.spec.dtype, shape))
 
-    def read(self, allocate: Allocate = np.empty, digest: Digest | None = None) -> np.ndarray:
+    def read(self, allocate: Allocate = np.empty, digest: Hash | None = None) -> np.ndarray:
         array = allocate(self.spec.shape, self.spec.dtype)
         target = as_bytes(array).data
         with self.path.open("rb") as file:
@@ -68,6 +70,18 @@ class Stored:
                     digest.update(chunk)
         return array
 
+    def scan(self, *digests: Hash) -> None:
+        """Hash the bytes without keeping them."""
+        buffer = memoryview(bytearray(CHUNK))
+        with self.path.open("rb") as file:
+            file.seek(self.offset)
+            for start in range(0, self.spec.nbytes, CHUNK):
+                chunk = buffer[: self.spec.nbytes - start]
+                if file.readinto(chunk) != len(chunk):
+                    raise EffortError(f"{self.path} was cut short while it was being read")
+                for digest in digests:
+                    digest.update(chunk)
+
 
 @dataclass(frozen=True)
 class Header:
@@ -75,19 +89,22 @@ class Header:
     tensors: dict[str, Stored]
     metadata: dict[str, str]
     raw: bytes
+    sums: Sums = field(default_factory=dict)  # known only once the data has been hashed
 
-    def fails_checksum(self) -> bool:
+    def fails_checksum(self, *others: Hash) -> bool:
         """Whether the file has a checksum, and its bytes now give another. It reads them all."""
         if "checksum" not in self.metadata:
             return False
-        digest = Digest()
-        with self.path.open("rb") as file:
-            file.seek(len(self.raw))
-            while chunk := file.read(CHUNK):
-                digest.update(chunk)
+        digest, size = Digest(), sum(tensor.spec.nbytes for tensor in self.tensors.values())
+        Stored(self.path, len(self.raw), Spec(U8, (size,))).scan(digest, *others)
         stored = self.metadata["checksum"]
         digest.update(self.raw.replace(stored.encode(), BLANK_DIGEST.encode(), 1))
         return digest.hexdigest() != stored
+
+    def summed(self, ranks: Mapping[str, int]) -> Header | None:
+        """With its tensors' sums, or None if the file fails its checksum."""
+        summer = Summer({name: tensor.spec for name, tensor in self.tensors.items()}, ranks)
+        return None if self.fails_checksum(summer) else replace(self, sums=summer.sums)
 
 
 def spec_of(path: Path, name: str, dtype: str, shape: list[int]) -> Spec:
@@ -145,15 +162,23 @@ class Writer(files.AtomicFile):
     """Takes the tensors of `specs` in order, whole or in pieces.
 
     The header gets a checksum: XXH3-128 of the data and then of the header, its own digits zero.
+    Given `ranks`, as for `Summer`, each tensor gets its sums too.
     """
 
-    def __init__(self, path: Path, specs: Mapping[str, Spec], metadata: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        path: Path,
+        specs: Mapping[str, Spec],
+        metadata: Mapping[str, str],
+        ranks: Mapping[str, int] | None = None,
+    ) -> None:
         super().__init__(path)
         self.metadata = dict(metadata)  # a value may change before the commit, but not its length
         self.checksum = ""
         self._specs = specs
         self._due = [(name, spec.nbytes) for name, spec in specs.items() if spec.nbytes][::-1]
         self._digest = Digest()
+        self._summer = None if ranks is None else Summer(specs, ranks)
         self.write(header_bytes(specs, metadata))
 
     def append(self, name: str, array: np.ndarray) -> None:
@@ -168,6 +193,8 @@ class Writer(files.AtomicFile):
         for start in range(0, len(data), 8 * CHUNK):
             chunk = data[start : start + 8 * CHUNK]
             self._digest.update(chunk)
+            if self._summer:
+                self._summer.update(chunk)
             self.write(chunk)
 
     def commit(self) -> None:
@@ -181,3 +208,7 @@ class Writer(files.AtomicFile):
             super().commit()
         finally:
             self.discard()
+
+    def header(self) -> Header:
+        """Of the committed file."""
+        return replace(read_header(self.path), sums=self._summer.sums if self._summer else {})

@@ -6,13 +6,10 @@ import sys
 import warnings
 from typing import Any
 
+from effort.errors import one_line
+
 # The C0 and C1 controls, but tab and line feed.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def one_line(text: str) -> str:
-    """Names can hold line breaks and terminal escapes."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def inert(text: str) -> str:

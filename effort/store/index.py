@@ -1,6 +1,7 @@
 """A bucket folder's index: the file that makes shards a model."""
 
 import contextlib
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from effort.io import files, tensorfile
 from effort.io.arrays import Spec
 from effort.io.tensorfile import Header
 from effort.models import config as configs
-from effort.models import filenames
+from effort.models import filenames, identity
 from effort.models.layout import Slot
 from effort.version import __version__
 
@@ -39,6 +40,31 @@ def read_index(path: Path) -> dict[str, Any]:
         raise EffortError(f"{path} is damaged: it does not declare its matrices")
     metadata["config"] = configs.complete(metadata["config"], str(path))
     return index
+
+
+def shard_metadata(
+    config: configs.Config,
+    version: int,
+    source: str | None,
+    settings: Mapping[str, Any] | None = None,
+) -> dict[str, str]:
+    """What a shard was made from and how: enough to judge it with no index."""
+    known = {
+        "format_version": str(version),
+        "settings": settings and json.dumps(settings, sort_keys=True),
+        "shapes": identity.shape_digest(config),
+        "source": source,
+    }
+    return {key: value for key, value in known.items() if isinstance(value, str)}
+
+
+def ranked(matrices: Mapping[Slot, Format]) -> dict[str, int]:
+    """The tensors that are stored rank by rank, and how many ranks each has."""
+    return {
+        f"{slot.name}.{part}": fmt.stored_ranks
+        for slot, fmt in matrices.items()
+        for part in fmt.row_parts
+    }
 
 
 def index_bytes(
