@@ -1,0 +1,63 @@
+"""mlx-lm's LoRA layers, around layers that have no dense weight and no gradient."""
+
+from typing import Any, NoReturn
+
+import mlx.core as mx
+from mlx_lm.tuner import lora
+
+from effort.errors import EffortError
+from effort.io.arrays import Shape
+
+
+def refuse_training() -> NoReturn:
+    raise EffortError(
+        "a bucket model cannot be trained, since its products have no gradient: train an adapter "
+        "on the source checkpoint, and load it with adapter_path"
+    )
+
+
+class _Inference:
+    """What the three layers share. They have no dropout, which only training uses."""
+
+    lora_b: mx.array
+    _checked = 0
+
+    def __call__(self, *args: Any, **options: Any) -> mx.array:
+        # A gradient through a bucket layer would be a silent zero. MLX shows that it is taking
+        # one only by refusing to schedule its arrays, and it swaps those in for the parameters.
+        if self._checked != id(self.lora_b):
+            try:
+                mx.async_eval(self.lora_b[0] + 0)
+            except ValueError:
+                refuse_training()
+            self._checked = id(self.lora_b)
+        return super().__call__(*args, **options)  # type: ignore[misc]
+
+    def fuse(self, dequantize: bool = False) -> NoReturn:
+        raise EffortError(
+            "an adapter cannot be fused into buckets: fuse it into the source checkpoint with "
+            "mlx_lm.fuse, and convert that"
+        )
+
+
+class _Linear(_Inference, lora.LoRALinear): ...
+
+
+class _SwitchLinear(_Inference, lora.LoRASwitchLinear): ...
+
+
+class _Embedding(_Inference, lora.LoRAEmbedding): ...
+
+
+def around_linear(layer: Any, shape: Shape, rank: int, scale: float) -> Any:
+    """`shape` is `[out, in]`, or `[experts, out, in]`."""
+    kind: Any = _Linear if len(shape) == 2 else _SwitchLinear
+    adapted = kind(*reversed(shape), r=rank, scale=scale)
+    adapted.linear = layer
+    return adapted
+
+
+def around_embedding(layer: Any, shape: Shape, rank: int, scale: float) -> Any:
+    adapted: Any = _Embedding(*shape, r=rank, scale=scale)
+    adapted.embedding = layer
+    return adapted
