@@ -1,7 +1,7 @@
 // bucketMul's result for a batch of vectors and one matrix. Finding a weight's output costs far
 // more than multiplying by it, so here 64 vectors share that work.
 //
-// A group takes 64 vectors and 128 outputs. Sixteen inputs at a time, it decodes the weights into
+// A group takes 64 vectors and 128 outputs. Six inputs at a time, it decodes the weights into
 // threadgroup memory, each with the bit of its rank. A thread then keeps 8 x 4 sums in registers,
 // and takes a weight for a vector when that bit is in the vector's mask.
 //
@@ -11,27 +11,28 @@
 //   buckets   uint32 [E, ranks * in, words]: only the first expert's are read, here and below
 //   ranges    uint32 [E, ranks * in]: min and step; not read for FP16
 //   outliers  uint32 [E, ranks * in, pairs]: residual and output; not read when pairs is 0
-//   sizes     in, ranks, out, pairs, T, 1 if every row is read
+// Sizes
+//   inputs, outputs, ranks, vectors
+//   pairs  outlier pairs stored for a row
 // Outputs
 //   y         float32 [T, out]
 // Grid: groups of 256 threads; x runs along the vectors, y along the outputs.
-// Template: SIZE, 8 or 16.
+// Template: BUCKET_SIZE.
 #include "common.h"
+#include "tile.h"
 #include "product.h"
 
-constexpr uint size = uint(SIZE);
-constexpr uint depth = 16u;  // inputs at a time
+constexpr uint bucket_size = uint(BUCKET_SIZE);
+constexpr bool is_q8 = BUCKET_SIZE == EF_Q8_SIZE;
+constexpr uint depth = 6u;  // inputs at a time: the most that stay under 8 KB
 constexpr uint own_vectors = EF_BLOCK_VECTORS / EF_SIMDS;
 constexpr uint own_outputs = EF_BLOCK_OUTPUTS / EF_LANES;
-constexpr uint across = EF_BLOCK_OUTPUTS / size;  // buckets in the block
+constexpr uint across = EF_BLOCK_OUTPUTS / bucket_size;  // buckets in the block
 threadgroup float weights[depth * EF_BLOCK_OUTPUTS];
 threadgroup ushort rank_bits[depth * EF_BLOCK_OUTPUTS];
 threadgroup float values[EF_BLOCK_VECTORS * depth];
 threadgroup ushort chosen[EF_BLOCK_VECTORS * depth];
 
-const uint inputs = sizes[0], ranks = sizes[1], outputs = sizes[2], pairs = sizes[3];
-const uint vectors = sizes[4];
-const bool every_row = sizes[5] != 0u;
 const uint words = (outputs + 31u) / 32u;
 const uint t = thread_index_in_threadgroup;
 const uint lane = thread_index_in_simdgroup;
@@ -54,22 +55,22 @@ for (uint start = 0u; start < inputs; start += depth) {
     chosen[at] = masks[from];
   }
   if (t < count * across) {  // a thread a bucket
-    const uint first = (block * across + t % across) * size;
-    for (uint p = 0u; p < size; p++) {
-      weights[t * size + p] = 0.0f;
-      rank_bits[t * size + p] = ushort(0);
+    const uint first = (block * across + t % across) * bucket_size;
+    for (uint p = 0u; p < bucket_size; p++) {
+      weights[t * bucket_size + p] = 0.0f;
+      rank_bits[t * bucket_size + p] = ushort(0);
     }
     for (uint r = 0u; r < ranks && first < outputs; r++) {
       const uint row = r * inputs + start + t / across;
       const uint stored = uint(buckets[row * words + first / 32u]) >> (first % 32u);
-      const uint at = t * size + stored % size;
-      weights[at] = ef_weight<SIZE>(stored, SIZE == 8 ? uint(ranges[row]) : 0u);
+      const uint at = t * bucket_size + stored % bucket_size;
+      weights[at] = ef_weight<BUCKET_SIZE>(stored, is_q8 ? uint(ranges[row]) : 0u);
       rank_bits[at] = ushort(1u << r);
     }
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
 
-  if (SIZE == 8) {
+  if (is_q8) {
     // A thread a row. A residual joins its weight, which no other row of a sound file holds.
     if (t < count * ranks) {
       const uint row = t / count * inputs + start + t % count;
@@ -89,21 +90,13 @@ for (uint start = 0u; start < inputs; start += depth) {
     for (uint j = 0u; j < own_outputs; j++) {
       weight[j] = weights[k * EF_BLOCK_OUTPUTS + j * EF_LANES + lane];
     }
-    if (every_row) {
-      EF_UNROLL
-      for (uint j = 0u; j < own_vectors * own_outputs; j++) {
-        const float value = values[(own_vector + j / own_outputs) * depth + k];
-        sums[j] = fma(value, weight[j % own_outputs], sums[j]);
-      }
-    } else {
-      EF_UNROLL
-      for (uint j = 0u; j < own_vectors * own_outputs; j++) {
-        const uint at = (own_vector + j / own_outputs) * depth + k;
-        const uint bit = rank_bits[k * EF_BLOCK_OUTPUTS + j % own_outputs * EF_LANES + lane];
-        const float value = values[at];
-        const float taken = (uint(chosen[at]) & bit) != 0u ? value : 0.0f;
-        sums[j] = fma(taken, weight[j % own_outputs], sums[j]);
-      }
+    EF_UNROLL
+    for (uint j = 0u; j < own_vectors * own_outputs; j++) {
+      const uint at = (own_vector + j / own_outputs) * depth + k;
+      const uint bit = rank_bits[k * EF_BLOCK_OUTPUTS + j % own_outputs * EF_LANES + lane];
+      const float value = values[at];
+      const float taken = (uint(chosen[at]) & bit) != 0u ? value : 0.0f;
+      sums[j] = fma(taken, weight[j % own_outputs], sums[j]);
     }
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);

@@ -5,14 +5,24 @@
 // takes a kernel's input as a template type, since an input under 8 elements is `constant`.
 
 #define EF_LANES 32u
-#define EF_THREADS 256u
+#define EF_THREADS 256u  // in a group, unless a kernel says otherwise
 #define EF_SIMDS 8u
 #define EF_UNROLL _Pragma("clang loop unroll(full)")
 
+// Weights in a bucket. The template argument BUCKET_SIZE is one of these, and so names the format.
+#define EF_Q8_SIZE 8
+#define EF_FP16_SIZE 16
+#define EF_MAX_OUTPUTS 65536u  // in those two formats
+
 #define EF_SIGN 0x8000u
 #define EF_MAGNITUDE 0x7FFFu
-#define EF_Q8_MAGNITUDE 0x7FF8u
+#define EF_Q8_MAGNITUDE 0x7FF8u  // without the three bits of a position
 #define EF_INFINITY 0x7C00u
+#define EF_SMALLEST_NORMAL 0x400u
+
+#define EF_FLOAT_MAGNITUDE 0x7FFFFFFFu
+#define EF_FLOAT_BIAS 127u
+#define EF_REBIAS 112u  // an fp32's exponent bias, less a half's
 
 // The types of source weights, as stages.py numbers them. 0 is bf16.
 #define EF_FP16 1u
@@ -20,11 +30,11 @@
 
 // The half nearest to an fp32, ties to even. An overflow or a NaN gives an infinity.
 METAL_FUNC uint ef_round_float(uint bits) {
-  const uint magnitude = bits & 0x7FFFFFFFu;
+  const uint magnitude = bits & EF_FLOAT_MAGNITUDE;
   const uint exponent = magnitude >> 23;
-  const bool tiny = exponent < 113u;
-  const uint value = tiny ? (magnitude & 0x7FFFFFu) | 0x800000u : magnitude - (112u << 23);
-  const uint shift = tiny ? min(126u - exponent, 25u) : 13u;
+  const bool tiny = exponent <= EF_REBIAS;
+  const uint value = tiny ? (magnitude & 0x7FFFFFu) | 0x800000u : magnitude - (EF_REBIAS << 23);
+  const uint shift = tiny ? min(EF_REBIAS + 14u - exponent, 25u) : 13u;  // 25 leaves nothing
   const uint rounded = (value + (1u << (shift - 1u)) - 1u + ((value >> shift) & 1u)) >> shift;
   return ((bits >> 16) & EF_SIGN) | min(rounded, EF_INFINITY);
 }
@@ -75,7 +85,7 @@ METAL_FUNC uint ef_round_units(ulong count, uint divisor) {
 
 // What is left of a stored half for a row's mean: Q8 does not count the position bits.
 METAL_FUNC uint ef_mean_mask(uint bucket_size) {
-  return bucket_size == 8u ? EF_Q8_MAGNITUDE : EF_MAGNITUDE;
+  return bucket_size == uint(EF_Q8_SIZE) ? EF_Q8_MAGNITUDE : EF_MAGNITUDE;
 }
 
 METAL_FUNC void ef_store_stats(device uint16_t* stats, uint row, uint a, uint b, uint mean) {

@@ -5,7 +5,10 @@
 //   means     uint16 [8 * in, 4]
 //   ranges    uint16 [8 * in, 2]: min, step
 //   columns   int32 [8 * in, pairs]: -1 where a pair is unused
-//   sizes     n, pairs stored, 1 for the nearest level or 0 for the one below
+// Sizes
+//   n        buckets in a row
+//   pairs    outlier pairs stored for a row
+//   nearest  1 for the nearest level, 0 for the one below
 // Outputs
 //   buckets   uint8 [8 * in, n]
 //   stats     uint16 [8 * in, 4]: min, step, mean, mean
@@ -14,7 +17,6 @@
 #include "common.h"
 #include "q8.h"
 
-const uint n = sizes[0], pairs = sizes[1];
 const uint lane = thread_index_in_simdgroup;
 const uint row = threadgroup_position_in_grid.x * EF_SIMDS + simdgroup_index_in_threadgroup;
 
@@ -23,7 +25,7 @@ range.low = ranges[row * 2u];
 range.width = ranges[row * 2u + 1u];
 range.column = lane < pairs ? int(columns[row * pairs + lane]) : -1;
 ef_extract_row(
-    rows + row * n, n, range, sizes[2] != 0u, pairs, lane,
+    rows + row * n, n, range, nearest != 0u, pairs, lane,
     buckets + row * n, outliers + row * 2u * pairs);
 if (lane == 0u) {
   ef_store_stats(stats, row, range.low, range.width, means[row * 4u]);

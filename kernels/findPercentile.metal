@@ -2,7 +2,9 @@
 //
 // Inputs
 //   rows         uint16 [8 * in, n]
-//   sizes        in * n, then the four places in a slice's rising order
+//   places       uint32 [4]: where each percentile lies in a slice's rising order
+// Sizes
+//   count  weights in a slice: in * n
 // Outputs
 //   percentiles  uint16 [8, 4]
 // Grid: a group of 256 threads a slice.
@@ -12,7 +14,6 @@
 threadgroup atomic_uint bins[EF_BINS];
 threadgroup uint totals[EF_SIMDS];
 
-const uint count = sizes[0];
 const uint t = thread_index_in_threadgroup;
 const uint slice = threadgroup_position_in_grid.x;
 
@@ -26,7 +27,7 @@ uint below =
 for (uint bin = t * EF_OWN_BINS; bin < (t + 1u) * EF_OWN_BINS; bin++) {
   const uint through = below + ef_bin_count(bins, bin);
   for (uint k = 0u; k < 4u; k++) {
-    if (below <= sizes[1u + k] && sizes[1u + k] < through) {
+    if (below <= places[k] && places[k] < through) {
       percentiles[slice * 4u + k] = ushort(bin << 3);
     }
   }

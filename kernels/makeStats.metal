@@ -1,14 +1,16 @@
 // Each bucket row's mean magnitude: an exact sum, rounded once.
 //
 // Inputs
-//   rows   uint16 [size * in, n]
-//   sizes  n, bucket size
+//   rows   uint16 [bucket_size * in, n]
+// Sizes
+//   n  buckets in a row
+//   bucket_size
 // Outputs
-//   stats  uint16 [size * in, 4]: the mean, four times
+//   stats  uint16 [bucket_size * in, 4]: the mean, four times
 // Grid: a SIMD group a row, in groups of 256 threads. The count of rows is a multiple of 8.
 #include "common.h"
 
-const uint n = sizes[0], mask = ef_mean_mask(sizes[1]);
+const uint mask = ef_mean_mask(bucket_size);
 const uint lane = thread_index_in_simdgroup;
 const uint row = threadgroup_position_in_grid.x * EF_SIMDS + simdgroup_index_in_threadgroup;
 

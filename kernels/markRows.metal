@@ -2,9 +2,11 @@
 //
 // Inputs
 //   x          float32 [T, in]
-//   reached    uint32 [T, shares, 4096], from scoreRows; not read when shares is 0
+//   reached    uint32 [T, shares, 4096], from scoreRows
 //   means      uint16 [E, ranks * in]: only the first expert's are read
-//   sizes      in, ranks, shares (0 takes every row), rows wanted
+// Sizes
+//   inputs, ranks, shares
+//   wanted  rows to read
 // Outputs
 //   masks      uint16 [T, in]: bit r is set if the row of rank r is read
 //   rows_read  int32 [T]
@@ -15,7 +17,6 @@
 
 threadgroup uint totals[EF_SIMDS];
 
-const uint inputs = sizes[0], ranks = sizes[1], shares = sizes[2], wanted = sizes[3];
 const uint t = thread_index_in_threadgroup;
 const uint lane = thread_index_in_simdgroup;
 const uint token = threadgroup_position_in_grid.x;

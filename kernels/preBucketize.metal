@@ -4,17 +4,17 @@
 // Inputs
 //   values   uint16 [in, out], sorted
 //   indices  uint16 [in, out]
-//   sizes    out, bucket size
+// Sizes
+//   outputs, bucket_size
 // Outputs
-//   dealt    uint16 [in, n, size]
+//   dealt    uint16 [in, n, bucket_size]
 // Grid: a group of 32 threads a row, which deals 32 values at a time.
 #include "common.h"
 
-threadgroup uchar filled[8192];  // for each bucket; a matrix has at most 65,536 outputs
+threadgroup uchar filled[EF_MAX_OUTPUTS / uint(EF_Q8_SIZE)];  // for each bucket
 threadgroup uint hand[EF_LANES];
 
-const uint outputs = sizes[0], size = sizes[1];
-const uint n = outputs / size;
+const uint n = outputs / bucket_size;
 const uint t = thread_index_in_threadgroup;
 const uint row = threadgroup_position_in_grid.x * outputs;
 
@@ -25,7 +25,7 @@ for (uint start = 0u; start < outputs; start += EF_LANES) {
   const uint count = min(outputs - start, EF_LANES);
   const uint at = row + start + min(t, count - 1u);
   const uint output = indices[at];
-  const uint bucket = output / size;
+  const uint bucket = output / bucket_size;
   hand[t] = bucket;
   threadgroup_barrier(mem_flags::mem_threadgroup);
 
@@ -39,7 +39,8 @@ for (uint start = 0u; start < outputs; start += EF_LANES) {
   threadgroup_barrier(mem_flags::mem_threadgroup);
 
   if (t < count) {
-    dealt[row + bucket * size + place] = ushort((uint(values[at]) & ~(size - 1u)) | output % size);
+    const uint value = uint(values[at]) & ~(bucket_size - 1u);
+    dealt[row + bucket * bucket_size + place] = ushort(value | output % bucket_size);
     if (last) {
       filled[bucket] = uchar(place + 1u);
     }

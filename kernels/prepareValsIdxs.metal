@@ -2,7 +2,8 @@
 //
 // Inputs
 //   halves   uint16 [out, in]
-//   sizes    out, in
+// Sizes
+//   outputs, inputs
 // Outputs
 //   values   uint16 [in, out]
 //   indices  uint16 [in, out]
@@ -12,7 +13,6 @@
 constexpr uint pitch = EF_LANES + 2u;
 threadgroup ushort tile[EF_LANES * pitch];
 
-const uint outputs = sizes[0], inputs = sizes[1];
 const uint lane = thread_index_in_simdgroup;
 const uint first_input = threadgroup_position_in_grid.x * EF_LANES;
 const uint first_output = threadgroup_position_in_grid.y * EF_LANES;

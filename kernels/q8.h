@@ -1,7 +1,7 @@
 // Q8's ranges, codes and outliers. One SIMD group works on one bucket row.
 
 #define EF_KEPT 9  // the most outliers a row has, and the largest magnitude after them
-#define EF_LAST_COLUMN 8191u
+#define EF_LAST_COLUMN (EF_MAX_OUTPUTS / uint(EF_Q8_SIZE) - 1u)  // all ones, so also a mask
 
 struct EfRange {
   uint low;
@@ -47,6 +47,7 @@ METAL_FUNC EfRange ef_row_range(Row row, uint n, uint used, uint lane) {
   }
   const ulong bottom = ef_units(simd_min(smallest));
   const ulong span = ef_units(simd_max(kept[0]) >> 16) - bottom;
+  // Sixteen levels share the span, and the lowest lies in the middle of its share.
   range.low = ef_round_units((bottom << 5) + span, 32u);
   range.width = ef_round_units(span, 16u);
   return range;

@@ -4,7 +4,10 @@
 // Inputs
 //   rows      uint16 [8 * in, n]
 //   means     uint16 [8 * in, 4]
-//   sizes     n, pairs stored, pairs used
+// Sizes
+//   n      buckets in a row
+//   pairs  outlier pairs stored for a row
+//   used   how many of them hold an outlier
 // Outputs
 //   buckets   uint8 [8 * in, n]
 //   stats     uint16 [8 * in, 4]: min, step, mean, mean
@@ -13,7 +16,6 @@
 #include "common.h"
 #include "q8.h"
 
-const uint n = sizes[0], pairs = sizes[1], used = sizes[2];
 const uint lane = thread_index_in_simdgroup;
 const uint row = threadgroup_position_in_grid.x * EF_SIMDS + simdgroup_index_in_threadgroup;
 

@@ -2,7 +2,10 @@
 //
 // Inputs
 //   rows     uint16 [8 * in, n]
-//   sizes    n, pairs stored, pairs used
+// Sizes
+//   n      buckets in a row
+//   pairs  outlier pairs stored for a row
+//   used   how many of them hold an outlier
 // Outputs
 //   ranges   uint16 [8 * in, 2]: min, step
 //   columns  int32 [8 * in, pairs]: -1 where a pair is unused
@@ -10,7 +13,6 @@
 #include "common.h"
 #include "q8.h"
 
-const uint n = sizes[0], pairs = sizes[1], used = sizes[2];
 const uint lane = thread_index_in_simdgroup;
 const uint row = threadgroup_position_in_grid.x * EF_SIMDS + simdgroup_index_in_threadgroup;
 

@@ -5,7 +5,9 @@
 //   x        float32 [T, in]
 //   experts  uint32 [T or more]
 //   means    uint16 [E, ranks * in]
-//   sizes    in, ranks * in, E, shares
+// Sizes
+//   inputs, expert_count, shares
+//   rows  ranks * in
 // Outputs
 //   reached  uint32 [T, shares, 4096]: how many of a share's rows lie in this bin or a higher one
 // Grid: groups of 256 threads; x runs along the vectors, y along the shares.
@@ -16,10 +18,9 @@
 threadgroup atomic_uint bins[EF_BINS];
 threadgroup uint totals[EF_SIMDS];
 
-const uint inputs = sizes[0], rows = sizes[1], shares = sizes[3];
 const uint t = thread_index_in_threadgroup;
 const uint token = threadgroup_position_in_grid.x, share = threadgroup_position_in_grid.y;
-const ulong first_row = ulong(min(uint(experts[token]), uint(sizes[2]) - 1u)) * rows;
+const ulong first_row = ulong(min(uint(experts[token]), expert_count - 1u)) * rows;
 
 ef_clear_bins(bins, t);
 for (uint i = share * EF_THREADS + t; i < inputs; i += shares * EF_THREADS) {

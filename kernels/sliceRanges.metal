@@ -4,14 +4,17 @@
 // Inputs
 //   rows         uint16 [8 * in, n]
 //   percentiles  uint16 [8, 4]: the 1st, 5th, 95th and 98th
-//   sizes        n, pairs stored, most pairs used, in
+// Sizes
+//   inputs
+//   n      buckets in a row
+//   pairs  outlier pairs stored for a row
+//   most   how many of them may hold an outlier
 // Outputs
 //   ranges       uint16 [8 * in, 2]: min, step
 //   columns      int32 [8 * in, pairs]: -1 where a pair is unused
 // Grid: a thread a row.
 #include "common.h"
 
-const uint n = sizes[0], pairs = sizes[1], most = sizes[2], inputs = sizes[3];
 const uint row = thread_position_in_grid.x;
 if (row >= 8u * inputs) {
   return;

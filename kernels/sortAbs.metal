@@ -4,7 +4,9 @@
 // Inputs
 //   values          uint16 [in, out]
 //   indices         uint16 [in, out]
-//   sizes           out, the lowest bit of this pass's digit
+// Sizes
+//   outputs
+//   shift  the lowest bit of this pass's digit
 // Outputs
 //   sorted_values   uint16 [in, out]
 //   sorted_indices  uint16 [in, out]
@@ -16,7 +18,6 @@ constexpr uint digits = 32u;
 threadgroup uint places[digits * threads];  // by digit, then by thread: the order of the output
 threadgroup uint totals[threads / EF_LANES];
 
-const uint outputs = sizes[0], shift = sizes[1];
 const uint t = thread_index_in_threadgroup;
 const uint row = threadgroup_position_in_grid.x * outputs;
 const uint run = (outputs + threads - 1u) / threads;

@@ -3,7 +3,8 @@
 // Inputs
 //   partial    float32 [T, parts, out]
 //   counts     int32 [T, parts]
-//   sizes      out, parts
+// Sizes
+//   outputs, parts
 // Outputs
 //   y          float32 [T, out]
 //   rows_read  int32 [T]
@@ -13,7 +14,6 @@
 
 threadgroup float sums[EF_THREADS];
 
-const uint outputs = sizes[0], parts = sizes[1];
 const uint lane = thread_index_in_simdgroup;
 const uint simd_id = simdgroup_index_in_threadgroup;
 const uint output = threadgroup_position_in_grid.x * EF_LANES + lane;

@@ -19,10 +19,13 @@ _PACKAGE = Path(__file__).parents[2]
 FOLDER = _PACKAGE / "kernels" if (_PACKAGE / "kernels").is_dir() else _PACKAGE.parent / "kernels"
 
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
+_SECTION = re.compile(r"^// (?:Inputs|Sizes|Outputs|Grid)\b", re.MULTILINE)
+_NAMES = re.compile(r"^//   (\w+(?:, \w+)*)", re.MULTILINE)
 
 
 class Source(NamedTuple):
     inputs: list[str]
+    sizes: list[str]
     outputs: list[str]
     header: str
     body: str
@@ -37,44 +40,56 @@ def names() -> list[str]:
 
 
 def read(name: str) -> Source:
-    """A kernel as MLX wants it. The comment on top of its file names its inputs and outputs."""
+    """A kernel as MLX wants it. The comment on top of its file names what it takes and gives.
+
+    The sizes travel as one last input. The body finds each as a constant under its name.
+    """
     text = (FOLDER / f"{name}.metal").read_text("utf-8")
-    _, inputs, outputs, _ = re.split(r"^// (?:Inputs|Outputs|Grid)\b", text, flags=re.MULTILINE)
+    inputs, sizes, outputs = map(_listed, _SECTION.split(text)[1:4])
     headers = [(FOLDER / file).read_text("utf-8") for file in _INCLUDE.findall(text)]
     # MLX searches comments too for the names of attributes, and pastes the header with no newline.
     header, body = (re.sub("//.*", "", part) for part in ("\n".join([*headers, ""]), text))
-    listed = re.compile(r"^//   (\w+)", re.MULTILINE).findall
-    return Source(listed(inputs), listed(outputs), header, _INCLUDE.sub("", body))
+    named = "".join(f"const uint {size} = sizes[{at}]; " for at, size in enumerate(sizes))
+    return Source([*inputs, "sizes"], sizes, outputs, header, named + _INCLUDE.sub("", body))
+
+
+def _listed(section: str) -> list[str]:
+    return [name for line in _NAMES.findall(section) for name in line.split(", ")]
 
 
 @cache
-def load(name: str) -> Callable[..., list[mx.array]]:
-    inputs, outputs, header, body = read(name)
-    return cast(Any, mx.fast.metal_kernel(f"effort_{name}", inputs, outputs, body, header))
+def load(name: str) -> tuple[Callable[..., list[mx.array]], list[str]]:
+    """A kernel, and the names of its sizes."""
+    inputs, sizes, outputs, header, body = read(name)
+    return cast(Any, mx.fast.metal_kernel(f"effort_{name}", inputs, outputs, body, header)), sizes
 
 
-@lru_cache(maxsize=256)
-def _sizes(values: tuple[int, ...]) -> mx.array:
+@lru_cache(maxsize=1024)
+def constants(*values: int) -> mx.array:
     return mx.array(list(values), mx.uint32)
 
 
 def launch(
     name: str,
     inputs: Sequence[mx.array],
-    sizes: tuple[int, ...],
     outputs: Sequence[tuple[Shape, mx.Dtype]],
     groups: Shape,
+    /,
     threads: int = THREADS,
-    **template: int,
+    template: Sequence[tuple[str, int]] = (),
+    **sizes: int,
 ) -> list[mx.array]:
     """Add a launch of whole threadgroups to MLX's graph. Nothing runs until it is evaluated.
 
-    `sizes` is the kernel's last input. Unlike a template argument, a new value costs no compile.
+    Unlike a template argument, a new value of a size costs no compile.
     """
     x, y, z = (*groups, 1, 1)[:3]
-    return load(name)(
-        inputs=[*inputs, _sizes(sizes)],
-        template=list(template.items()),
+    kernel, order = load(name)
+    if len(sizes) != len(order):
+        raise TypeError(f"{name} takes the sizes {order}, not {list(sizes)}")
+    return kernel(
+        inputs=[*inputs, constants(*(sizes[size] for size in order))],
+        template=list(template),
         grid=(x * threads, y, z),
         threadgroup=(threads, 1, 1),
         output_shapes=[shape for shape, _ in outputs],

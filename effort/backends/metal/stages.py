@@ -1,16 +1,18 @@
-"""One function for each of the encoder's kernels. All are lazy, and halves travel as uint16."""
+"""One function for each kernel of the FP16 and Q8 encoders. Halves travel as uint16."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from effort.backends.metal.kernel import LANES, SIMDS, THREADS, ceil_div, launch
+from effort.backends.metal.kernel import LANES, SIMDS, THREADS, ceil_div, constants, launch
 from effort.formats import MAX_PROBES, Q8
 from effort.io.arrays import BF16, F16, F32, Shape
 
 SOURCE_TYPES = (BF16, F16, F32)  # numbered as in common.h
-PERCENTS = (1, 5, 95, 98)
+PERCENTS = (1, 5, 95, 98)  # slice ranges span the middle two, and outliers lie past the others
+HALVES_PER_THREAD = 8  # as in toHalf.metal
+SORT_THREADS, SORT_SHIFTS = 64, (0, 5, 10)  # as in sortAbs.metal: 15 bits, five at a time
 
 
 class Weights(NamedTuple):
@@ -20,22 +22,27 @@ class Weights(NamedTuple):
     shape: Shape
     source: int
 
+    @property
+    def sizes(self) -> dict[str, Any]:
+        outputs, inputs = self.shape
+        return {"outputs": outputs, "inputs": inputs, "source": self.source}
+
 
 def to_half(weights: Weights) -> list[mx.array]:
     """The halves, and peaks whose largest is the largest magnitude among them."""
     count = math.prod(weights.shape)
-    groups = ceil_div(count, 8 * THREADS)
+    groups = ceil_div(count, HALVES_PER_THREAD * THREADS)
     outputs = [(weights.shape, mx.uint16), ((groups * SIMDS,), mx.uint32)]
-    return launch("toHalf", [weights.words], (count, weights.source), outputs, (groups,))
+    return launch("toHalf", [weights.words], outputs, (groups,), count=count, source=weights.source)
 
 
 def get_probes(weights: Weights) -> mx.array:
     outputs, inputs = weights.shape
     count = min(inputs, MAX_PROBES)
     in_a_row = count // outputs if count == MAX_PROBES and count % outputs == 0 else 1
-    sizes = (outputs, inputs, weights.source, count, in_a_row)
+    sizes = {**weights.sizes, "count": count, "in_a_row": in_a_row}
     groups = (ceil_div(count, THREADS),)
-    return launch("getProbes", [weights.words], sizes, [((count,), mx.uint16)], groups)[0]
+    return launch("getProbes", [weights.words], [((count,), mx.uint16)], groups, **sizes)[0]
 
 
 def rank_buckets(weights: Weights, size: int) -> list[mx.array]:
@@ -47,53 +54,60 @@ def rank_buckets(weights: Weights, size: int) -> list[mx.array]:
         ((size * inputs, 4), mx.uint16),
         ((groups * SIMDS,), mx.uint32),
     ]
-    sizes = (outputs, inputs, weights.source)
-    return launch("rankBuckets", [weights.words], sizes, results, (groups,), SIZE=size)
+    template = [("BUCKET_SIZE", size)]
+    return launch("rankBuckets", [weights.words], results, (groups,), template=template, **weights.sizes)
 
 
 def prepare_vals_idxs(halves: mx.array) -> list[mx.array]:
     outputs, inputs = halves.shape
     results = [((inputs, outputs), mx.uint16)] * 2
     groups = (ceil_div(inputs, LANES), ceil_div(outputs, LANES))
-    return launch("prepareValsIdxs", [halves], (outputs, inputs), results, groups)
+    return launch("prepareValsIdxs", [halves], results, groups, outputs=outputs, inputs=inputs)
 
 
 def sort_abs(values: mx.array, indices: mx.array) -> list[mx.array]:
     inputs, outputs = values.shape
     both, results = [values, indices], [(values.shape, mx.uint16)] * 2
-    for shift in (0, 5, 10):
-        both = launch("sortAbs", both, (outputs, shift), results, (inputs,), threads=64)
+    for shift in SORT_SHIFTS:
+        both = launch("sortAbs", both, results, (inputs,), SORT_THREADS, outputs=outputs, shift=shift)
     return both
 
 
 def pre_bucketize(values: mx.array, indices: mx.array, size: int) -> mx.array:
     inputs, outputs = values.shape
     dealt = ((inputs, outputs // size, size), mx.uint16)
-    return launch("preBucketize", [values, indices], (outputs, size), [dealt], (inputs,), LANES)[0]
+    return launch("preBucketize", [values, indices], [dealt], (inputs,), LANES, outputs=outputs, bucket_size=size)[0]
 
 
 def bucketize(dealt: mx.array) -> mx.array:
     inputs, n, size = dealt.shape
     rows, groups = ((size * inputs, n), mx.uint16), (ceil_div(inputs * n, THREADS),)
-    return launch("bucketize", [dealt], (inputs * n, size), [rows], groups)[0]
+    return launch("bucketize", [dealt], [rows], groups, count=inputs * n, bucket_size=size)[0]
 
 
 def make_stats(rows: mx.array, size: int) -> mx.array:
     """Each row's mean, four times over."""
     count, n = rows.shape
-    return launch("makeStats", [rows], (n, size), [((count, 4), mx.uint16)], (count // SIMDS,))[0]
+    stats = ((count, 4), mx.uint16)
+    return launch("makeStats", [rows], [stats], (count // SIMDS,), n=n, bucket_size=size)[0]
 
 
 def find_percentile(rows: mx.array) -> mx.array:
     """`[8, 4]`: each slice's magnitudes at `PERCENTS`."""
     count = rows.size // Q8.size
-    sizes = (count, *(percent * (count - 1) // 100 for percent in PERCENTS))
-    return launch("findPercentile", [rows], sizes, [((Q8.size, 4), mx.uint16)], (Q8.size,))[0]
+    places = constants(*(percent * (count - 1) // 100 for percent in PERCENTS))
+    percentiles = ((Q8.size, len(PERCENTS)), mx.uint16)
+    return launch("findPercentile", [rows, places], [percentiles], (Q8.size,), count=count)[0]
 
 
 def _stored(pairs: int) -> int:
     """Metal has no empty buffers, so a row without outliers gets one unused pair."""
     return max(pairs, 1)
+
+
+def _row_sizes(n: int, pairs: int) -> dict[str, Any]:
+    """One magnitude of a row is never an outlier: it sets the range."""
+    return {"n": n, "pairs": _stored(pairs), "used": min(pairs, n - 1)}
 
 
 def _range_outputs(rows: mx.array, pairs: int) -> list[tuple[Shape, mx.Dtype]]:
@@ -108,15 +122,15 @@ def _q8_outputs(rows: mx.array, pairs: int) -> list[tuple[Shape, mx.Dtype]]:
 def row_ranges(rows: mx.array, pairs: int) -> list[mx.array]:
     """Each row's `min, step`, and its outliers' columns."""
     count, n = rows.shape
-    sizes = (n, _stored(pairs), min(pairs, n - 1))
-    return launch("rowRanges", [rows], sizes, _range_outputs(rows, pairs), (count // SIMDS,))
+    outputs = _range_outputs(rows, pairs)
+    return launch("rowRanges", [rows], outputs, (count // SIMDS,), **_row_sizes(n, pairs))
 
 
 def slice_ranges(rows: mx.array, percentiles: mx.array, pairs: int) -> list[mx.array]:
     """As `row_ranges`, from what `find_percentile` gives."""
     count, n = rows.shape
-    sizes, groups = (n, _stored(pairs), pairs, count // Q8.size), (ceil_div(count, THREADS),)
-    return launch("sliceRanges", [rows, percentiles], sizes, _range_outputs(rows, pairs), groups)
+    outputs, groups = _range_outputs(rows, pairs), (ceil_div(count, THREADS),)
+    return launch("sliceRanges", [rows, percentiles], outputs, groups, inputs=count // Q8.size, n=n, pairs=_stored(pairs), most=pairs)
 
 
 def extract(
@@ -124,12 +138,12 @@ def extract(
 ) -> list[mx.array]:
     """Q8's buckets, stats and outliers."""
     (count, n), pairs = rows.shape, columns.shape[1]
-    inputs, sizes = [rows, means, ranges, columns], (n, pairs, int(nearest))
-    return launch("extract", inputs, sizes, _q8_outputs(rows, pairs), (count // SIMDS,))
+    inputs, outputs = [rows, means, ranges, columns], _q8_outputs(rows, pairs)
+    return launch("extract", inputs, outputs, (count // SIMDS,), n=n, pairs=pairs, nearest=nearest)
 
 
 def quantize_rows(rows: mx.array, means: mx.array, pairs: int) -> list[mx.array]:
     """`row_ranges` and `extract` in one launch."""
     count, n = rows.shape
-    sizes, outputs = (n, _stored(pairs), min(pairs, n - 1)), _q8_outputs(rows, pairs)
-    return launch("quantizeRows", [rows, means], sizes, outputs, (count // SIMDS,))
+    outputs = _q8_outputs(rows, pairs)
+    return launch("quantizeRows", [rows, means], outputs, (count // SIMDS,), **_row_sizes(n, pairs))

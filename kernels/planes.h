@@ -1,0 +1,56 @@
+// What the Planes kernels share. effort/reference/planes.py is the definition.
+
+#define EF_BUCKET 64u  // weights in a bucket
+#define EF_RANKS 4u
+#define EF_FIELDS 16u  // of two bits, in a 32-bit word of a row
+
+// A scale byte is a float with five bits of exponent and three of mantissa. Shifted up to an fp32's
+// places, it needs this much more exponent to stand for (8 + mantissa) * 2^(exponent - 19).
+#define EF_SCALE_SHIFT 20
+#define EF_SCALE_BIAS (111u << 23)
+
+METAL_FUNC float ef_scale(uint scale_byte) {
+  return scale_byte == 0u ? 0.0f : as_type<float>((scale_byte << EF_SCALE_SHIFT) + EF_SCALE_BIAS);
+}
+
+// Interleave the runs of BITS bits of two words, `high` above `low`. Every second run goes to
+// `even` and the others to `odd`. This joins the fields of two ranks, and then of two such pairs.
+template <uint BITS>
+METAL_FUNC void ef_zip(uint high, uint low, thread uint& even, thread uint& odd) {
+  constexpr uint mask = BITS == 2u ? 0x33333333u : 0x0F0F0F0Fu;
+  even = ((high & mask) << BITS) | (low & mask);
+  odd = (high & ~mask) | ((low >> BITS) & mask);
+}
+
+// From one word of each rank, 16 codes: byte j of codes[p] belongs to the weight 4 j + p.
+METAL_FUNC void ef_join_ranks(thread const uint* words, thread uint* codes) {
+  uint upper[2], lower[2];
+  ef_zip<2u>(words[0], words[1], upper[0], upper[1]);
+  ef_zip<2u>(words[2], words[3], lower[0], lower[1]);
+  ef_zip<4u>(upper[0], lower[0], codes[0], codes[2]);
+  ef_zip<4u>(upper[1], lower[1], codes[1], codes[3]);
+}
+
+// A product's launches serve up to three matrices with one input. Their outputs, each padded to
+// whole buckets, lie side by side.
+struct EfMember {
+  uint index;   // which of the three
+  uint before;  // units of the matrices before it
+};
+
+// Whose `unit` is, when the first two matrices have `count0` and `count1` units.
+METAL_FUNC EfMember ef_member(uint unit, uint count0, uint count1) {
+  EfMember member;
+  member.index = unit < count0 ? 0u : unit < count0 + count1 ? 1u : 2u;
+  member.before = member.index == 0u ? 0u : member.index == 1u ? count0 : count0 + count1;
+  return member;
+}
+
+template <typename T>
+METAL_FUNC T ef_pick(uint index, T first, T second, T third) {
+  return index == 0u ? first : index == 1u ? second : third;
+}
+
+METAL_FUNC uint ef_buckets(uint outputs) {
+  return (outputs + EF_BUCKET - 1u) / EF_BUCKET;
+}
