@@ -1,4 +1,4 @@
-"""The Metal encoder: one graph of launches a matrix, evaluated once."""
+"""The Metal encoder: one graph of launches per matrix, evaluated once."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ import numpy as np
 
 from effort.backends.metal import stages
 from effort.backends.metal.stages import Weights
+from effort.backends.metal.table import KERNELS
 from effort.errors import NonFiniteError
-from effort.formats import MAX_WEIGHTS, Q8, Format
+from effort.formats import MAX_WEIGHTS, Format
 from effort.io.arrays import BF16, INFINITY, Tensors, is_bf16
 
 if TYPE_CHECKING:
@@ -29,31 +30,6 @@ def upload(weights: np.ndarray) -> Weights:
     array = mx.asarray(words) if whole_pages and words.flags.writeable else mx.array(words)
     source = stages.SOURCE_TYPES.index(BF16 if is_bf16(weights) else weights.dtype)
     return Weights(array, weights.shape, source)
-
-
-def graph(weights: Weights, fmt: Format, pipeline: str) -> dict[str, mx.array]:
-    """The launches for one matrix: its tensors' bits, and the `peaks` for the finite check."""
-    if pipeline == "fused":
-        rows, means, peaks = stages.rank_buckets(weights, fmt.size)
-    else:
-        halves, peaks = stages.to_half(weights)
-        values, indices = stages.sort_abs(*stages.prepare_vals_idxs(halves))
-        rows = stages.bucketize(stages.pre_bucketize(values, indices, fmt.size))
-        means = stages.make_stats(rows, fmt.size)
-    tensors = _quantize(rows, means, fmt, pipeline) if isinstance(fmt, Q8) else [rows, means]
-    named = dict(zip(("buckets", "bucket.stats", "outliers"), tensors, strict=False))
-    return {**named, "probes": stages.get_probes(weights), "peaks": peaks}
-
-
-def _quantize(rows: mx.array, means: mx.array, fmt: Q8, pipeline: str) -> list[mx.array]:
-    pairs = fmt.outlier_count(rows.shape[1] * fmt.size)
-    if fmt.ranges == "slice":
-        ranges, columns = stages.slice_ranges(rows, stages.find_percentile(rows), pairs)
-    elif pipeline == "fused":
-        return stages.quantize_rows(rows, means, pairs)
-    else:
-        ranges, columns = stages.row_ranges(rows, pairs)
-    return stages.extract(rows, means, ranges, columns, nearest=fmt.ranges == "row")
 
 
 def _run(arrays: dict[str, mx.array]) -> Tensors:
@@ -79,16 +55,10 @@ class MetalEncoder:
 
     def encode(self, weights: np.ndarray, fmt: Format, allocate: Allocate = np.empty) -> Tensors:
         fmt.check_shape(*weights.shape)
-        uploaded = upload(weights)
-        bits = _run(graph(uploaded, fmt, self.pipeline))
-        specs = fmt.specs(*weights.shape)
-        if "sliceStats" in specs:
-            firsts = bits["bucket.stats"][:: weights.shape[1], :2]
-            bits["sliceStats"] = firsts.view(np.float16).astype(np.float32)
-        # The cut drops the unused pair that stands in for no outliers.
-        return {
-            name: bits[name].view(spec.dtype)[..., : spec.shape[-1]] for name, spec in specs.items()
-        }
+        kernels = KERNELS[fmt]
+        bits = _run(kernels.graph(upload(weights), fmt, self.pipeline))
+        bits |= kernels.on_host(bits, fmt)
+        return {name: bits[name].view(spec.dtype) for name, spec in fmt.specs(*weights.shape).items()}
 
     def to_half(self, weights: np.ndarray, allocate: Allocate = np.empty) -> np.ndarray:
         flat = weights.reshape(-1)

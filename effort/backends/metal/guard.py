@@ -2,27 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
 from effort import reference
 from effort.backends.metal import kernel, selftest
+from effort.backends.metal.compare import expect_same, spread
+from effort.backends.metal.table import KERNELS
 from effort.backends.metal.encoder import MetalEncoder
 from effort.backends.metal.multiplier import MetalMultiplier
 from effort.errors import BackendError, NonFiniteError
-from effort.formats import FP16, Q8, Format, probe_coordinates
+from effort.formats import FP16, Q8, Format, Matrix
 from effort.io.arrays import Tensors
 
 if TYPE_CHECKING:
-    from effort.backends import Encoder, Multiplier, Warn
+    from effort.backends import Encoder, Multiplier, Product, Products, Warn
     from effort.io.arrays import Allocate
 
 T = TypeVar("T")
 
-CHECKED_COLUMNS = 4
+FAILED = "the Metal back end failed"
 CHECKED_DENSE = 4096
+MESSAGE_LENGTH = 300  # of a warning's cause. `effort doctor` prints the whole of it
 SCAN = 1 << 22  # weights that the search for a non-finite one converts at a time
 
 
@@ -30,7 +34,7 @@ def describe(error: Exception) -> str:
     """One line. A compiler's report has many, and its first error says the most."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     first_error = [line for line in lines[1:] if "error" in line][:1]
-    return ": ".join(lines[:1] + first_error)[:300] or type(error).__name__
+    return ": ".join(lines[:1] + first_error)[:MESSAGE_LENGTH] or type(error).__name__
 
 
 def _require_device() -> None:
@@ -38,45 +42,16 @@ def _require_device() -> None:
         raise BackendError("this machine has no Metal device")
 
 
+def _carrying_on(error: Exception, instead: str) -> str:
+    return f"{FAILED}: {describe(error)}; carrying on with {instead} (see `effort doctor`)"
+
+
 def _give_way(error: Exception, fallback: Callable[[], T] | None, warn: Warn) -> T:
-    problem = f"the Metal back end failed: {describe(error)}"
     if fallback is None:
-        raise BackendError(f"{problem}; use --backend cpu, and see `effort doctor`") from error
-    warn(f"{problem}; carrying on with the CPU back end (see `effort doctor`)")
+        advice = "use --backend cpu, and see `effort doctor`"
+        raise BackendError(f"{FAILED}: {describe(error)}; {advice}") from error
+    warn(_carrying_on(error, "the CPU back end"))
     return fallback()
-
-
-def _spread(rng: np.random.Generator, size: int, count: int) -> np.ndarray:
-    """The first index, the last, and some between."""
-    return np.unique([0, size - 1, *rng.integers(0, size, count - 2)])
-
-
-def _expected_in_slices(sample: np.ndarray, actual: Tensors, ranges: np.ndarray) -> Tensors:
-    """Slice ranges come from the whole matrix, so they and the outliers' columns are taken as
-    given. Everything that follows from them is worked out again."""
-    ordered = reference.sort_abs(*reference.prepare_vals_idxs(reference.to_half(sample)))
-    rows = reference.bucketize(reference.pre_bucketize(*ordered, Q8.size))
-    low, step = ranges.astype(np.float16).view(np.uint16).repeat(sample.shape[1], axis=0).T
-    residuals, outputs = actual["outliers"][:, ::2], actual["outliers"][:, 1::2]
-    columns = np.where(residuals | outputs, outputs.astype(int) // Q8.size % rows.shape[1], -1)
-    buckets, outliers = reference.extract(rows, low, step, columns, nearest=False)
-    mean = reference.make_stats(rows, reference.Q8_MAGNITUDE)
-    stats = np.stack([low, step, mean, mean], axis=1)
-    return {"buckets": buckets, "bucket.stats": stats, "outliers": outliers}
-
-
-def check_columns(weights: np.ndarray, fmt: Format, tensors: Tensors, columns: np.ndarray) -> None:
-    """Compare the probes, and every bucket row of some input columns, with the reference."""
-    rows = (np.arange(fmt.size)[:, None] * weights.shape[1] + columns).ravel()
-    by_row = [name for name in tensors if name not in ("probes", "sliceStats")]
-    actual = {name: tensors[name][rows] for name in by_row}
-    if "sliceStats" in tensors:
-        expected = _expected_in_slices(weights[:, columns], actual, tensors["sliceStats"])
-    else:
-        expected = reference.encode(weights[:, columns], fmt)
-    actual["probes"] = tensors["probes"]
-    expected["probes"] = reference.to_half(weights[probe_coordinates(*weights.shape)])
-    selftest.expect_same(actual, expected)
 
 
 class GuardedEncoder:
@@ -108,17 +83,16 @@ class GuardedEncoder:
         self.self_test(fmt)
 
         def check(tensors: Tensors) -> None:
-            columns = _spread(self._rng, weights.shape[1], CHECKED_COLUMNS)
-            check_columns(weights, fmt, tensors, columns)
+            KERNELS[fmt].spot_check(weights, fmt, tensors, self._rng)
 
         return self._run(weights, lambda encoder: encoder.encode(weights, fmt, allocate), check)
 
     def to_half(self, weights: np.ndarray, allocate: Allocate = np.empty) -> np.ndarray:
         def check(halves: np.ndarray) -> None:
             if weights.size:
-                at = _spread(self._rng, weights.size, CHECKED_DENSE)
+                at = spread(self._rng, weights.size, CHECKED_DENSE)
                 expected = reference.to_half(weights.flat[at])
-                selftest.expect_same({"dense": halves.flat[at]}, {"dense": expected})
+                expect_same({"dense": halves.flat[at]}, {"dense": expected})
 
         return self._run(weights, lambda encoder: encoder.to_half(weights, allocate), check)
 
@@ -154,12 +128,63 @@ def guarded_encoder(pipeline: str, fallback: Callable[[], Encoder] | None, warn:
     return encoder
 
 
-def guarded_multiplier(fallback: Callable[[], Multiplier] | None, warn: Warn) -> Multiplier:
-    """A self-tested Metal multiplier, as `guarded_encoder`."""
-    multiplier = MetalMultiplier()
+class GuardedMultiplier:
+    """Tests each format's product once, before its first matrix, and finds another if it fails."""
+
+    def __init__(self, fallback: Callable[[], Multiplier] | None, warn: Warn) -> None:
+        self._metal = MetalMultiplier()
+        self._fallback = None if fallback is None else cache(fallback)
+        self._warn = warn
+        self._chosen: dict[type[Format], Multiplier] = {}
+
+    @property
+    def name(self) -> str:
+        return " and ".join(sorted({each.name for each in self._chosen.values()})) or "metal"
+
+    def choose(self, fmt: Format) -> Multiplier:
+        if type(fmt) not in self._chosen:
+            self._chosen[type(fmt)] = self._test(fmt)
+        return self._chosen[type(fmt)]
+
+    def _test(self, fmt: Format) -> Multiplier:
+        stand_in = None
+        try:
+            stand_in = KERNELS[fmt].stand_in
+            selftest.check_kernels(type(fmt)())
+            return self._metal
+        except Exception as error:
+            if stand_in and self._fallback and _passes(stand_in, type(fmt)()):
+                self._warn(_carrying_on(error, "MLX's quantized_matmul, which reads every row"))
+                return stand_in
+            return _give_way(error, self._fallback, self._warn)
+
+    def place(self, matrices: Sequence[Matrix]) -> Product:
+        return self.choose(matrices[0].format).place(matrices)
+
+    def together(self, products: Sequence[Product]) -> Products:
+        return self._metal.together(products)
+
+
+def _passes(stand_in: Multiplier, fmt: Format) -> bool:
+    try:
+        selftest.check_stand_in(stand_in, fmt)
+    except Exception:
+        return False
+    return True
+
+
+def guarded_multiplier(
+    fallback: Callable[[], Multiplier] | None, warn: Warn, formats: Iterable[Format] = ()
+) -> Multiplier:
+    """A self-tested Metal multiplier. With no `fallback`, a failure raises BackendError.
+
+    `formats` are tested now: if none of them can stay on the GPU, this returns the fallback itself.
+    """
     try:
         _require_device()
-        selftest.check_multiplier(multiplier)
-    except Exception as error:
+    except BackendError as error:
         return _give_way(error, fallback, warn)
-    return multiplier
+    guarded = GuardedMultiplier(fallback, warn)
+    chosen = [guarded.choose(fmt) for fmt in formats]
+    on_gpu = [each for each in chosen if each.name.startswith("metal")]
+    return chosen[0] if chosen and not on_gpu else guarded

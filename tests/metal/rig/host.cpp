@@ -117,6 +117,16 @@ size_t nth(size_t k, size_t count, unsigned turn) {
 
 void combine(Fiber* lanes) {
   RigOperation operation = lanes[0].operation;
+  if (operation == RIG_XOR) {
+    long sent[LANES];
+    for (unsigned lane = 0; lane < LANES; lane++) sent[lane] = lanes[lane].value;
+    for (unsigned lane = 0; lane < LANES; lane++) {
+      long mask = sent[lane] >> 32;
+      if (mask != sent[0] >> 32 || mask >= LANES) fail("a shuffle's mask is bad", lanes[0].line);
+      lanes[lane].value = sent[lane ^ mask];
+    }
+    return;
+  }
   long sum = 0, least = lanes[0].value, most = least;
   for (unsigned lane = 0; lane < LANES; lane++) {
     long value = lanes[lane].value;

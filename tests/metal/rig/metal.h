@@ -32,8 +32,12 @@ typedef long int64_t;
 typedef half float16_t;
 
 #ifdef __OPENCL_CPP_VERSION__
+typedef uint uint2 __attribute__((ext_vector_type(2)));
 typedef uint uint3 __attribute__((ext_vector_type(3)));
 #else
+struct uint2 {
+  uint x, y;
+};
 struct uint3 {
   uint x, y, z;
 };
@@ -58,6 +62,7 @@ RIG_MIN_MAX(long) RIG_MIN_MAX(ulong) RIG_MIN_MAX(float)
 inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline float fmin(float a, float b) { return __builtin_fminf(a, b); }
 inline float fmax(float a, float b) { return __builtin_fmaxf(a, b); }
+inline float floor(float a) { return __builtin_floorf(a); }
 inline float rint(float a) { return __builtin_rintf(a); }
 
 enum class mem_flags { mem_threadgroup };
@@ -74,6 +79,10 @@ RIG_SIMD(simd_sum, RIG_SUM)
 RIG_SIMD(simd_min, RIG_MIN)
 RIG_SIMD(simd_max, RIG_MAX)
 RIG_SIMD(simd_prefix_exclusive_sum, RIG_PREFIX)
+
+inline float simd_shuffle_xor(float value, ushort mask, int line = RIG_LINE) {
+  return as_type<float>(uint(rig_simd(RIG_XOR, long(mask) << 32 | as_type<uint>(value), line)));
+}
 
 enum memory_order { memory_order_relaxed };
 #define RIG_ATOMIC(A, T)                                                                          \

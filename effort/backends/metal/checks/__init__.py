@@ -1,0 +1,19 @@
+"""Each kernel on its own: it gets the reference's inputs, and must give its outputs."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from effort.backends.metal.checks.encoding import EncoderChecks
+from effort.backends.metal.checks.ordered import OrderedChecks
+from effort.backends.metal.checks.planes import PlanesChecks
+
+
+def kernel_checks(weights: np.ndarray) -> dict[str, Callable[[], None]]:
+    """A check for each file in `kernels/`. The products' kernels take only the weights' shape."""
+    outputs, inputs = weights.shape
+    return (
+        EncoderChecks(weights).checks()
+        | OrderedChecks(outputs, inputs).checks()
+        | PlanesChecks(outputs, inputs).checks()
+    )

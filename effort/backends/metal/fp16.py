@@ -1,0 +1,43 @@
+"""FP16 on Metal: the ranked buckets as they are."""
+
+import mlx.core as mx
+import numpy as np
+
+from effort import reference
+from effort.backends.metal import ordered, stages
+from effort.backends.metal.compare import expect_same, spread
+from effort.formats import Format, probe_coordinates
+from effort.io.arrays import Tensors
+
+CHECKED_COLUMNS = 4
+
+place = ordered.place
+
+
+def graph(weights: stages.Weights, fmt: Format, pipeline: str) -> dict[str, mx.array]:
+    rows, means, peaks = ordered.rank(weights, fmt.size, pipeline)
+    probes = stages.get_probes(weights)
+    return {"buckets": rows, "bucket.stats": means, "probes": probes, "peaks": peaks}
+
+
+def on_host(bits: Tensors, fmt: Format) -> Tensors:
+    return {}
+
+
+def sample_columns(
+    weights: np.ndarray, fmt: Format, tensors: Tensors, rng: np.random.Generator
+) -> tuple[np.ndarray, Tensors]:
+    """Check the probes. Give some input columns of the weights, and their bucket rows."""
+    probes = reference.to_half(weights[probe_coordinates(*weights.shape)])
+    expect_same(tensors, {"probes": probes})
+    columns = spread(rng, weights.shape[1], CHECKED_COLUMNS)
+    rows = (np.arange(fmt.size)[:, None] * weights.shape[1] + columns).ravel()
+    return weights[:, columns], {part: tensors[part][rows] for part in fmt.row_parts}
+
+
+def spot_check(
+    weights: np.ndarray, fmt: Format, tensors: Tensors, rng: np.random.Generator
+) -> None:
+    sample, actual = sample_columns(weights, fmt, tensors, rng)
+    expected = reference.encode(sample, fmt)
+    expect_same(actual, {part: expected[part] for part in actual})

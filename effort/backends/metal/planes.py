@@ -1,0 +1,220 @@
+"""Planes on Metal: two launches to encode, and three for the products that share an input."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from effort import reference
+from effort.backends.metal import products
+from effort.backends.metal.compare import expect_same, spread
+from effort.backends.metal.kernel import LANES, SIMDS, THREADS, ceil_div, launch
+from effort.backends.metal.products import TILE, Result, zeros
+from effort.backends.metal.stages import Weights
+from effort.formats import MAX_WEIGHTS, Matrix, Planes, planes, selection
+from effort.io.arrays import Tensors
+
+BUCKET = Planes.size
+BUCKET_BYTES = BUCKET // 4  # of one row
+CHECKED_BUCKETS = 3
+MAX_MEMBERS = 3  # matrices in one launch
+# MLX hands a kernel an input of fewer items in another address space, and one pointer serves all.
+LEAST_SHARED_INPUTS = 8
+LEAST_TURNS = 16  # columns per SIMD group, or adding up the parts would cost as much as they do
+
+
+@cache
+def _reciprocals() -> mx.array:
+    return mx.array(planes.RECIPROCALS)
+
+
+def find_gains(weights: Weights) -> list[mx.array]:
+    """The gains and the peaks."""
+    outputs = weights.shape[0]
+    results = [((outputs,), mx.uint8), ((outputs,), mx.uint32)]
+    groups = (ceil_div(outputs, SIMDS),)
+    return launch("findGains", [weights.words], results, groups, **weights.sizes)
+
+
+def encode_planes(weights: Weights, gains: mx.array, ranks: int) -> list[mx.array]:
+    """The planes, as words, and the scales."""
+    outputs, inputs = weights.shape
+    n = ceil_div(outputs, BUCKET)
+    return launch(
+        "encodePlanes",
+        [weights.words, gains, _reciprocals()],
+        [((ranks * inputs, n * BUCKET_BYTES // 4), mx.uint32), ((inputs, n), mx.uint8)],
+        (ceil_div(inputs, LANES), ceil_div(n, SIMDS)),
+        ranks=ranks,
+        **weights.sizes,
+    )
+
+
+def graph(weights: Weights, fmt: Planes, pipeline: str) -> dict[str, mx.array]:
+    """Both pipelines are the same here: there is no sort to take apart."""
+    gains, peaks = find_gains(weights)
+    rows, scales = encode_planes(weights, gains, fmt.ranks)
+    return {"planes": rows, "scales": scales, "gains": gains, "peaks": peaks}
+
+
+def on_host(bits: Tensors, fmt: Planes) -> Tensors:
+    return {"norms": planes.norms_of(bits["scales"])}
+
+
+def spot_check(
+    weights: np.ndarray, fmt: Planes, tensors: Tensors, rng: np.random.Generator
+) -> None:
+    """A gain comes from a whole output, so the sample is a few buckets of every column."""
+    for bucket in spread(rng, ceil_div(len(weights), BUCKET), CHECKED_BUCKETS):
+        expected = reference.encode(weights[bucket * BUCKET :][:BUCKET], fmt)
+        for part, items in (("gains", BUCKET), ("scales", 1), ("planes", BUCKET_BYTES)):
+            actual = tensors[part][..., bucket * items : (bucket + 1) * items]
+            expect_same({part: actual}, {part: expected[part]})
+
+
+class PlanesProduct(NamedTuple):
+    """The experts of one projection, stacked as the kernels read them."""
+
+    planes: mx.array  # uint64 [E, ranks, in, 2 * n]
+    scales: mx.array  # uint8 [E, in, n]
+    norms: mx.array  # float32 [E, in]
+    factors: mx.array  # float32 [E, 64 * n]: all that is left to do after the Hadamard sums
+    outputs: int
+    groups: int = products.GROUPS
+
+    def __call__(self, x: mx.array, experts: mx.array | None, effort: float) -> Result:
+        return Together([self])(x, experts, effort)[0]
+
+    def decode(self, rows: mx.array, first: int, width: int) -> mx.array:
+        expert_count, ranks, inputs, _ = rows.shape
+        return launch(
+            "decodePlanes",
+            [rows.view(mx.uint8), self.scales],
+            [((expert_count, inputs, width), mx.float32)],
+            (ceil_div(inputs * width // 4, THREADS), expert_count),
+            inputs=inputs, ranks=ranks, n=self.scales.shape[2], first=first, width=width,
+        )[0]  # fmt: skip
+
+    def every_row(self, x: mx.array, experts: mx.array | None) -> Result:
+        _, ranks, inputs, _ = self.planes.shape
+        width = self.factors.shape[1]
+        rotated = products.through_matmul(self.decode, self.planes, width, x, experts)
+        routes = mx.zeros(len(x), mx.uint32) if experts is None else experts
+        y = Together([self]).turn_back(rotated[:, None], routes)
+        return y, mx.full(len(x), ranks * inputs, mx.int32)
+
+
+def place(matrices: Sequence[Matrix], groups: int) -> PlanesProduct:
+    first = matrices[0]
+    inputs, n = first.tensors["scales"].shape
+
+    def stack(part: str, dtype: mx.Dtype, *shape: int) -> mx.array:
+        return products.stack([matrix.tensors[part] for matrix in matrices], dtype, shape)
+
+    gains = np.stack([matrix.tensors["gains"] for matrix in matrices])
+    factors = planes.OUTPUT_FACTORS[np.pad(gains, ((0, 0), (0, n * BUCKET - first.outputs)))]
+    return PlanesProduct(
+        stack("planes", mx.uint64, first.ranks, inputs, n * BUCKET_BYTES // 8),
+        stack("scales", mx.uint8, inputs, n),
+        stack("norms", mx.float32, inputs),
+        mx.array(factors * np.tile(planes.SIGNS, n) / np.float32(BUCKET**0.5)),
+        first.outputs,
+        groups,
+    )
+
+
+def can_share(members: Sequence[Any]) -> bool:
+    if len(members) > MAX_MEMBERS or not all(isinstance(each, PlanesProduct) for each in members):
+        return False
+    inputs = members[0].planes.shape[2]
+    return (
+        len({each.planes.shape[:3] for each in members}) == 1
+        and inputs >= LEAST_SHARED_INPUTS
+        and inputs * sum(each.factors.shape[1] for each in members) <= MAX_WEIGHTS
+    )
+
+
+class Together:
+    """Matrices that take the same input and pass `can_share`. Each launch serves them all."""
+
+    def __init__(self, members: Sequence[PlanesProduct]) -> None:
+        self.members = members
+        self.expert_count, self.ranks, self.inputs, _ = members[0].planes.shape
+        self.outputs = [each.outputs for each in members]
+        self.width = sum(each.factors.shape[1] for each in members)  # with whole buckets
+        # A kernel always takes three matrices. One that is not there has no outputs.
+        missing = MAX_MEMBERS - len(members)
+        self._three = [*members, *[members[0]] * missing]
+        self._sizes: dict[str, Any] = {
+            f"outputs{at}": outputs for at, outputs in enumerate(self.outputs + [0] * missing)
+        } | {"expert_count": self.expert_count}
+
+    def __call__(self, x: mx.array, experts: mx.array | None, effort: float) -> list[Result]:
+        wanted = selection.rows_wanted(effort, Planes.all_ranks * self.inputs)
+        x, experts = products.checked(x, experts, self.inputs)
+        if not len(x):
+            return [products.nothing(outputs) for outputs in self.outputs]
+        every_row = wanted >= self.ranks * self.inputs
+        if every_row and products.suits_matmul(len(x), experts, self.expert_count):
+            most = max(products.MAX_RESULTS // self.width, 1)
+            results = [products.in_pieces(m.every_row, x, experts, most) for m in self.members]
+            return [(y, rows_read) for y, rows_read in results]
+        most = products.vectors_per_launch(self.width, self.inputs)
+        y, *rows_read = products.in_pieces(partial(self._piece, wanted), x, experts, most)
+        if len(self.members) == 1:
+            return [(y, rows_read[0])]
+        ys = mx.split(y, list(itertools.accumulate(self.outputs[:-1])), axis=1)
+        return list(zip(ys, rows_read, strict=True))
+
+    def _piece(self, wanted: int, x: mx.array, experts: mx.array | None) -> list[mx.array]:
+        routes = zeros() if experts is None else experts
+        listed, ends, rows_read = self.choose_columns(x, routes, wanted)
+        y = self.turn_back(self.planes_mul(routes, listed, ends), routes)
+        count = len(self.members)
+        return [y, *(mx.split(rows_read, count) if count > 1 else [rows_read])]
+
+    def choose_columns(self, x: mx.array, experts: mx.array, wanted: int) -> list[mx.array]:
+        lists = (len(x), len(self.members))
+        return launch(
+            "chooseColumns",
+            [x, experts, *(each.norms for each in self._three)],
+            [
+                ((*lists, self.inputs), mx.uint64),
+                ((*lists, Planes.all_ranks), mx.uint32),
+                ((len(self.members) * len(x),), mx.int32),
+            ],
+            lists,
+            inputs=self.inputs, ranks=self.ranks, members=len(self.members), vectors=len(x),
+            wanted=wanted, **self._sizes,
+        )  # fmt: skip
+
+    def planes_mul(self, experts: mx.array, listed: mx.array, ends: mx.array) -> mx.array:
+        vectors, tiles = len(listed), sum(ceil_div(outputs, TILE) for outputs in self.outputs)
+        parts = ceil_div(self.members[0].groups, vectors * tiles)
+        parts = min(parts, ceil_div(self.inputs, LEAST_TURNS * SIMDS))
+        weights = [each.planes for each in self._three] + [each.scales for each in self._three]
+        return launch(
+            "planesMul",
+            [experts, listed, ends, *weights],
+            [((vectors, parts, self.width), mx.float32)],
+            (vectors, tiles, parts),
+            inputs=self.inputs, ranks=self.ranks, members=len(self.members), parts=parts,
+            **self._sizes,
+        )[0]  # fmt: skip
+
+    def turn_back(self, rotated: mx.array, experts: mx.array) -> mx.array:
+        vectors, parts, _ = rotated.shape
+        return launch(
+            "turnBack",
+            [rotated, experts, *(each.factors for each in self._three)],
+            [((vectors, sum(self.outputs)), mx.float32)],
+            (self.width // BUCKET, vectors),
+            LANES,
+            parts=parts,
+            **self._sizes,
+        )[0]

@@ -1,0 +1,39 @@
+"""What the Metal back end has for each format."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from effort.backends import Multiplier, Product
+from effort.backends.metal import fp16, planes, q8
+from effort.backends.metal.stages import Weights
+from effort.backends.metal.stock import StockMultiplier
+from effort.formats import FP16, Q8, Matrix, Planes, Table
+from effort.io.arrays import Tensors
+
+
+class Kernels(NamedTuple):
+    # Weights, format and pipeline to launches: the tensors' bits, and `peaks` for the finite check.
+    graph: Callable[[Weights, Any, str], dict[str, mx.array]]
+    # The tensors that the host works out from those bits.
+    on_host: Callable[[Tensors, Any], Tensors]
+    # Compares a sample of a matrix's tensors with the reference's.
+    spot_check: Callable[[np.ndarray, Any, Tensors, np.random.Generator], None]
+    # Makes the experts of a projection resident, for products of about so many threadgroups.
+    place: Callable[[Sequence[Matrix], int], Product]
+    # A product that stays on the GPU if ours fails there.
+    stand_in: Multiplier | None = None
+
+
+KERNELS = Table(
+    "the Metal back end",
+    {
+        FP16: Kernels(fp16.graph, fp16.on_host, fp16.spot_check, fp16.place),
+        Q8: Kernels(q8.graph, q8.on_host, q8.spot_check, q8.place),
+        Planes: Kernels(
+            planes.graph, planes.on_host, planes.spot_check, planes.place, StockMultiplier()
+        ),
+    },
+)
