@@ -20,7 +20,7 @@ from effort.models import companions, mistral_vocabulary, spiece
 from effort.models.config import LIMITS
 from effort.models.mistral_vocabulary import Described
 
-SETTINGS = "tokenizer_config.json"
+SETTINGS, _ROLES = "tokenizer_config.json", "special_tokens_map.json"
 _AS_DESCRIBED = "PreTrainedTokenizerFast"  # the class that takes a `tokenizer.json` as it is
 _USUAL_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 _PATHS_AND_CODE = ("auto_map", "init_inputs", "vocab", "merges", "name_or_path")
@@ -85,6 +85,9 @@ def read(folder: Folder) -> TokenizerFiles:
             "tokenizer.model or tekken.json into it"
         )
     found = TokenizerFiles(companions.read(folder), *_settings(folder))
+    named = _harmless(read_json(folder, _ROLES))  # transformers takes its keys as settings too
+    if _ROLES in folder.names:
+        found.contents[_ROLES] = files.json_bytes(named)
     if "tokenizer.json" in folder.names:
         with blaming(f"{folder.fetch('tokenizer.json')} is damaged"):
             found.described = _describe(Tokenizer.from_buffer(found.contents["tokenizer.json"]))
@@ -96,7 +99,6 @@ def read(folder: Folder) -> TokenizerFiles:
     else:
         _take_sentencepiece(found, folder)
     if found.is_mistrals:
-        named = read_json(folder, "special_tokens_map.json")
         usual = {role: text for role, text in _USUAL_TOKENS.items() if role not in named}
         found.settings = usual | found.settings | {"tokenizer_class": _AS_DESCRIBED}
         for token in found.settings.get("added_tokens_decoder", {}).values():
@@ -112,15 +114,16 @@ def _describe(tokenizer: Tokenizer) -> Described:
     return json.loads(tokenizer.to_str())
 
 
-def _settings(folder: Folder) -> tuple[dict[str, Any], str | None]:
-    """transformers passes the keys of both files to a tokenizer's class."""
-    settings = {
+def _harmless(settings: dict[str, Any]) -> dict[str, Any]:
+    return {
         key: value
-        for key, value in read_json(folder, SETTINGS).items()
+        for key, value in settings.items()
         if not key.endswith(("_file", "_files", "_path")) and key not in _PATHS_AND_CODE
     }
-    if odd := [k for k in read_json(folder, "special_tokens_map.json") if "token" not in k]:
-        raise EffortError(f"{folder.label}: {odd[0]!r:.60} in special_tokens_map.json is no token")
+
+
+def _settings(folder: Folder) -> tuple[dict[str, Any], str | None]:
+    settings = _harmless(read_json(folder, SETTINGS))
     added = settings.get("added_tokens_decoder", {})
     if not (isinstance(added, dict) and all(isinstance(token, dict) for token in added.values())):
         raise EffortError(f"{folder.label} has damaged added tokens in {SETTINGS}")

@@ -1,13 +1,13 @@
 """A reply's text as it arrives: exactly what its tokens spell, in whole characters."""
 
 import codecs
-import copy
 import json
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from mlx_lm.tokenizer_utils import NaiveStreamingDetokenizer, StreamingDetokenizer
+from mlx_lm.tokenizer_utils import StreamingDetokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from effort.models.mistral_vocabulary import flatten
@@ -46,36 +46,41 @@ class Spelling(StreamingDetokenizer):
         self.text += self._utf8.decode(b"", final=True).translate(_ESCAPED_BYTES)
 
 
-class Decoding(NaiveStreamingDetokenizer):
+class Decoding(StreamingDetokenizer):
     """For any other tokenizer. Only its own `decode` knows what goes between two tokens."""
 
     def __init__(self, tokenizer: Any, count: int) -> None:
+        self._decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+        self._word = tokenizer.encode("a", add_special_tokens=False)
         self._count = count
-        super().__init__(tokenizer)
-
-    def spell(self, token: int) -> bytes:
-        alone = copy.copy(self)
-        alone.reset()
-        alone.follow_text()
-        alone.add_token(token)
-        alone.finalize()
-        return alone.text.encode()
-
-    def follow_text(self) -> None:
-        self._current_tokens = self._tokenizer.encode("a", add_special_tokens=False)
-        self._skipped = len(self._tokenizer.decode(self._current_tokens))
+        self.reset()
 
     def reset(self) -> None:
-        super().reset()
-        self._skipped = 0
+        self.text, self.offset = "", 0
+        self.tokens: list[int] = []
+        self._before: list[int] = []  # the last tokens whose text is out
+        self._waiting: list[int] = []
+
+    def follow_text(self) -> None:
+        self._before = self._word
+
+    def spell(self, token: int) -> bytes:
+        return self._after(self._word, [token]).encode() if token < self._count else b""
+
+    def _after(self, before: list[int], tokens: list[int]) -> str:
+        return self._decode(before + tokens)[len(self._decode(before)) :]
 
     def add_token(self, token: int) -> None:
+        self.tokens.append(token)
         if token < self._count:
-            super().add_token(token)
+            self._waiting.append(token)
+            if not self._after(self._before, self._waiting).endswith("\ufffd"):
+                self.finalize()
 
-    @property
-    def text(self) -> str:
-        return super().text[self._skipped :]
+    def finalize(self) -> None:
+        if self._waiting:
+            self.text += self._after(self._before, self._waiting)
+            self._before, self._waiting = self._waiting, []
 
 
 def for_tokenizer(tokenizer: Any, count: int) -> Spelling | Decoding:

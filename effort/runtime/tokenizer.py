@@ -26,33 +26,47 @@ class Tokenizer(tokenizer_utils.TokenizerWrapper):
     """Public attributes live on transformers' tokenizer, unless the class defines them."""
 
     def __init__(self, loaded: Any, found: TokenizerFiles, folder: Folder) -> None:
-        vars(self).update(vars(loaded))  # with what mlx-lm inferred about tools and thinking
-        ids = self._tokenizer.get_vocab()
+        """`loaded` is mlx-lm's own wrapper, with what it inferred about tools and templates."""
+        self._loaded, self._inner = loaded, loaded.encode.__self__
+        ids = self._inner.get_vocab()
         self._count = max(ids.values()) + 1
-        self._detokenizer = detokenizer.for_tokenizer(self._tokenizer, self._count)
+        self._speller = detokenizer.for_tokenizer(self._inner, self._count)
         self._template_name = "the chat template"
         if found.template_name:
             self._template_name += f" in {folder.label}/{found.template_name}"
-        self._control: re.Pattern[str] | None = None
         self._own_chat: MistralChat | None = None
+        if found.own_name and not found.template_name:
+            self._own_chat = MistralChat(found, f"{folder.label}/{found.own_name}")
+        self._control: re.Pattern[str] | None = None
         self._adds_space = False
         if found.is_mistrals:
-            self._become_mistrals(found, folder, ids)
+            self._follow_mistral_common()
+        start, end, parser = loaded.tool_call_start, loaded.tool_call_end, loaded.tool_parser
+        if _TOOL_CALLS in ids and (self._own_chat or start == _TOOL_CALLS):
+            start, end, parser = _TOOL_CALLS, "", messages.parse_mistral_calls
+        has_template = loaded.has_chat_template or self._own_chat is not None
+        super().__init__(
+            self._inner,
+            lambda _: self._speller,
+            loaded.eos_token_ids,
+            tool_call_start=start,
+            tool_call_end=end,
+            tool_parser=parser,
+            response_format={
+                "transitions": loaded.response_transitions,
+                "initial_state": loaded.response_initial_state,
+            },
+        )
+        self.has_chat_template = has_template
 
-    def _become_mistrals(self, found: TokenizerFiles, folder: Folder, ids: dict[str, int]) -> None:
-        backend = self._tokenizer.backend_tokenizer
+    def _follow_mistral_common(self) -> None:
+        """There a control token's name in a message is only text."""
+        backend = self._inner.backend_tokenizer
         added = backend.get_added_tokens_decoder().values()
         control = [t.content for t in added if t.special and t.content not in _THINKING]
         self._control = re.compile("|".join(map(re.escape, control)) or "(?!)")
         backend.normalizer = normalizers.Replace(_BREAK, "")
         self._adds_space = backend.pre_tokenizer.pre_tokenize_str("a")[0][0] == "▁a"
-        if found.own_name and not found.template_name:
-            self._own_chat = MistralChat(found, f"{folder.label}/{found.own_name}")
-            self.has_chat_template = True
-        if _TOOL_CALLS in ids and (self._own_chat or self._tool_call_start == _TOOL_CALLS):
-            self._tool_parser = messages.parse_mistral_calls
-            self._tool_call_start, self._tool_call_start_tokens = _TOOL_CALLS, (ids[_TOOL_CALLS],)
-            self._tool_call_end, self._tool_call_end_tokens = "", ()
 
     @property
     def token_count(self) -> int:
@@ -67,7 +81,7 @@ class Tokenizer(tokenizer_utils.TokenizerWrapper):
 
     def token_bytes(self, token: int) -> bytes:
         """What a token spells in the middle of a text."""
-        return self._detokenizer.spell(token)
+        return self._speller.spell(token)
 
     def new_tool_call_id(self) -> str:
         """Nine letters or digits, which every template takes."""
@@ -78,7 +92,7 @@ class Tokenizer(tokenizer_utils.TokenizerWrapper):
         if self._adds_space and isinstance(text, str) and text.startswith(" "):
             text = " " + text
         options.setdefault("verbose", False)  # the model's config sets the limit on length
-        return self._tokenizer.encode(text, *args, **options)
+        return self._inner.encode(text, *args, **options)
 
     def apply_chat_template(
         self, conversation: Any, tools: Any = None, *, tokenize: bool = True, **settings: Any
@@ -94,27 +108,27 @@ class Tokenizer(tokenizer_utils.TokenizerWrapper):
         if not (self.has_chat_template or settings.get("chat_template")):
             raise EffortError("the model has no chat template")
         chat = messages.plain(conversation)
-        if self._tool_call_start == _TOOL_CALLS:
+        if self.tool_call_start == _TOOL_CALLS:
             messages.shorten_call_ids(chat)
         if self._own_chat and not (self.chat_template or settings.get("chat_template")):
             ids = self._own_chat.encode(chat, tools, settings)
-            return ids if tokenize else self._tokenizer.decode(ids)
+            return ids if tokenize else self._inner.decode(ids)
         if self._control:
             for message in chat:
                 message["content"] = self._control.sub(_broken, message["content"])
+        render = self._loaded.apply_chat_template
         with blaming(f"{self._template_name} fails on this chat"):
-            text = super().apply_chat_template(
-                chat, tools=tools or None, tokenize=False, **settings
-            )
-            if tools and text == super().apply_chat_template(chat, tokenize=False, **settings):
+            text = render(chat, tools=tools or None, tokenize=False, **settings)
+            unread = tools and "tools" not in str(settings.get("chat_template", self.chat_template))
+            if unread and text == render(chat, tokenize=False, **settings):
                 raise EffortError(f"{self._template_name} has no place for tools")
             if not text:
                 raise EffortError(f"{self._template_name} gives no text for this chat")
             if not tokenize:
                 return text
             if settings.keys().isdisjoint({"return_tensors", "padding", "truncation"}):
-                return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
-            return super().apply_chat_template(chat, tools=tools or None, **settings)
+                return self._inner.encode(text, add_special_tokens=False, verbose=False)
+            return render(chat, tools=tools or None, **settings)
 
 
 def _broken(match: re.Match[str]) -> str:
