@@ -44,7 +44,7 @@ def sentencepiece_version(ids: Any) -> str | None:
 def mend_sentencepiece(described: Described) -> None:
     """Give runs of spaces their rank, and a control token no more than one space after it."""
     # Mistral's scores put these merges last. transformers' LlamaTokenizer goes by id instead.
-    described["model"]["merges"].sort(key=lambda pair: not "".join(pair).strip("▁"))
+    described["model"]["merges"].sort(key=lambda pair: not "".join(pair).strip("▁ "))
     steps = flatten(described["pre_tokenizer"], "pretokenizers")
     normalizers = flatten(described["normalizer"], "normalizers")
     prepends = any(step["type"] == "Prepend" for step in normalizers)

@@ -4,10 +4,11 @@ transformers sees only these copies, so a setting can neither run code nor name 
 """
 
 import contextlib
+import gc
 import json
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -33,29 +34,44 @@ class TokenizerFiles:
     contents: dict[str, bytes]
     settings: dict[str, Any]  # for `tokenizer_config.json`, with the template if there is one
     template_name: str | None  # the file that the template came from
-    described: Described | None = None
+    described: Described = field(default_factory=dict)  # empty where transformers builds it
     is_mistrals: bool = False
     own_name: str | None = None  # the file that gives Mistral's own chat encoding
 
     @property
+    def ids(self) -> Any:
+        """By token, in a BPE model."""
+        return self.described["model"]["vocab"] if self.described else None
+
+    @property
     def is_rewritten(self) -> bool:
-        return self.settings.get("tokenizer_class") == _AS_DESCRIBED
+        return bool(self.described) and (self.is_mistrals or "tokenizer.json" not in self.contents)
 
     def written(self) -> dict[str, bytes]:
         found = self.contents | {SETTINGS: files.json_bytes(self.settings)}
-        if self.described and (self.is_mistrals or "tokenizer.json" not in found):
+        if self.is_rewritten:
             found["tokenizer.json"] = json.dumps(self.described, ensure_ascii=False).encode()
         return found
 
     @contextlib.contextmanager
     def for_mistral_common(self) -> Iterator[Path]:
         """It takes a SentencePiece model's version from the file's name."""
-        assert self.own_name and self.described
+        assert self.own_name
         name = self.own_name
         if name == "tokenizer.model":
-            name += f".{mistral_vocabulary.sentencepiece_version(self.described['model']['vocab'])}"
+            name += f".{mistral_vocabulary.sentencepiece_version(self.ids)}"
         with scratch_folder({name: self.contents[self.own_name]}) as scratch:
             yield scratch / name
+
+    def template(self) -> Any:
+        """The folder's, else Mistral's own encoding as Jinja, for programs that need one."""
+        if self.template_name or not self.own_name:
+            return self.settings.get("chat_template")
+        from mistral_common.integrations.chat_templates import chat_templates
+
+        failure = f"mistral-common cannot write a chat template for {self.own_name}"
+        with blaming(failure), self.for_mistral_common() as path:
+            return chat_templates.convert_tokenizer_to_chat_template(path)
 
 
 @contextlib.contextmanager
@@ -78,6 +94,19 @@ def blaming(message: str) -> Iterator[None]:
         raise EffortError(f"{message}: {reason:.300}") from error
 
 
+@contextlib.contextmanager
+def without_collecting() -> Iterator[None]:
+    """A large vocabulary is a million small objects, each of which the collector would revisit."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@without_collecting()
 def read(folder: Folder) -> TokenizerFiles:
     if not companions.has_tokenizer(folder):
         raise EffortError(
@@ -88,16 +117,16 @@ def read(folder: Folder) -> TokenizerFiles:
     named = _harmless(read_json(folder, _ROLES))  # transformers takes its keys as settings too
     if _ROLES in folder.names:
         found.contents[_ROLES] = files.json_bytes(named)
-    if "tokenizer.json" in folder.names:
-        with blaming(f"{folder.fetch('tokenizer.json')} is damaged"):
-            found.described = _describe(Tokenizer.from_buffer(found.contents["tokenizer.json"]))
-    if "tekken.json" in folder.names:
-        _take_tekken(found, folder.fetch("tekken.json"))
-    elif found.described and mistral_vocabulary.is_tekken(found.described["model"]["vocab"]):
-        mistral_vocabulary.mend_tekken(found.described, mistral_vocabulary.TEKKEN_PATTERN)
-        found.is_mistrals = True
-    else:
-        _take_sentencepiece(found, folder)
+    with blaming(f"{folder.label}/tokenizer.json is damaged"):
+        if "tokenizer.json" in folder.names:
+            found.described = json.loads(found.contents["tokenizer.json"])
+        if "tekken.json" in folder.names:
+            _take_tekken(found, folder.fetch("tekken.json"))
+        elif mistral_vocabulary.is_tekken(found.ids):
+            mistral_vocabulary.mend_tekken(found.described, mistral_vocabulary.TEKKEN_PATTERN)
+            found.is_mistrals = True
+        else:
+            _take_sentencepiece(found, folder)
     if found.is_mistrals:
         usual = {role: text for role, text in _USUAL_TOKENS.items() if role not in named}
         found.settings = usual | found.settings | {"tokenizer_class": _AS_DESCRIBED}
@@ -147,7 +176,7 @@ def _settings(folder: Folder) -> tuple[dict[str, Any], str | None]:
 
 def _take_tekken(found: TokenizerFiles, path: Path) -> None:
     """A `tokenizer.json` of the same vocabulary stays, for the tokens that a fine-tune added."""
-    if found.described and mistral_vocabulary.is_tekken(found.described["model"]["vocab"]):
+    if mistral_vocabulary.is_tekken(found.ids):
         mistral_vocabulary.mend_tekken(found.described, mistral_vocabulary.tekken_pattern(path))
     else:
         from transformers.integrations.mistral.tokenizer import MistralConverter
@@ -159,7 +188,7 @@ def _take_tekken(found: TokenizerFiles, path: Path) -> None:
                 raise ValueError(f"it has {reserved} special tokens")
             found.described = _describe(MistralConverter(str(scratch / path.name)).converted())
     with blaming(f"{path} has no start token"):
-        start = ("<s>", found.described["model"]["vocab"]["<s>"])
+        start = ("<s>", found.ids["<s>"])
     adding = processors.TemplateProcessing("<s> $A", "<s> $A <s> $B", [start])
     found.described["post_processor"] = json.loads(adding.__getstate__())
     found.is_mistrals, found.own_name = True, path.name
@@ -169,11 +198,9 @@ def _take_sentencepiece(found: TokenizerFiles, folder: Folder) -> None:
     name = companions.sentencepiece_name(folder)
     if name and not found.described:
         _convert_sentencepiece(found, folder.fetch(name))
-    if not found.described or found.described["model"]["type"] != "BPE":
-        return
-    known = mistral_vocabulary.sentencepiece_version(found.described["model"]["vocab"])
+    known = mistral_vocabulary.sentencepiece_version(found.ids)
     versioned = name in companions.VERSIONED
-    if known or (versioned and "tokenizer.json" not in folder.names):
+    if known or (versioned and found.is_rewritten and isinstance(found.ids, dict)):
         mistral_vocabulary.mend_sentencepiece(found.described)
         found.is_mistrals = True
         # Beside Hugging Face's files, a plain `tokenizer.model` and no template is a base model.

@@ -135,6 +135,7 @@ def _broken(match: re.Match[str]) -> str:
     return match[0][0] + _BREAK + match[0][1:]
 
 
+@tokenizer_files.without_collecting()
 def load_tokenizer(folder: Folder, config: Config) -> Tokenizer:
     found = tokenizer_files.read(folder)
     # Given an older version, transformers warns of a split pattern that it has not looked at.

@@ -58,7 +58,9 @@ class MetalEncoder:
         kernels = KERNELS[fmt]
         bits = _run(kernels.graph(upload(weights), fmt, self.pipeline))
         bits |= kernels.on_host(bits, fmt)
-        return {name: bits[name].view(spec.dtype) for name, spec in fmt.specs(*weights.shape).items()}
+        return {
+            name: bits[name].view(spec.dtype) for name, spec in fmt.specs(*weights.shape).items()
+        }
 
     def to_half(self, weights: np.ndarray, allocate: Allocate = np.empty) -> np.ndarray:
         flat = weights.reshape(-1)

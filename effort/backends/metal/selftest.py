@@ -13,7 +13,13 @@ import numpy as np
 
 from effort import reference
 from effort.backends import Encoder, Multiplier
-from effort.backends.metal.compare import MATMUL_TOLERANCE, TOLERANCE, expect, expect_close, expect_same
+from effort.backends.metal.compare import (
+    MATMUL_TOLERANCE,
+    TOLERANCE,
+    expect,
+    expect_close,
+    expect_same,
+)
 from effort.backends.metal.multiplier import MetalMultiplier
 from effort.backends.metal.products import MATMUL_VECTORS
 from effort.formats import Format, Matrix

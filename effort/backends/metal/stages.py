@@ -55,7 +55,9 @@ def rank_buckets(weights: Weights, size: int) -> list[mx.array]:
         ((groups * SIMDS,), mx.uint32),
     ]
     template = [("BUCKET_SIZE", size)]
-    return launch("rankBuckets", [weights.words], results, (groups,), template=template, **weights.sizes)
+    return launch(
+        "rankBuckets", [weights.words], results, (groups,), template=template, **weights.sizes
+    )
 
 
 def prepare_vals_idxs(halves: mx.array) -> list[mx.array]:
@@ -69,14 +71,24 @@ def sort_abs(values: mx.array, indices: mx.array) -> list[mx.array]:
     inputs, outputs = values.shape
     both, results = [values, indices], [(values.shape, mx.uint16)] * 2
     for shift in SORT_SHIFTS:
-        both = launch("sortAbs", both, results, (inputs,), SORT_THREADS, outputs=outputs, shift=shift)
+        both = launch(
+            "sortAbs", both, results, (inputs,), SORT_THREADS, outputs=outputs, shift=shift
+        )
     return both
 
 
 def pre_bucketize(values: mx.array, indices: mx.array, size: int) -> mx.array:
     inputs, outputs = values.shape
     dealt = ((inputs, outputs // size, size), mx.uint16)
-    return launch("preBucketize", [values, indices], [dealt], (inputs,), LANES, outputs=outputs, bucket_size=size)[0]
+    return launch(
+        "preBucketize",
+        [values, indices],
+        [dealt],
+        (inputs,),
+        LANES,
+        outputs=outputs,
+        bucket_size=size,
+    )[0]
 
 
 def bucketize(dealt: mx.array) -> mx.array:
@@ -130,7 +142,16 @@ def slice_ranges(rows: mx.array, percentiles: mx.array, pairs: int) -> list[mx.a
     """As `row_ranges`, from what `find_percentile` gives."""
     count, n = rows.shape
     outputs, groups = _range_outputs(rows, pairs), (ceil_div(count, THREADS),)
-    return launch("sliceRanges", [rows, percentiles], outputs, groups, inputs=count // Q8.size, n=n, pairs=_stored(pairs), most=pairs)
+    return launch(
+        "sliceRanges",
+        [rows, percentiles],
+        outputs,
+        groups,
+        inputs=count // Q8.size,
+        n=n,
+        pairs=_stored(pairs),
+        most=pairs,
+    )
 
 
 def extract(

@@ -6,27 +6,29 @@ from typing import Any
 from gguf import GGUFWriter, TokenType
 
 from effort.errors import EffortError
-from effort.exchange.export import gguf_vocabulary
+from effort.exchange.export import gguf_template, gguf_vocabulary
 from effort.exchange.export.gguf_vocabulary import Vocabulary
-from effort.io import files
 from effort.io.folders import Folder
 from effort.io.progress import Progress
+from effort.models import tokenizer_files
 from effort.models.config import Config
 from effort.models.spiece import Piece
+from effort.models.tokenizer_files import read_json
 
 _USUAL = {"bos": "<s>", "eos": "</s>", "unk": "<unk>", "pad": None}
 _ORDINARY = (TokenType.NORMAL, TokenType.BYTE)
 
 
 def add_to(writer: GGUFWriter, folder: Folder, config: Config, progress: Progress) -> None:
-    settings = _json(folder, "special_tokens_map.json") | _json(folder, "tokenizer_config.json")
-    vocabulary = gguf_vocabulary.read(folder, settings)
+    found = tokenizer_files.read(folder)
+    settings = read_json(folder, "special_tokens_map.json") | found.settings
+    vocabulary = gguf_vocabulary.read(folder, found)
     _add_listed(vocabulary, folder, settings)
     pieces = _fit(vocabulary.pieces, config["vocab_size"], progress)
     if vocabulary.normalizes:
         progress.warn("llama.cpp skips this tokenizer's normalizer: give it normalized text")
 
-    roles = _roles(pieces, settings, config, _json(folder, "generation_config.json"))
+    roles = _roles(pieces, settings, config, read_json(folder, "generation_config.json"))
     adds = _additions(vocabulary, settings, roles)
     for role, number in roles.items():
         getattr(writer, f"add_{role}_token_id")(number)
@@ -41,12 +43,9 @@ def add_to(writer: GGUFWriter, folder: Folder, config: Config, progress: Progres
         writer.add_token_merges(vocabulary.merges)
     else:
         writer.add_token_scores([piece.score for piece in pieces])
-    if template := _chat_template(folder, settings):
+    texts = {role: pieces[number].text for role, number in roles.items()}
+    if template := gguf_template.for_llama_cpp(found, vocabulary, texts, progress):
         writer.add_chat_template(template)
-
-
-def _json(folder: Folder, name: str) -> dict[str, Any]:
-    return files.read_json(folder.fetch(name)) if name in folder.names else {}
 
 
 def _text(token: Any) -> str | None:
@@ -61,7 +60,9 @@ def _add_listed(vocabulary: Vocabulary, folder: Folder, settings: dict[str, Any]
         if isinstance(settings.get(key), list):
             named.update(map(_text, settings[key]))
     try:
-        listed = {int(n): (text, False) for text, n in _json(folder, "added_tokens.json").items()}
+        listed = {
+            int(n): (text, False) for text, n in read_json(folder, "added_tokens.json").items()
+        }
         for number, entry in (settings.get("added_tokens_decoder") or {}).items():
             listed[int(number)] = entry["content"], bool(entry.get("special"))
         if any(number < 0 or not _text(text) for number, (text, _) in listed.items()):
@@ -129,16 +130,3 @@ def _additions(
                 f"in place of its {role}_token"
             )
     return {role: bool(ids) for role, ids in added.items()}
-
-
-def _chat_template(folder: Folder, settings: dict[str, Any]) -> Any:
-    if "chat_template.jinja" in folder.names:
-        return files.read_text(folder.fetch("chat_template.jinja"))
-    template = (settings | _json(folder, "chat_template.json")).get("chat_template") or ""
-    several = isinstance(template, list) and all(
-        isinstance(entry, dict) and _text(entry.get("name")) and _text(entry.get("template"))
-        for entry in template
-    )
-    if not (several or isinstance(template, str)):
-        raise EffortError(f"{folder.label}: chat_template must be a text, or a list of named ones")
-    return template

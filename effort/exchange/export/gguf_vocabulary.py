@@ -10,21 +10,18 @@ from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 from effort.errors import EffortError
 from effort.io import files
 from effort.io.folders import Folder
-from effort.models import companions, spiece, tokenizer_files
+from effort.models import companions, spiece
+from effort.models.mistral_vocabulary import TEKKEN_PATTERN, Described, flatten
 from effort.models.spiece import Piece
+from effort.models.tokenizer_files import TokenizerFiles, blaming
 
-_CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_SIGNS = r" ?[^\s\p{L}\p{N}]+"
 _LLAMA3, _QWEN2 = (
-    "|".join([_CONTRACTIONS, _LEAD + r"\p{L}+", digits, _SIGNS + r"[\r\n]*", _SPACES])
+    "|".join([
+        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?\p{L}+", digits,
+        r" ?[^\s\p{L}\p{N}]+[\r\n]*", r"\s*[\r\n]+", r"\s+(?!\S)", r"\s+",
+    ])
     for digits in (r"\p{N}{1,3}", r"\p{N}")
-)
-_TEKKEN = "|".join([
-    f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*", r"\p{N}", _SIGNS + r"[\r\n/]*",
-    _SPACES,
-])  # fmt: skip
+)  # fmt: skip
 # llama.cpp has its pre-tokenizers compiled in. Each name stands for these steps, and for whether
 # a word that is in the vocabulary skips the merges.
 _PRE_TOKENIZERS = {
@@ -33,7 +30,7 @@ _PRE_TOKENIZERS = {
     ((_LLAMA3,), True): "llama-bpe",
     ((_LLAMA3,), False): "smaug-bpe",
     ((_QWEN2,), False): "qwen2",
-    ((_TEKKEN,), True): "tekken",
+    ((TEKKEN_PATTERN,), True): "tekken",
 }
 # `vocab.json` and `merges.txt` leave the splitting to the tokenizer's class.
 _CLASS_PATTERNS = {"GPT2Tokenizer": None, "Qwen2Tokenizer": _QWEN2}
@@ -61,12 +58,10 @@ class Vocabulary:
             self.pieces[number] = Piece(text, old.score, kind)
 
 
-def read(folder: Folder, settings: dict[str, Any]) -> Vocabulary:
-    """`settings` is `tokenizer_config.json`."""
+def read(folder: Folder, found: TokenizerFiles) -> Vocabulary:
     sentencepiece = companions.sentencepiece_name(folder)
-    tokenizer = _tokenizer(folder, settings, sentencepiece)
-    described = json.loads(tokenizer.to_str()) if tokenizer else {}
-    steps = _flatten(described.get("pre_tokenizer"), "pretokenizers")
+    described = _described(folder, found)
+    steps = flatten(described.get("pre_tokenizer"), "pretokenizers")
     if any(step["type"] == "ByteLevel" for step in steps):
         vocabulary = _byte_level(described, steps)
     else:
@@ -75,36 +70,26 @@ def read(folder: Folder, settings: dict[str, Any]) -> Vocabulary:
         if model is None or (described and len(described["model"]["vocab"]) > len(model.pieces)):
             model = _from_merges(described, steps)
         vocabulary = _scored(model)
-        vocabulary.space_prefix &= settings.get("add_prefix_space") is not False
+        vocabulary.space_prefix &= found.settings.get("add_prefix_space") is not False
     for added in described.get("added_tokens", ()):
         vocabulary.add(added["id"], added["content"], added["special"])
-    for step in _flatten(described.get("post_processor"), "processors"):
+    for step in flatten(described.get("post_processor"), "processors"):
         if step["type"] == "TemplateProcessing":
             vocabulary.around = _around(step)
     return vocabulary
 
 
-def _tokenizer(
-    folder: Folder, settings: dict[str, Any], sentencepiece: str | None
-) -> Tokenizer | None:
-    if "tokenizer.json" in folder.names:
-        path = folder.fetch("tokenizer.json")
-        files.refuse_lfs_pointer(path)
-        text = files.read_text(path)
-        try:
-            return Tokenizer.from_str(text)
-        except Exception as error:  # tokenizers has no error class of its own
-            raise EffortError(f"{path} is damaged: {error}") from None
-    if sentencepiece:
-        return None
-    if "tekken.json" in folder.names:
-        return Tokenizer.from_str(json.dumps(tokenizer_files.read(folder).described))
-    if folder.names >= {"vocab.json", "merges.txt"}:
-        return _from_vocab_json(folder, str(settings.get("tokenizer_class")).removesuffix("Fast"))
-    raise EffortError(
-        f"{folder.label} has no tokenizer, and a GGUF file needs one: add its tokenizer.json, "
-        "tokenizer.model or tekken.json"
-    )
+def _described(folder: Folder, found: TokenizerFiles) -> Described:
+    """With every default filled in. Nothing, where a SentencePiece model says it all."""
+    if not folder.names.isdisjoint({"tokenizer.json", "tekken.json"}):
+        with blaming(f"{folder.label}/tokenizer.json is damaged"):
+            return json.loads(Tokenizer.from_str(json.dumps(found.described)).to_str())
+    if companions.sentencepiece_name(folder):
+        return {}
+    if "merges.txt" not in folder.names:
+        raise EffortError(f"{folder.label} has a vocab.json, but no merges.txt")
+    kind = str(found.settings.get("tokenizer_class")).removesuffix("Fast")
+    return json.loads(_from_vocab_json(folder, kind).to_str())
 
 
 def _from_vocab_json(folder: Folder, kind: str) -> Tokenizer:
@@ -124,12 +109,6 @@ def _from_vocab_json(folder: Folder, kind: str) -> Tokenizer:
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not pattern)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*split, to_bytes])
     return tokenizer
-
-
-def _flatten(step: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
-    if step and step["type"] == "Sequence":
-        return [leaf for inner in step[key] for leaf in _flatten(inner, key)]
-    return [step] if step else []
 
 
 def _bpe_model(described: dict[str, Any]) -> dict[str, Any]:
@@ -169,14 +148,14 @@ def _byte_level(described: dict[str, Any], steps: list[dict[str, Any]]) -> Vocab
         {n: Piece(text, 0.0, TokenType.NORMAL) for text, n in model["vocab"].items()},
         pre,
         [" ".join(pair) for pair in model["merges"]],
-        normalizes=bool(_flatten(described["normalizer"], "normalizers")),
+        normalizes=bool(flatten(described["normalizer"], "normalizers")),
     )
 
 
 def _from_merges(described: dict[str, Any], steps: list[dict[str, Any]]) -> spiece.SentencePiece:
     """transformers saves a SentencePiece model without its scores, but merges in their order."""
     model = _bpe_model(described)
-    steps = _flatten(described["normalizer"], "normalizers") + steps
+    steps = flatten(described["normalizer"], "normalizers") + steps
     kinds = {step["type"] for step in steps}
     if kinds.isdisjoint({"Metaspace", "Replace"}) or kinds - {"Metaspace", "Replace", "Prepend"}:
         raise EffortError(

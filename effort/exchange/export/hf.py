@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 
+from effort.errors import EffortError
 from effort.exchange import streams
 from effort.exchange.destination import Destination
 from effort.exchange.model import Model
@@ -27,7 +28,13 @@ def export(model: Model, dtype: np.dtype, out: Destination, progress: Progress) 
         shards[name] = streams.Shard(tensors, {"format": "pt"})
     small = companions.read(model.folder)
     if companions.has_tokenizer(model.folder):
-        small = tokenizer_files.read(model.folder).written()
+        found = tokenizer_files.read(model.folder)
+        try:
+            if template := found.template():
+                found.settings["chat_template"] = template
+        except EffortError as error:
+            progress.warn(str(error))
+        small = found.written()
     small["config.json"] = files.json_bytes(model.config | {"dtype": dtype.name})
     streams.write_folder(out, shards, small, progress)
     if not companions.has_tokenizer(model.folder):
