@@ -67,6 +67,19 @@ def save(folder, family="mistral", seed=0, tokenizer=True, saving=None, **change
     return folder
 
 
+def logits_of(folder, tokens):
+    """What transformers makes of a saved checkpoint, in fp32."""
+    options = {"dtype": torch.float32, "attn_implementation": "eager"}
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
+    with torch.no_grad():
+        return model(torch.as_tensor(tokens), use_cache=False).logits.numpy()
+
+
+def kl(want, got):
+    p, q = (torch.as_tensor(a).log_softmax(-1) for a in (want, got))
+    return (p.exp() * (p - q)).sum(-1).mean().item()
+
+
 def edit_json(path, drop=(), **changes):
     value = json.loads(path.read_text()) | changes
     path.write_text(json.dumps({key: value[key] for key in value if key not in drop}))

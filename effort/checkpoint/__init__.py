@@ -5,17 +5,15 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from effort.checkpoint import discovery, names, pickles
-from effort.checkpoint.names import Weight
+from effort.checkpoint import discovery, names, pickles, sifting
 from effort.checkpoint.pickles import Pickled
+from effort.checkpoint.weights import Weight, same_values
 from effort.errors import EffortError
 from effort.io import files
 from effort.io.folders import Folder
 from effort.io.tensorfile import Stored
 from effort.models import config as configs
-from effort.models import layout
-
-_HEAD_SAMPLE_ROWS = 256
+from effort.models import layout, settings
 
 
 @dataclass(frozen=True)
@@ -32,7 +30,7 @@ class Checkpoint:
         if not self.weights:
             return self.shards
         wanted = [s for s in layout.slots(self.config) if layers is None or s.layer in layers]
-        return sorted({self.weights[slot.name].tensor.path.name for slot in wanted})
+        return sorted({name for slot in wanted for name in self.weights[slot.name].files})
 
     def download_size(self, layers: Collection[int] | None = None) -> int:
         return sum(map(self.folder.download_size, self._needed(layers)))
@@ -53,40 +51,44 @@ def open_checkpoint(folder: Folder) -> Checkpoint:
     found = discovery.discover(folder)
     path = folder.fetch(found.config)
     mistral_layout = found.config == "params.json"
-    read_config = configs.from_params if mistral_layout else configs.complete
-    config = read_config(files.read_json(path), str(path))
+    raw, where = files.read_json(path), str(path)
+    config = configs.from_params(raw, where) if mistral_layout else configs.complete(raw, where)
+    settings.check({} if mistral_layout else raw, config, where)
     if any(not n.endswith(".safetensors") and folder.download_size(n) for n in found.shards):
         return Checkpoint(folder, found.shards, config, {}, [])
 
-    weights, vision = names.match(config, list_tensors(folder, found.shards), mistral_layout)
-    notes = [f"left out the vision parts: {', '.join(vision)}"] if vision else []
+    given, notes = sifting.sift(list_tensors(folder, found.shards))
+    weights = names.match(config, given, mistral_layout)
     if config["tie_word_embeddings"] and layout.HEAD in weights:
-        if _same_table(folder, weights[layout.HEAD], weights[layout.EMBEDDINGS]):
+        # As in transformers, a stored head that differs is used, whatever the config says. Until
+        # both are here, it counts as different.
+        pair = weights[layout.HEAD], weights[layout.EMBEDDINGS]
+        if _here(folder, *pair) and same_values(*pair):
             del weights[layout.HEAD]
         else:
             config["tie_word_embeddings"] = False
+    if "adapter_config.json" in folder.names:
+        notes.append("left out the LoRA adapter beside the weights: merge it first to include it")
     return Checkpoint(folder, found.shards, config, weights, notes)
 
 
 def list_tensors(folder: Folder, shards: list[str]) -> dict[str, Stored | Pickled]:
-    """The tensors of safetensors or pickled shards, under their own names."""
+    """The tensors of safetensors or pickled shards, under their own names.
+
+    One that is in two shards must have the same values in both.
+    """
     tensors: dict[str, Stored | Pickled] = {}
     for shard in shards:
         safe = shard.endswith(".safetensors")
         listed = folder.tensors(shard) if safe else pickles.read_tensors(folder.fetch(shard))
         for name, tensor in listed.items():
-            if tensors.setdefault(name, tensor) is not tensor:
-                raise EffortError(f"{name} is in both {tensors[name].path.name} and {shard}")
+            if (first := tensors.setdefault(name, tensor)) is tensor:
+                continue
+            folder.fetch(first.path.name), folder.fetch(shard)
+            if not same_values(Weight(name, first), Weight(name, tensor)):
+                raise EffortError(f"{name} is in both {first.path.name} and {shard}, and differs")
     return tensors
 
 
-def _same_table(folder: Folder, head: Weight, embeddings: Weight) -> bool:
-    """As in transformers, a stored head that differs is used, whatever the config says.
-
-    Training moves every row of a head, so the first rows tell. Until both are here, it counts
-    as different.
-    """
-    pair = head, embeddings
-    if any(folder.download_size(weight.tensor.path.name) for weight in pair):
-        return False
-    return len({weight.rows(0, _HEAD_SAMPLE_ROWS).read().tobytes() for weight in pair}) == 1
+def _here(folder: Folder, *weights: Weight) -> bool:
+    return not any(folder.download_size(name) for weight in weights for name in weight.files)

@@ -1,6 +1,7 @@
 """Which of a folder's files are its checkpoint."""
 
 import fnmatch
+import glob
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from effort.errors import EffortError
 from effort.io import files
 from effort.io.folders import Folder
 from effort.io.sources import shard_names
+from effort.models import filenames
 
 _FIVE_DIGITS = "[0-9]" * 5
 _NUMBERED = f"-{_FIVE_DIGITS}-of-{_FIVE_DIGITS}"
@@ -45,27 +47,43 @@ class Found(NamedTuple):
 
 def weight_files(names: Iterable[str]) -> list[str]:
     """The files that look like somebody's weights, bucket files apart."""
-    return sorted(n for n in names if n.endswith(_WEIGHT_ENDINGS) and not n.startswith("buckets-"))
+    return sorted(
+        n for n in names if n.endswith(_WEIGHT_ENDINGS) and not filenames.is_bucket_file(n)
+    )
 
 
 def discover(folder: Folder) -> Found:
     lacking = None
-    for config, pattern in _LAYOUTS:
+    for config, pattern in _named_in_config(folder) or _LAYOUTS:
         matches = sorted(fnmatch.filter(folder.names, pattern))
         if matches and config not in folder.names:
             lacking = lacking or f"{folder.label} has {matches[0]} but no {config}"
         elif matches and pattern.endswith(".json"):
-            index = folder.fetch(pattern)
+            index = folder.fetch(matches[0])
             return Found(config, shard_names(index, files.read_json(index), folder.names))
         elif matches:
             return Found(config, matches)
     raise EffortError(lacking or _what_is_there(folder))
 
 
+def _named_in_config(folder: Folder) -> tuple[tuple[str, str], ...]:
+    """transformers lets a config name its weights' file, which then wins over the usual names."""
+    if "config.json" not in folder.names:
+        return ()
+    name = files.read_json(folder.fetch("config.json")).get("transformers_weights")
+    if name is None:
+        return ()
+    if not isinstance(name, str) or name not in weight_files(folder.names):
+        raise EffortError(f"{folder.label} lacks {name!r:.100}, its config's transformers_weights")
+    return (("config.json", glob.escape(name)),)
+
+
 def _what_is_there(folder: Folder) -> str:
     others = weight_files(folder.names)
     if any(name.startswith("adapter_") for name in folder.names):
         return f"{folder.label} holds only a LoRA adapter: merge it into its base model first"
+    if any(map(filenames.is_bucket_file, folder.names)):
+        return f"{folder.label} holds bucket files, and no checkpoint"
     need = "model.safetensors with config.json, or consolidated.safetensors with params.json"
     if others:
         return f"{folder.label} has only {', '.join(others[:3])}; a checkpoint needs {need}"

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import pickle
+import zipfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +17,10 @@ from effort.io import files
 from effort.io.arrays import BF16, F16, F32, U8, Allocate, Shape, Spec
 from effort.io.tensorfile import Digest, as_bytes
 
-_FLOATS = {"torch.bfloat16": BF16, "torch.float16": F16, "torch.float32": F32}
+_TYPES = {
+    "torch.bfloat16": BF16, "torch.float16": F16, "torch.float32": F32,
+    "torch.float64": np.dtype("f8"), "torch.int32": np.dtype("i4"), "torch.int64": np.dtype("i8"),
+}  # fmt: skip
 
 
 def load(path: Path) -> Any:
@@ -28,13 +33,23 @@ def load(path: Path) -> Any:
             f"{path} is a PyTorch pickle: run `pip install torch` to read it"
         ) from None
     try:
+        if not zipfile.is_zipfile(path):
+            return _load_whole(path, path.stat().st_mtime_ns)
         return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError:
         raise EffortError(
             f"{path} holds more than tensors, and loading it could run code"
         ) from None
     except Exception:  # torch has no one error for a damaged file
-        raise EffortError(f"{path} is cut short, damaged, or older than PyTorch 1.6") from None
+        raise EffortError(f"{path} is cut short or damaged") from None
+
+
+@functools.lru_cache(1)
+def _load_whole(path: Path, version: int) -> Any:
+    """The file format of PyTorch before 1.6 cannot be mapped, so one file stays in memory."""
+    import torch
+
+    return torch.load(path, map_location="cpu", weights_only=True)
 
 
 @dataclass(frozen=True)
@@ -66,7 +81,7 @@ class Pickled:
 
 
 def read_tensors(path: Path) -> dict[str, Pickled]:
-    """Types other than floats all show as bytes, which no weight may be."""
+    """Rarer types all show as bytes, which no weight may be."""
     state = load(path)
     import torch
 
@@ -76,6 +91,6 @@ def read_tensors(path: Path) -> dict[str, Pickled]:
     ):
         raise EffortError(f"{path} is not a plain dictionary of tensors")
     return {
-        key: Pickled(path, key, Spec(_FLOATS.get(str(value.dtype), U8), tuple(value.shape)))
+        key: Pickled(path, key, Spec(_TYPES.get(str(value.dtype), U8), tuple(value.shape)))
         for key, value in state.items()
     }

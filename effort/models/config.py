@@ -6,12 +6,15 @@ holds them equal to transformers' own.
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 from effort.errors import EffortError
 from effort.formats import MAX_INPUTS
+from effort.models import params
+from effort.models import rope as ropes
+from effort.models.values import Config as Config
+from effort.models.values import mapping
 
-Config = dict[str, Any]
+SLIDING, FULL = "sliding_attention", "full_attention"
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,8 @@ class Family:
     biased: tuple[str, ...] = ()  # the matrices that always have a bias
     bias_switches: bool = False  # whether `attention_bias` and `mlp_bias` count
     head_norms: bool = False
+    mixes_windows: bool = False  # whether `layer_types` counts
+    growing_queries: bool = False
 
 
 _COMMON: Config = {
@@ -42,6 +47,14 @@ _MIXTRAL = _MISTRAL | {
     "num_experts_per_tok": 2, "output_router_logits": False, "router_aux_loss_coef": 0.001,
     "router_jitter_noise": 0.0,
 }  # fmt: skip
+_MINISTRAL3 = _MISTRAL | {
+    "vocab_size": 131072, "num_hidden_layers": 34, "head_dim": 128, "rms_norm_eps": 1e-5,
+    "max_position_embeddings": 262144, "pad_token_id": 11, "sliding_window": None,
+}  # fmt: skip
+_MINISTRAL3_ROPE = {
+    "type": "yarn", "rope_theta": 1e6, "factor": 16.0, ropes.TRAINED: 16384, "beta_fast": 32.0,
+    "beta_slow": 1.0, "mscale_all_dim": 1.0, "mscale": 1.0, "llama_4_scaling_beta": 0.1,
+}  # fmt: skip
 _QWEN2 = _COMMON | {
     "vocab_size": 151936, "intermediate_size": 22016, "num_key_value_heads": 32,
     "max_position_embeddings": 32768, "bos_token_id": None, "eos_token_id": None,
@@ -51,10 +64,14 @@ _QWEN3 = _QWEN2 | {"head_dim": 128, "attention_bias": False}
 
 FAMILIES = {
     "llama": Family("LlamaForCausalLM", _LLAMA, bias_switches=True),
-    "mistral": Family("MistralForCausalLM", _MISTRAL),
+    "mistral": Family("MistralForCausalLM", _MISTRAL, mixes_windows=True),
+    "ministral": Family("MinistralForCausalLM", _MISTRAL, mixes_windows=True),
+    "ministral3": Family("Ministral3ForCausalLM", _MINISTRAL3, growing_queries=True),
     "mixtral": Family("MixtralForCausalLM", _MIXTRAL),
-    "qwen2": Family("Qwen2ForCausalLM", _QWEN2, biased=("wq", "wk", "wv")),
-    "qwen3": Family("Qwen3ForCausalLM", _QWEN3, bias_switches=True, head_norms=True),
+    "qwen2": Family("Qwen2ForCausalLM", _QWEN2, biased=("wq", "wk", "wv"), mixes_windows=True),
+    "qwen3": Family(
+        "Qwen3ForCausalLM", _QWEN3, bias_switches=True, head_norms=True, mixes_windows=True
+    ),
 }
 WRAPPERS = ("mistral3",)  # multimodal models, with the language model under `text_config`
 
@@ -80,15 +97,6 @@ _DROPPED = (
     "transformers_version", "torch_dtype", "dtype",
 )  # fmt: skip
 
-_FROM_PARAMS = {
-    "dim": "hidden_size", "hidden_dim": "intermediate_size", "n_layers": "num_hidden_layers",
-    "n_heads": "num_attention_heads", "n_kv_heads": "num_key_value_heads", "head_dim": "head_dim",
-    "norm_eps": "rms_norm_eps", "vocab_size": "vocab_size", "rope_theta": "rope_theta",
-    "sliding_window": "sliding_window", "tied_embeddings": "tie_word_embeddings",
-    "max_seq_len": "max_position_embeddings", "max_position_embeddings": "max_position_embeddings",
-    "quantization": "quantization",
-}  # fmt: skip
-
 
 def family_of(config: Config) -> Family:
     return FAMILIES[config["model_type"]]
@@ -99,30 +107,27 @@ def expert_count(config: Config) -> int:
     return config["num_local_experts"] if "num_local_experts" in family_of(config).defaults else 0
 
 
-def from_params(params: Config, where: str) -> Config:
-    """Mistral's own `params.json`, as a Hugging Face config."""
-    for key in ("yarn", "llama_4_scaling", "use_scaled_rope"):
-        if params.get(key):
-            raise EffortError(f"{where} sets {key}: convert this model's Hugging Face files")
-    for key in ("dim", "hidden_dim", "n_layers", "n_heads", "vocab_size"):
-        if params.get(key) is None:
-            raise EffortError(f"{where} has no {key}, so it is not in Mistral's layout")
-    raw: Config = {"model_type": "mistral", "max_position_embeddings": 32768}
-    raw |= {"sliding_window": None, "num_key_value_heads": None, "rms_norm_eps": 1e-5}
-    raw |= {ours: params[key] for key, ours in _FROM_PARAMS.items() if params.get(key) is not None}
-    if params.get("moe") is not None:
-        moe = _mapping(params, "moe", where)
-        raw |= {"model_type": "mixtral", "num_local_experts": moe.get("num_experts")}
-        raw["num_experts_per_tok"] = moe.get("num_experts_per_tok")
-    return complete(raw, where)
+def windows(config: Config) -> list[int | None]:
+    """How many tokens each layer's attention sees; None for all."""
+    family, count = family_of(config), config["num_hidden_layers"]
+    window = config["sliding_window"] if "sliding_window" in family.defaults else None
+    kinds = (family.mixes_windows and config.get("layer_types")) or [SLIDING] * count
+    return [window if kind == SLIDING else None for kind in kinds]
+
+
+def from_params(raw: Config, where: str) -> Config:
+    return complete(params.to_config(raw, where), where)
 
 
 def complete(raw: Config, where: str) -> Config:
-    """Check a config and fill it in. Completing a completed config changes nothing."""
+    """Check a config and fill it in. Completing a completed config changes nothing.
+
+    Indexes go through this too, so it must never refuse or alter what a release recorded.
+    """
     if raw.get("quantization_config") or raw.get("quantization"):
         raise EffortError(f"{where} describes quantized weights: use the full-precision checkpoint")
     if raw.get("model_type") in WRAPPERS:
-        text = {"model_type": "mistral", **_mapping(raw, "text_config", where)}
+        text = {"model_type": "mistral", **mapping(raw, "text_config", where)}
         # A wrapper ties by default. A stored head that differs unties it again.
         tied = raw.get("tie_word_embeddings", True) or text.get("tie_word_embeddings", False)
         return complete(text | {"tie_word_embeddings": tied}, where)
@@ -131,7 +136,18 @@ def complete(raw: Config, where: str) -> Config:
         raise EffortError(
             f"{where}: the model type {kind!r} is not supported, only {', '.join(FAMILIES)}"
         )
+    if kind in ("mistral", "ministral") and isinstance(raw.get("sliding_window"), list):
+        return complete(raw | _listed_windows(raw, where), where)
     family = FAMILIES[kind]
+    if (
+        family.growing_queries
+        and raw.get("rope_parameters") is None
+        and not raw.get("rope_scaling")
+    ):
+        length = (family.defaults | raw)["max_position_embeddings"]
+        raw = raw | {"rope_parameters": _MINISTRAL3_ROPE | {"max_position_embeddings": length}}
+    if kind == "mixtral" and "num_experts" in raw:  # transformers takes either name
+        raw = {"num_local_experts": raw["num_experts"]} | raw
     config = family.defaults | {key: value for key, value in raw.items() if key not in _DROPPED}
     config |= {"architectures": [family.architecture], **_rope(raw, family, where)}
     _check_values(config, family, where)
@@ -140,21 +156,35 @@ def complete(raw: Config, where: str) -> Config:
     config["head_dim"] = config["head_dim"] or config["hidden_size"] // heads
     if "use_sliding_window" in family.defaults:
         _fill_windows(config)
+    if kind == "ministral" and config.get("layer_types") is None:
+        kinds = [SLIDING if config["sliding_window"] else FULL]
+        config["layer_types"] = kinds * config["num_hidden_layers"]
     _check_together(config, where)
     return config
 
 
-def _mapping(raw: Config, key: str, where: str) -> Config:
-    value = raw.get(key) or {}
-    if not isinstance(value, dict):
-        raise EffortError(f"{where}: {key} must be a JSON object, not {value!r:.60}")
-    return value
+def _listed_windows(raw: Config, where: str) -> Config:
+    """Mistral lists a window or null for each layer, or a pattern of them that repeats."""
+    listed, count = raw["sliding_window"], (_MISTRAL | raw)["num_hidden_layers"]
+    sizes = [size for size in listed if size is not None]
+    if type(count) is not int or not 0 < count <= LIMITS["num_hidden_layers"]:
+        return {"sliding_window": None}  # the count is refused next
+    if not listed or count % len(listed) or any(size != sizes[0] for size in sizes):
+        raise EffortError(
+            f"{where}: sliding_window must list null or one size, in a pattern that repeats over "
+            f"{count} layers, not {listed!r:.60}"
+        )
+    kinds = [FULL if size is None else SLIDING for size in listed] * (count // len(listed))
+    if raw.get("layer_types") not in (None, kinds):
+        raise EffortError(f"{where}: sliding_window and layer_types name different layers")
+    window = sizes[0] if sizes else None
+    return {"model_type": "ministral", "sliding_window": window, "layer_types": kinds}
 
 
 def _rope(raw: Config, family: Family, where: str) -> Config:
     """Both spellings: transformers 5 reads `rope_parameters`, mlx-lm only the older two keys."""
-    modern = _mapping(raw, "rope_parameters", where)
-    rope = dict(_mapping(raw, "rope_scaling", where) or modern)
+    modern = mapping(raw, "rope_parameters", where)
+    rope = dict(mapping(raw, "rope_scaling", where) or modern)
     thetas = rope.pop("rope_theta", None), raw.get("rope_theta"), modern.get("rope_theta")
     theta = next((t for t in thetas if t is not None), family.defaults["rope_theta"])
     rope.setdefault("rope_type", rope.get("type", "default"))
@@ -182,7 +212,7 @@ def _check_values(config: Config, family: Family, where: str) -> None:
             refuse(key, "a positive number")
         if type(default) is bool and value not in (True, False, None):
             refuse(key, "true or false")
-    if config["hidden_act"] != "silu":
+    if config["hidden_act"] not in ("silu", "swish"):
         refuse("hidden_act", "'silu'")
 
 
@@ -191,7 +221,7 @@ def _fill_windows(config: Config) -> None:
         config["sliding_window"] = None
     layers = range(config["num_hidden_layers"])
     first = config["max_window_layers"] if config["sliding_window"] else len(layers)
-    kinds = ["sliding_attention" if layer >= first else "full_attention" for layer in layers]
+    kinds = [SLIDING if layer >= first else FULL for layer in layers]
     config["layer_types"] = config.get("layer_types") or kinds
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import json
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from effort import store
 from effort.checkpoint import Checkpoint
-from effort.checkpoint.names import Weight
+from effort.checkpoint.weights import Weight
 from effort.formats import Format
 from effort.io import tensorfile
 from effort.io.arrays import Allocate, Spec
@@ -61,6 +61,10 @@ class Target:
     def matrices(self) -> dict[Slot, Format]:
         return {s: self.format_of(s) for n in self.layers for s in self.slots(n) if s.bucketed}
 
+    @functools.cached_property
+    def ranked(self) -> dict[str, int]:
+        return store.ranked(self.matrices)
+
     def dense_name(self, slot: Slot) -> str | None:
         """The name of a source slot's dense tensor, if it gets one."""
         if slot.bucketed:
@@ -79,12 +83,7 @@ class Target:
 
     def shard_metadata(self, source: str = BLANK_DIGEST) -> dict[str, str]:
         """What a shard was made from and how: enough to judge it with no index."""
-        return {
-            "format_version": str(self.format.version),
-            "settings": json.dumps(self.settings, sort_keys=True),
-            "shapes": layout.shape_digest(self.config),
-            "source": source,
-        }
+        return store.shard_metadata(self.config, self.format.version, source, self.settings)
 
     def shard_size(self, layer: int) -> int:
         return tensorfile.file_size(self.specs(layer), self.shard_metadata())

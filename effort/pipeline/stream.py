@@ -153,7 +153,8 @@ def _encode(
 def _write(layer: Layer, encoded: list[Tensors]) -> None:
     with layer.timing("write"):
         for target, path in layer.shards[len(layer.writers) :]:
-            layer.writers.append(Writer(path, target.specs(layer.number), target.shard_metadata()))
+            specs = target.specs(layer.number)
+            layer.writers.append(Writer(path, specs, target.shard_metadata(), target.ranked))
         for writer, tensors in zip(layer.writers, encoded, strict=True):
             for name, array in tensors.items():
                 writer.append(name, array)

@@ -14,11 +14,11 @@ import numpy as np
 
 from effort import reference
 from effort.checkpoint import Checkpoint
-from effort.checkpoint.names import Weight
+from effort.checkpoint.weights import Weight
 from effort.errors import NonFiniteError
 from effort.io.arrays import is_bf16, to_float32
 from effort.models.layout import Slot
-from effort.runtime import host
+from effort.runtime import graphs, host
 from effort.runtime.layers import Cost, Projection
 from effort.runtime.model import Model
 
@@ -81,6 +81,6 @@ def _model(checkpoint: Checkpoint, hold: Callable[[Weight], Held]) -> Model:
 
         return Projection(product, Cost(outputs * inputs, 1, held[0][1], 0, held[0][1]))
 
-    model = Model(checkpoint.config, dense, project)
+    model = graphs.build(checkpoint.config, dense, project)
     host.accelerate(model)
     return model

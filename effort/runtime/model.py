@@ -12,16 +12,23 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.models import llama, mixtral, qwen3
 
-from effort.errors import EffortError
 from effort.formats import selection
-from effort.models import layout
-from effort.models.config import Config, expert_count, family_of
+from effort.models import layout, rope
+from effort.models.config import Config, expert_count, family_of, windows
 from effort.models.layout import Slot
 from effort.runtime import host
 from effort.runtime.layers import BucketLinear, Dial, Head, Projection, Table
+from effort.runtime.rope import GrowingAttention, Rope
 
 _ATTENTION = {"wq": "q_proj", "wk": "k_proj", "wv": "v_proj", "wo": "o_proj"}
 _FEED_FORWARD = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
+
+
+def _give_experts(block: Any, config: Config) -> None:
+    """Llama's block calls them `mlp`. Adapters know them by their place in mlx-lm's Mixtral."""
+    del block["mlp"]
+    block.block_sparse_moe = mixtral.MixtralSparseMoeBlock(mixtral.ModelArgs.from_dict(config))
+    vars(block)["mlp"] = block.block_sparse_moe
 
 
 class Model(llama.Model):
@@ -37,11 +44,10 @@ class Model(llama.Model):
         project: Callable[[Sequence[Slot]], Projection],
         head: Projection | None = None,
     ) -> None:
-        args = llama.ModelArgs.from_dict(config | {"layer_types": None, "rope_traditional": False})
-        try:
-            super().__init__(args)  # its random weights are lazy, and never computed
-        except (ValueError, KeyError, TypeError, AssertionError) as error:
-            raise EffortError(f"cannot run with the rope scaling {args.rope_scaling}") from error
+        args = llama.ModelArgs.from_dict(config | {"layer_types": None, "rope_scaling": None})
+        super().__init__(args)  # its random weights are lazy, and never computed
+        self.device = mx.default_device()
+        rotation = rope.of_whole_heads(config, "the model's config")
         self.config, self.dial = config, Dial()
         self.vocabulary: int = config["vocab_size"]
         self.context: int | None = config["max_position_embeddings"]
@@ -56,11 +62,18 @@ class Model(llama.Model):
         for number, block in enumerate(self.layers):
             if family_of(config).head_norms:
                 block.self_attn = qwen3.Attention(args)
+            if family_of(config).growing_queries:
+                block.self_attn = GrowingAttention(args, rotation)
+            block.self_attn.rope = Rope(rotation)
             if expert_count(config):
-                block.mlp = mixtral.MixtralSparseMoeBlock(mixtral.ModelArgs.from_dict(config))
+                _give_experts(block, config)
             self._fill(block, config, number, dense, project)
         self.eval()
-        mx.eval(self.parameters(), [list(block.self_attn.rope.values()) for block in self.layers])
+        mx.eval(self.parameters())
+
+    def __call__(self, *args: Any, **options: Any) -> mx.array:
+        with mx.stream(self.device):
+            return super().__call__(*args, **options)
 
     @property
     def effort(self) -> float:
@@ -73,7 +86,7 @@ class Model(llama.Model):
 
     def prefill(self, tokens: Sequence[int], cache: Sequence[Any], effort: float = 1.0) -> None:
         """Read tokens into the cache at their own effort. The head and the meter take no part."""
-        with self.dial.turned(effort):
+        with self.dial.turned(effort), mx.stream(self.device):
             self.model(mx.array([tokens]), cache)
             mx.eval([layer.state for layer in cache])
 
@@ -85,10 +98,7 @@ class Model(llama.Model):
 
     def _set_windows(self, config: Config) -> None:
         """After the fact, since Llama's constructor insists on one layer without a window."""
-        if "sliding_window" not in family_of(config).defaults or not config["sliding_window"]:
-            return
-        kinds = config.get("layer_types") or ["sliding_attention"] * len(self.layers)
-        sliding = [kind == "sliding_attention" for kind in kinds]
+        sliding = [window is not None for window in windows(config)]
         for block, slides in zip(self.layers, sliding, strict=True):
             block.use_sliding = slides
         self.model.swa_idx = sliding.index(True) if any(sliding) else None

@@ -4,15 +4,22 @@ import codecs
 import json
 import shutil
 
+import mlx.core as mx
 import numpy as np
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from effort import reference
+from effort import reference, store
+from effort.checkpoint import open_checkpoint
 from effort.convert import convert
+from effort.io.folders import Folder
 from effort.models import config as configs
+from effort.models.config import FULL, SLIDING
+from effort.models.rope import TRAINED
+from effort.runtime import dense
+from effort.runtime.loading import load_buckets
 from tests import models
 from tests.cases import assert_same_bytes
 from tests.converting.helpers import converted, index, stored
@@ -85,6 +92,105 @@ def test_pickles(clean, source, out):
     assert_same_bytes(converted(source, out), stored(clean))
 
 
+def stack_as_mlx_lm_does(tensors):
+    for name in [name for name in tensors if ".mlp." in name]:
+        tensor, (layer, _, rest) = tensors.pop(name), name.partition(".mlp.")
+        parts = {rest: tensor}
+        if rest.startswith("experts."):
+            roles = ["gate", "up"] if "gate_up" in rest else ["down"]
+            names = [f"switch_mlp.{role}_proj.weight" for role in roles]
+            parts = dict(zip(names, tensor.chunk(len(roles), 1), strict=True))
+        tensors.update({f"{layer}.block_sparse_moe.{n}": t.clone() for n, t in parts.items()})
+
+
+def renamed(change):
+    def rename(tensors):
+        for name in list(tensors):
+            tensors[change(name)] = tensors.pop(name)
+
+    return lambda folder: models.edit_tensors(folder, rename)
+
+
+def in_fp64_with_buffers(folder):
+    extra = {"model.position_ids": torch.arange(9)[None], "model.norm._extra_state": torch.ones(1)}
+    models.edit_tensors(folder, lambda t: t.update({n: t[n].double() for n in t} | extra))
+
+
+def named_in_the_config(folder):
+    (folder / "model.safetensors").rename(folder / "best [1].safetensors")
+    (folder / "model.safetensors").write_text("never opened")
+    models.edit_json(folder / "config.json", transformers_weights="best [1].safetensors")
+
+
+def twice(folder):
+    tensors = load_file(folder / "model.safetensors")
+    save_file({"lm_head.weight": tensors["lm_head.weight"]}, folder / SECOND)
+    (folder / "model.safetensors").rename(folder / SECOND.replace("00002-of", "00001-of"))
+
+
+def as_an_old_pickle(folder):
+    tensors = load_file(folder / "model.safetensors")
+    torch.save(tensors, folder / "pytorch_model.bin", _use_new_zipfile_serialization=False)
+    (folder / "model.safetensors").unlink()
+
+
+SECOND = "model-00002-of-00002.safetensors"
+WAYS_TO_STORE = {
+    "compiled": renamed(lambda name: f"_orig_mod.{name}"),
+    "compiled and distributed": renamed(lambda name: f"module._orig_mod.{name}"),
+    "each block wrapped": renamed(lambda n: n.replace(".mlp.", "._checkpoint_wrapped_module.mlp.")),
+    "merged by peft": renamed(lambda n: f"base_model.model.{n}".replace("j.", "j.base_layer.")),
+    "a wrapper of any name": renamed(lambda name: f"student.net.{name}"),
+    "the prefix twice": renamed(lambda name: f"model.{name}"),
+    "no prefix": renamed(lambda name: name.removeprefix("model.")),
+    "fp64": in_fp64_with_buffers,
+    "named in the config": named_in_the_config,
+    "in two shards": twice,
+    "an old pickle": as_an_old_pickle,
+}
+
+
+@pytest.mark.parametrize("way", WAYS_TO_STORE)
+def test_other_ways_to_store_the_same_tensors(clean, source, out, way):
+    WAYS_TO_STORE[way](source)
+    assert_same_bytes(converted(source, out), stored(clean))
+
+
+@pytest.mark.parametrize(
+    "params, settings",
+    [
+        ({"sliding_window": [None, 6]}, {"sliding_window": 6, "layer_types": [FULL, SLIDING] * 2}),
+        (
+            {
+                "yarn": {"factor": 4, TRAINED: 8, "beta": 32, "alpha": 1, "apply_scale": False},
+                "llama_4_scaling": {"beta": 0.5, TRAINED: 8},
+            },
+            {
+                "rope_parameters": {"rope_type": "yarn", "factor": 4.0, TRAINED: 8, "mscale": 1.0}
+                | {"mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.5, "rope_theta": 5e4}
+            },
+        ),
+    ],
+)
+def test_ministrals_in_mistrals_layout_and_in_a_wrapper(tmp_path, params, settings):
+    family = "ministral3" if "yarn" in params else "ministral"
+    settings = settings | {"num_hidden_layers": 4, "rms_norm_eps": 1e-5}
+    source = models.save(tmp_path / "hf", family, tokenizer=False, **settings)
+    tokens = np.arange(3, 33)[None]
+    want = models.logits_of(source, tokens)
+    own = in_mistrals_layout(source, tmp_path / "own", rope_theta=5e4, **params)
+    text = json.loads((source / "config.json").read_text())
+    wrapper = {"model_type": "mistral3", "text_config": text}
+    (source / "config.json").write_text(json.dumps(wrapper))
+    renamed(lambda name: f"language_model.{name}")(source)
+    for folder in (own, source):
+        for path in convert(folder, folder / "out", fp16=True, q8=True, planes=True, quiet=True):
+            model = load_buckets(store.open_store(path), None, "auto")
+            assert models.kl(want, np.array(model(mx.array(tokens)))) < 0.02
+        exact = dense.unchanged(open_checkpoint(Folder(folder)))
+        assert models.kl(want, np.array(exact(mx.array(tokens)))) < 1e-6
+
+
 def test_every_mixtral_layout_has_each_expert_as_transformers_loads_it(tmp_path):
     by_expert = models.save(tmp_path / "a", "mixtral")
     fused = models.save(tmp_path / "b", "mixtral", saving={"save_original_format": False})
@@ -94,6 +200,8 @@ def test_every_mixtral_layout_has_each_expert_as_transformers_loads_it(tmp_path)
     tensors = converted(by_expert, tmp_path / "a.out")
     assert_same_bytes(converted(fused, tmp_path / "b.out"), tensors)
     assert_same_bytes(converted(own, tmp_path / "c.out"), tensors)
+    models.edit_tensors(fused, stack_as_mlx_lm_does)
+    assert_same_bytes(converted(fused, tmp_path / "d.out"), tensors)
     assert index(tmp_path / "c.out")["metadata"]["config"]["rope_theta"] == 1e6
 
     loaded = transformers.AutoModelForCausalLM.from_pretrained(by_expert, dtype=torch.float32)
@@ -135,7 +243,15 @@ def test_tied_heads(tmp_path):
     models.edit_tensors(tied, lambda t: t.update({"lm_head.weight": embeddings}))
     assert_same_bytes(converted(tied, tmp_path / "b"), without)
 
-    models.edit_tensors(tied, lambda t: t.update({"lm_head.weight": -embeddings}))
+    models.edit_tensors(tied, lambda t: t.update({"lm_head.weight": embeddings.float()}))
+    assert_same_bytes(converted(tied, tmp_path / "d"), without)
+    models.edit_tensors(tied, lambda t: t.pop("model.embed_tokens.weight"))
+    assert_same_bytes(converted(tied, tmp_path / "e"), without)
+
+    late = embeddings.clone()
+    late[-1, -1] += 1
+    both = {"lm_head.weight": late, "model.embed_tokens.weight": embeddings}
+    models.edit_tensors(tied, lambda t: t.update(both))
     head = transformers.AutoModelForCausalLM.from_pretrained(tied).lm_head.weight.detach()
     assert np.array_equal(converted(tied, tmp_path / "c")["output.core"], head.half())
 

@@ -14,10 +14,12 @@ from mlx_lm.models.cache import make_prompt_cache
 import effort
 from effort import EffortError, reference, store
 from effort.convert import convert
+from effort.models.config import FULL, SLIDING
 from effort.runtime import layers, loading, memory
 from effort.runtime.layers import Meter
 from tests import models
 from tests.exchange import vocabularies
+from tests.models import kl
 from tests.running import succeeds
 
 TOKENS = np.random.default_rng(0).integers(3, 320, (1, 40))
@@ -27,20 +29,21 @@ def logits(model, tokens=TOKENS, **options):
     return np.array(model(mx.array(tokens), **options))
 
 
-def kl(want, got):
-    p, q = (torch.as_tensor(a).log_softmax(-1) for a in (want, got))
-    return (p.exp() * (p - q)).sum(-1).mean().item()
-
-
 def rope(kind, **settings):
     return {"rope_parameters": {"rope_type": kind, "rope_theta": 3000.0, **settings}}
 
 
 SCALED = {"factor": 4.0, "original_max_position_embeddings": 64}
+GROWING = {"factor": 32.0, "original_max_position_embeddings": 8, "llama_4_scaling_beta": 0.7}
 FAMILIES = {
     "mistral": ("mistral", {}),
     "mistral, sliding window": ("mistral", {"sliding_window": 6}),
+    "ministral": ("ministral", {"sliding_window": 6, "layer_types": [FULL, SLIDING]}),
+    "ministral 3": ("ministral3", rope("yarn", **GROWING)),
     "mixtral": ("mixtral", {}),
+    "mixtral, a window in every layer": (
+        "mixtral", {"sliding_window": 6, "layer_types": [FULL, SLIDING]}
+    ),
     "mixtral, own head size": ("mixtral", {"head_dim": 32, **rope("linear", factor=2.0)}),
     "qwen2": ("qwen2", {"tie_word_embeddings": True}),
     "qwen2, some windows": (
@@ -62,13 +65,21 @@ def test_fp16_at_full_effort_agrees_with_transformers(tmp_path, monkeypatch, cas
     # With larger weights, one near tie in a router moves its token by more than the whole bound.
     source = models.save(tmp_path, family, initializer_range=0.06, **changes)
     theirs = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
-    want = theirs(torch.as_tensor(TOKENS)).logits.detach()
+    want = theirs(torch.as_tensor(TOKENS), use_cache=False).logits.detach()
     model, _ = effort.load(convert(source, tmp_path / "out", quiet=True)[0])
     assert kl(want, logits(model)) < 0.002  # 80 expert indices arrive sorted, 2 do not
     cache = make_prompt_cache(model)
     steps = [logits(model, TOKENS[:, t : t + 1], cache=cache) for t in range(12)]
     assert kl(want[:, :12], np.concatenate(steps, axis=1)) < 0.002
     assert kl(want, logits(loading.load_dense(source)[0])) < 1e-6  # the graph itself is exact
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("family", ["mistral", "ministral", "mixtral", "llama", "qwen2", "qwen3"])
+def test_planes_at_full_effort_agree_with_transformers(tmp_path, family, tied):
+    source = models.save(tmp_path, family, initializer_range=0.06, tie_word_embeddings=tied)
+    model, _ = effort.load(convert(source, tmp_path / "out", planes=True, quiet=True)[0])
+    assert 0 < kl(models.logits_of(source, TOKENS), logits(model)) < 0.002
 
 
 @pytest.mark.parametrize("kind", ["FP16", "Q8"])

@@ -1,0 +1,98 @@
+"""Every rope setting that transformers takes is honoured, or refused by its name."""
+
+import copy
+import json
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from effort import EffortError
+from effort.checkpoint import open_checkpoint
+from effort.io.folders import Folder
+from effort.models import rope
+from effort.runtime import dense
+from tests import models
+
+TOKENS = np.random.default_rng(0).integers(3, 320, (1, 40))
+FACTOR = st.sampled_from([0.5, 1, 2.0, 16.0])
+LENGTH = st.sampled_from([8, 32, 64])
+LIST = st.lists(st.sampled_from([1, 1.5, 4.0, 20.0]), min_size=8, max_size=8)
+EXTRA = st.sampled_from([None, 0, 0.6, 1.7])
+SHARE = {"partial_rotary_factor": st.sampled_from([1.0, 1.0, 0.5])}
+# For each type, the settings that it needs and those that it may have.
+OPTIONS = {
+    "default": ({}, {"factor": FACTOR}),
+    "linear": ({"factor": FACTOR}, {}),
+    "dynamic": ({"factor": FACTOR}, {rope.TRAINED: LENGTH}),
+    "proportional": ({}, {"factor": FACTOR}),
+    "llama3": (
+        {"factor": FACTOR, "low_freq_factor": st.sampled_from([0.5, 1.0])}
+        | {"high_freq_factor": st.sampled_from([0.7, 4.0])},
+        {rope.TRAINED: LENGTH},
+    ),
+    "longrope": (
+        {"short_factor": LIST, "long_factor": LIST},
+        {"factor": FACTOR, "attention_factor": EXTRA, rope.TRAINED: LENGTH},
+    ),
+    "yarn": (
+        {"factor": FACTOR | st.none()},
+        dict.fromkeys(["attention_factor", "mscale", "mscale_all_dim", "beta_slow"], EXTRA)
+        | {"beta_fast": st.sampled_from([None, 2, 32.0]), "truncate": st.booleans()}
+        | {rope.TRAINED: LENGTH},
+    ),
+}
+AT_THE_TOP = st.fixed_dictionaries(
+    {"max_position_embeddings": st.sampled_from([24, 256])}, optional={rope.TRAINED: LENGTH} | SHARE
+)
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("rope")
+    models.save(folder, "llama", tokenizer=False, num_hidden_layers=1, initializer_range=0.2)
+    config = json.loads((folder / "config.json").read_text())
+    del config["rope_parameters"]
+    return folder, config
+
+
+def test_every_type_is_drawn():
+    assert {"default", *ROPE_INIT_FUNCTIONS} == set(OPTIONS) == set(rope.KINDS)
+
+
+@pytest.mark.parametrize("kind", OPTIONS)
+@settings(max_examples=15)
+@given(data=st.data(), top=AT_THE_TOP, old_spelling=st.booleans())
+def test_drawn_settings_match_transformers(saved, kind, data, top, old_spelling):
+    (folder, config), (needed, optional) = saved, OPTIONS[kind]
+    drawn = data.draw(st.fixed_dictionaries(needed, optional=optional | SHARE))
+    if old_spelling:
+        spelled = {"rope_theta": 300.0, "rope_scaling": drawn | {"type": kind}}
+    else:
+        spelled = {"rope_parameters": drawn | {"rope_type": kind, "rope_theta": 300.0}}
+    (folder / "config.json").write_text(json.dumps(config | top | spelled))
+    try:
+        model = dense.unchanged(open_checkpoint(Folder(folder)))
+    except EffortError as error:
+        assert "partial_rotary_factor" in str(error)
+        with pytest.raises(RuntimeError):  # transformers cannot run these either
+            models.logits_of(folder, TOKENS)
+    else:
+        assert models.kl(models.logits_of(folder, TOKENS), np.array(model(mx.array(TOKENS)))) < 1e-5
+
+
+@pytest.mark.parametrize("value", ["2", [2], {}, True, -1, float("nan"), 10**400])
+def test_a_value_of_the_wrong_kind_is_refused_by_name(value):
+    good = {"rope_theta": 1e4, "factor": 2, rope.TRAINED: 8, "max_position_embeddings": 16}
+    for kind, more in {
+        "yarn": dict.fromkeys(["attention_factor", "mscale", "beta_fast", "beta_slow"], 1),
+        "llama3": {"low_freq_factor": 1, "high_freq_factor": 4},
+        "longrope": {"short_factor": [1] * 8, "long_factor": [2] * 8},
+    }.items():
+        for key in (good | more).keys() - {"max_position_embeddings"}:
+            bad = [copy.copy(value)] if key.endswith(("short_factor", "long_factor")) else value
+            with pytest.raises(EffortError, match=key):
+                rope.Rotation(good | more | {"rope_type": kind, key: bad}, 16, "config")
