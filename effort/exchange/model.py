@@ -7,35 +7,38 @@ import numpy as np
 
 from effort import store
 from effort.checkpoint import Checkpoint, discovery, open_checkpoint
+from effort.errors import EffortError, NonFiniteError
 from effort.exchange import streams
+from effort.formats import Matrix, Planes
 from effort.io import sources
+from effort.io.arrays import F32
 from effort.io.folders import Folder
 from effort.io.progress import Progress
 from effort.models import filenames, layout
+from effort.models.config import FAMILIES, Config
 from effort.models.layout import Slot
 
 
 class Buckets:
-    def __init__(self, opened: store.Store) -> None:
-        self._store = opened
+    def __init__(self, opened: store.Store, ranks: int | None = None) -> None:
+        self._store, self._ranks = opened, ranks
         self._unchecked = {header.path: header for header in opened.shards.values()}
         self.folder, self.config = opened.folder, opened.config
 
     def pieces(self, slot: Slot, dtype: np.dtype) -> Iterator[np.ndarray]:
         """Whole rows in Hugging Face's order; q and k come in one piece."""
-        from effort.backends.cpu.decoder import decode
-
         if slot.name == layout.HEAD:
             slot = self._store.head or slot
         parts = self._store.parts(slot) if slot.bucketed else {"": self._store.tensors[slot.name]}
         tensor = next(iter(parts.values()))
         if header := self._unchecked.pop(tensor.path, None):
             streams.check_shard(header)
-        whole = decode(self._store.matrix(slot)) if slot.bucketed else None
-        for start, stop in _spans(slot):
-            # A copy, since a view in the caller's hands would keep the whole matrix alive.
-            piece = tensor.rows(start, stop).read() if whole is None else whole[start:stop].copy()
-            yield streams.cast(piece, dtype, slot.name)
+        if slot.bucketed:
+            pieces = _bands(self._store.matrix(slot, self._ranks), _spans(slot))
+        else:
+            pieces = (tensor.rows(*span).read() for span in _spans(slot))
+        for piece in pieces:
+            yield _cast(piece, dtype, slot.name)
 
 
 class Dense:
@@ -46,10 +49,28 @@ class Dense:
     def pieces(self, slot: Slot, dtype: np.dtype) -> Iterator[np.ndarray]:
         weight = self._weights[slot.name]
         for span in _spans(slot):
-            yield streams.cast(weight.rows(*span).read(), dtype, weight.source_name)
+            yield _cast(weight.rows(*span).read(), dtype, weight.source_name)
 
 
 Model = Buckets | Dense
+
+
+def _cast(piece: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
+    try:
+        return streams.cast(piece, dtype, name)
+    except NonFiniteError as error:
+        streams.cast(piece, F32, name)  # which refuses what no type could hold
+        raise EffortError(f"{error}: add --dtype f32") from None
+
+
+def _bands(matrix: Matrix, spans: Iterator[tuple[int, int]]) -> Iterator[np.ndarray]:
+    """Copies, since a view in the caller's hands would keep the whole matrix alive."""
+    from effort.backends.cpu import decoder, planes_decoder
+
+    if isinstance(matrix.format, Planes):
+        return (planes_decoder.decode_band(matrix, *span).copy() for span in spans)
+    whole = decoder.decode(matrix)
+    return (whole[start:stop].copy() for start, stop in spans)
 
 
 def _spans(slot: Slot) -> Iterator[tuple[int, int]]:
@@ -72,13 +93,25 @@ def locate(model: str, revision: str | None = None) -> tuple[Folder, str | None]
     return folder, None
 
 
-def open_model(folder: Folder, index: str | None, progress: Progress) -> Model:
+def open_model(folder: Folder, index: str | None, ranks: int | None, progress: Progress) -> Model:
     if index is not None:
         opened = store.open_index(folder, index)
-        progress.say(f"source: {folder.label}, its {opened.kind} buckets")
-        return Buckets(opened)
+        _check_family(opened.config)
+        cut = f", up to {ranks} ranks" if ranks else ""
+        progress.say(f"source: {folder.label}, its {opened.kind} buckets{cut}")
+        return Buckets(opened, ranks)
     checkpoint = open_checkpoint(folder)
+    _check_family(checkpoint.config)
     progress.say(f"source: {folder.label}, a checkpoint")
     for note in checkpoint.notes:
         progress.say(note)
     return Dense(checkpoint.fetched())
+
+
+def _check_family(config: Config) -> None:
+    """The others are stored as mlx-lm arranges them, and it has no way back."""
+    if config["model_type"] not in FAMILIES:
+        raise EffortError(
+            f"export has no mapping for the model type {config['model_type']}, "
+            f"only for {', '.join(FAMILIES)}"
+        )

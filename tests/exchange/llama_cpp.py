@@ -28,6 +28,15 @@ def tokenize(model, text):
     return json.loads(done.stdout.splitlines()[-1])
 
 
+def chat_tokens(model, system, user):
+    """Through llama.cpp's own Jinja engine."""
+    done = call(
+        "llama-completion", "-m", model, "--jinja", "-sys", system, "-p", user, "--single-turn",
+        "-n", 1, "-t", 1, "--no-warmup", "--verbose-prompt",
+    )  # fmt: skip
+    return [int(number) for number in re.findall(r" ([0-9]+) -> '", done.stderr)]
+
+
 def last_logits(model, text):
     """The prompt's tokens, and the logits that follow them."""
     folder = model.with_suffix(".logits")

@@ -7,12 +7,15 @@ import pytest
 import tokenizers
 import transformers
 from transformers.integrations.mistral.tokenizer import MistralConverter
+from transformers.utils.chat_template_utils import render_jinja_template
 
+from tests import mistral_tokenizers as real
 from tests import models
 from tests.exchange import llama_cpp, vocabularies
 from tests.exchange.test_gguf import export
 from tests.exchange.vocabularies import MIXED
 from tests.running import refuses, run, succeeds
+from tests.tokenizing.test_mistral import chat
 
 
 @pytest.fixture
@@ -107,16 +110,57 @@ def test_sentencepiece_saved_by_transformers_without_its_model(bare, tmp_path, c
     assert llama_cpp.tokenize(export(capsys, bare, "--force"), MIXED) == expected
 
 
-@pytest.mark.parametrize("listed", [True, False], ids=["listed specials", "early file"])
-def test_tekken(listed, bare, tmp_path, capsys):
-    text = f"[INST]{MIXED}</s>"
-    vocabularies.save_tekken(tmp_path / "tekken.json")
-    expected = [1, *MistralConverter(str(tmp_path / "tekken.json")).converted().encode(text).ids]
-    vocabularies.save_tekken(bare / "tekken.json", listed)
-    assert llama_cpp.tokenize(export(capsys, bare), text) == expected
-    succeeds(capsys, "export", "--model", bare, "--format", "hf", "--out", tmp_path / "hf")
-    loaded = transformers.AutoTokenizer.from_pretrained(tmp_path / "hf", mistral_format=False)
-    assert loaded.encode(text) == expected
+CHAT = chat("Hello there", "def f():\n    return 1", MIXED, system="Be brief")
+MISTRAL_V02 = (
+    "{{ bos_token }}{% for m in messages %}{% if m.role == 'user' %} [INST] {{ m.content }} [/INST]"
+    "{% else %} {{ m.content }}{{ eos_token }}{% endif %}{% endfor %}\n"
+)
+
+
+def chat_ids(path, messages):
+    """llama.cpp adds the start token itself, and takes it off the template's text."""
+    # GGUFReader takes seconds over a real vocabulary. A key is followed by a type and a length.
+    rest = path.read_bytes().partition(b"tokenizer.chat_template")[2]
+    template = rest[12:][: int.from_bytes(rest[4:12], "little")].decode()
+    (text,), _ = render_jinja_template(
+        [messages], chat_template=template, bos_token="<s>", eos_token="</s>"
+    )
+    return llama_cpp.tokenize(path, text.removeprefix("<s>"))
+
+
+@pytest.mark.parametrize("kind", ["v1", "v3", "tekken"])
+def test_mistrals_own_layout_gives_mistrals_ids(kind, tmp_path, capsys):
+    path = export(capsys, real.save_model(tmp_path / "source", kind))
+    assert chat_ids(path, CHAT) == real.chat_ids(kind, CHAT)
+    opening = CHAT[:2]
+    assert llama_cpp.chat_tokens(path, *(m["content"] for m in opening)) == real.chat_ids(
+        kind, opening
+    )
+
+
+def test_a_space_that_the_template_spells_is_not_doubled(tmp_path, capsys):
+    source, path = real.save_model(tmp_path / "source", "v1"), tmp_path / "m.gguf"
+    (source / "tokenizer_config.json").write_text(json.dumps({"chat_template": MISTRAL_V02}))
+    result = run(capsys, "export", "--model", source, "--format", "gguf", "--out", path)
+    assert "leaves out its own" in result.err
+    assert chat_ids(path, CHAT[1:]) == real.chat_ids("v1", CHAT[1:])
+
+
+def test_a_space_that_cannot_be_avoided_is_named(bare, capsys):
+    vocabularies.save_sentencepiece(bare / "tokenizer.model")
+    settings = {"legacy": False, "chat_template": "{{ bos_token }}{{ messages[0].content }}"}
+    (bare / "tokenizer_config.json").write_text(json.dumps(settings))
+    result = run(capsys, "export", "--model", bare, "--format", "gguf", "--out", bare / "m.gguf")
+    assert "an extra space after <s>" in result.err
+
+
+def test_tekken_wins_over_another_split_pattern(bare, capsys):
+    vocabularies.save_tekken(bare / "tekken.json")
+    vocabularies.byte_level(vocabularies.LLAMA3, True).save(str(bare / "tokenizer.json"))
+    path, text = export(capsys, bare), f"[INST]{MIXED}</s>"
+    expected = MistralConverter(str(bare / "tekken.json")).converted().encode(text).ids
+    assert keys(path)["pre"] == "tekken"
+    assert llama_cpp.tokenize(path, text) == [1, *expected]
 
 
 def _sentencepiece(**changes):

@@ -9,10 +9,11 @@ import transformers
 from safetensors.numpy import load_file
 
 from effort import reference, store
+from effort.convert import convert
 from effort.exchange import streams
 from effort.models import layout
-from tests import models
-from tests.running import succeeds
+from tests import mistral_tokenizers, models
+from tests.running import refuses, succeeds
 
 TOKENS = [list(range(5, 45))]
 
@@ -63,3 +64,47 @@ def test_buckets_are_decoded(kind, made, tmp_path, capsys, monkeypatch):
     assert not tensors
     expected = load(made / "source")
     assert np.linalg.norm(load(out) - expected) < 0.2 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(("tied", "ranks"), [(False, None), (False, 2), (True, 1)])
+def test_planes_are_decoded(tied, ranks, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(streams, "PIECE_ELEMENTS", 3000)  # bands that cut through buckets
+    source = models.save(tmp_path / "source", vocab_size=330, tie_word_embeddings=tied)
+    (index,) = convert(source, tmp_path / "planes", planes=True, backend="reference", quiet=True)
+    flags = ["--format", "hf", "--dtype", "f32", "--out", out := tmp_path / "hf"]
+    succeeds(capsys, "export", "--model", index, *flags, *(["--ranks", ranks] if ranks else []))
+    tensors = {n: t for path in out.glob("*.safetensors") for n, t in load_file(path).items()}
+    opened = store.open_store(index)
+    for slot in opened.slots:
+        if not slot.bucketed:  # a tied model's head is its dense embeddings again
+            assert (tensors.pop(slot.hf_name) == opened.tensors[slot.name].read()).all()
+        elif not (tied and slot is opened.head):
+            matrix = opened.matrix(slot, ranks)
+            assert matrix.ranks == max(ranks or 4, 3 if slot is opened.head else 1)
+            np.testing.assert_allclose(tensors.pop(slot.hf_name), reference.decode(matrix), 0, 1e-6)
+    assert not tensors
+    expected = load(source)
+    error = np.linalg.norm(load(out) - expected) / np.linalg.norm(expected)
+    assert (error < 0.03) == (ranks is None)
+
+
+def test_mistrals_own_tokenizer_goes_along_with_a_template(tmp_path, capsys):
+    source, out = mistral_tokenizers.save_model(tmp_path / "source", "v3"), tmp_path / "hf"
+    succeeds(capsys, "export", "--model", source, "--format", "hf", "--out", out)
+    messages = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "a   b"}]
+    ids = mlx_lm.load(str(out))[1].apply_chat_template(messages)
+    assert ids == mistral_tokenizers.chat_ids("v3", messages)
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        ([], ["--format", "--force"]),
+        (["--format", "gguf", "--ranks", 2], ["--ranks", "--force"]),
+        (["--format", "ggml-replit", "--dtype", "q8_0"], ["--dtype", "--force"]),
+    ],
+)
+def test_one_refusal_names_every_flag_to_change(flags, named, made, tmp_path, capsys):
+    (out := tmp_path / "model.gguf").write_text("mine")
+    error = refuses(capsys, "export", "--model", made / "source", "--out", out, *flags)
+    assert all(flag in error for flag in named) and out.read_text() == "mine"

@@ -1,6 +1,7 @@
 """A GGUF file for llama.cpp. The gguf package makes the header; the data is streamed after it."""
 
 import io
+import re
 from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -24,20 +25,22 @@ from effort.models.layout import Slot
 class Architecture(NamedTuple):
     """What llama.cpp's graph for a family does, and has a place for."""
 
-    name: str
+    kind: gguf.MODEL_ARCH
     pairs_neighbours: bool = False  # in rope; the others pair a head's halves, as transformers does
     scalings: tuple[str, ...] = ("linear", "yarn")
     biases: bool = True
     any_head_size: bool = True
 
 
-_LLAMA = Architecture("llama", pairs_neighbours=True, scalings=("linear", "yarn", "llama3"))
+_LLAMA = Architecture(
+    gguf.MODEL_ARCH.LLAMA, pairs_neighbours=True, scalings=("linear", "yarn", "llama3")
+)
 ARCHITECTURES = {
     "llama": _LLAMA,
     "mistral": _LLAMA,
     "mixtral": _LLAMA,
-    "qwen2": Architecture("qwen2", any_head_size=False),
-    "qwen3": Architecture("qwen3", biases=False),
+    "qwen2": Architecture(gguf.MODEL_ARCH.QWEN2, any_head_size=False),
+    "qwen3": Architecture(gguf.MODEL_ARCH.QWEN3, biases=False),
 }
 _TYPES = {
     "f16": (Type.F16, gguf.LlamaFileType.MOSTLY_F16),
@@ -47,19 +50,12 @@ _TYPES = {
 _Q8_0_BLOCK = gguf.GGML_QUANT_SIZES[Type.Q8_0][0]
 _Q8_0_LIMIT = 127 * 65504  # a block's scale is a half
 
-_OUTER = {layout.EMBEDDINGS: "token_embd", layout.HEAD: "output", layout.FINAL_NORM: "output_norm"}
-_INNER = {
-    "attention_norm": "attn_norm", "ffn_norm": "ffn_norm", "wq": "attn_q", "wk": "attn_k",
-    "wv": "attn_v", "wo": "attn_output", "q_norm": "attn_q_norm", "k_norm": "attn_k_norm",
-    "gate": "ffn_gate_inp", "w1": "ffn_gate", "w2": "ffn_down", "w3": "ffn_up",
-}  # fmt: skip
-
 
 def export(model: Model, dtype: str, out: Destination, progress: Progress) -> None:
     config = model.config
     architecture = _architecture(config)
     wanted, file_type = _TYPES[dtype]
-    writer = gguf.GGUFWriter(None, architecture.name)
+    writer = gguf.GGUFWriter(None, gguf.MODEL_ARCH_NAMES[architecture.kind])
     writer.add_name(model.folder.model_name.encode(errors="replace").decode())
     writer.add_file_type(file_type)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
@@ -74,11 +70,11 @@ def export(model: Model, dtype: str, out: Destination, progress: Progress) -> No
         writer.add_tensor_info(name, data.spec.shape, U8, data.spec.nbytes, kind)
         part += [data, streams.literal(bytes(-data.spec.nbytes % writer.data_alignment))]
 
-    narrow = []
+    names, narrow = gguf.get_tensor_name_map(architecture.kind, count), []
     for layer, part in enumerate(parts.values()):
         if layer == 0 and divisors is not None:
             add(part, "rope_freqs.weight", Type.F32, streams.literal(divisors.tobytes()))
-        for name, slots in _tensors(config, layer).items():
+        for name, slots in _tensors(config, layer, names).items():
             shape = (len(slots), *slots[0].shape) if "_exps." in name else slots[0].shape
             kind = Type.F32 if len(shape) == 1 or "gate_inp" in name else wanted
             if kind == Type.Q8_0 and shape[-1] % _Q8_0_BLOCK:
@@ -134,16 +130,15 @@ def _add_dimensions(writer: gguf.GGUFWriter, config: Config, progress: Progress)
         writer.add_expert_used_count(config["num_experts_per_tok"])
 
 
-def _tensors(config: Config, layer: int) -> dict[str, list[Slot]]:
+def _tensors(config: Config, layer: int, names: gguf.TensorNameMap) -> dict[str, list[Slot]]:
     """llama.cpp's names, each with its slot, or with the slots of the experts that it stacks."""
     tensors: dict[str, list[Slot]] = {}
     for slot in layout.layer_slots(config, layer):
-        matrix = slot.name.removesuffix(".bias")
-        stem = _OUTER.get(matrix) or f"blk.{layer}.{_INNER[matrix.rpartition('.')[2]]}"
-        if expert_count(config) and ".experts." in matrix:
-            stem += "_exps"
-        ending = "weight" if matrix == slot.name else "bias"
-        tensors.setdefault(f"{stem}.{ending}", []).append(slot)
+        stacked = re.sub(r"\.experts\.[0-9]+\.", ".experts.", slot.hf_name)
+        name = names.get_name(stacked, (".weight", ".bias"))
+        if name is None:
+            raise EffortError(f"GGUF has no name for {slot.hf_name}")
+        tensors.setdefault(name, []).append(slot)
     return tensors
 
 
@@ -156,7 +151,9 @@ def _pieces(model: Model, slots: list[Slot], kind: Type, permute: bool) -> Itera
             if kind != Type.Q8_0:
                 yield piece
             elif max(piece.max(), -piece.min()) > _Q8_0_LIMIT:
-                raise EffortError(f"{slot.hf_name} holds a value past q8_0's {_Q8_0_LIMIT}")
+                raise EffortError(
+                    f"{slot.hf_name} holds a value past q8_0's {_Q8_0_LIMIT}: use --dtype f32"
+                )
             else:
                 with np.errstate(all="ignore"):  # 1 / scale overflows where the scale rounds to 0
                     quantized = gguf.quantize(piece, kind)
