@@ -15,6 +15,7 @@ import numpy as np
 
 from effort.backends import Multiplier, Product, Products
 from effort.formats import selection
+from effort.runtime import lora
 
 
 def on_gpu() -> bool:
@@ -44,16 +45,29 @@ class Totals:
 
 @dataclass
 class Meter:
-    """Counts what the products read. Counts stay on the device until a figure is asked for."""
+    """Counts what the products read, without making the host wait for the device.
 
-    _pending: list[tuple[mx.array | np.ndarray, Cost]] = field(default_factory=list)
+    A count that is still lazy keeps its whole graph alive, and nothing else may ever ask for it: no
+    one uses the last layer's results for a prompt. So counts are started in batches, and a batch is
+    added up when the next one starts, by when it has long been computed.
+    """
+
+    BATCH = 1024  # vectors
+
+    _lazy: list[tuple[mx.array, Cost]] = field(default_factory=list)
+    _lazy_vectors: int = 0
+    _started: list[tuple[mx.array, Cost]] = field(default_factory=list)
     _totals: tuple[Totals, Totals] = field(default_factory=lambda: (Totals(), Totals()))
 
     def add(self, rows_read: mx.array | np.ndarray, cost: Cost) -> None:
         """`rows_read` has a count for each vector."""
-        self._pending.append((rows_read, cost))
-        if len(self._pending) == 8192:  # the older half has long been computed: no waiting
-            self._fold(4096)
+        if isinstance(rows_read, np.ndarray):
+            self.count(float(rows_read.sum(dtype=np.float64)), rows_read.size, cost)
+            return
+        self._lazy.append((rows_read, cost))
+        self._lazy_vectors += rows_read.size
+        if self._lazy_vectors >= self.BATCH:
+            self._start_batch()
 
     def count(self, rows: float, vectors: int, cost: Cost) -> None:
         """As `add`, for a sum that is already known."""
@@ -63,14 +77,17 @@ class Meter:
         totals.bytes_read += rows * cost.bytes_per_row + vectors * cost.fixed_bytes
         totals.bytes_resident += vectors * cost.resident_bytes
 
-    def _fold(self, count: int) -> None:
-        for rows_read, cost in self._pending[:count]:
-            self.count(float(np.asarray(rows_read).sum(dtype=np.float64)), rows_read.size, cost)
-        del self._pending[:count]
+    def _start_batch(self) -> None:
+        done, self._started, self._lazy, self._lazy_vectors = self._started, self._lazy, [], 0
+        mx.async_eval([rows_read for rows_read, _ in self._started])
+        mx.eval([rows_read for rows_read, _ in done])
+        for rows_read, cost in done:
+            self.add(np.asarray(rows_read), cost)
 
     def totals(self, head: bool = False) -> Totals:
         """Of the layers, or of a head that is stored as buckets."""
-        self._fold(len(self._pending))
+        while self._lazy or self._started:
+            self._start_batch()
         return self._totals[head]
 
     @property
@@ -104,6 +121,7 @@ class Projection:
     product: Product
     cost: Cost
     effort_bonus: float = 0.0  # the head is more sensitive than the layers
+    shape: tuple[int, ...] = ()  # [out, in], or [experts, out, in]
 
 
 class BucketLinear(nn.Module):
@@ -119,6 +137,15 @@ class BucketLinear(nn.Module):
     @property
     def effort(self) -> float:
         return min(self.dial.effort + self.projection.effort_bonus, 1.0)
+
+    def to_lora(self, r: int, scale: float, dropout: float) -> Any:
+        """mlx-lm looks for this name."""
+        return lora.around_linear(self, self.projection.shape, r, scale)
+
+    def _set_training_mode(self, mode: bool) -> None:
+        if mode:
+            lora.refuse_training()
+        super()._set_training_mode(mode)
 
     def __call__(
         self, x: Any, indices: mx.array | None = None, sorted_indices: bool = False
@@ -201,11 +228,16 @@ class Table(nn.Module):
             return self.weight[tokens].astype(mx.float32)
         return mx.array(self.weight[np.asarray(tokens)].astype(np.float32))
 
+    def to_lora(self, r: int, scale: float, dropout: float) -> Any:
+        return lora.around_embedding(self, self.weight.shape, r, scale)
+
     def as_linear(self, x: mx.array) -> mx.array:
         if self.head is not None:
             return self.head(x)
         if isinstance(self.weight, mx.array):
-            return (x.astype(mx.float16) @ self.weight.T).astype(mx.float32)
+            # Some models' activations pass fp16's range, so each vector is scaled to at most 1.
+            peak = mx.maximum(mx.abs(x).max(axis=-1, keepdims=True), 1).astype(mx.float32)
+            return ((x / peak).astype(mx.float16) @ self.weight.T) * peak
         from effort.backends.cpu.multiplier import dense_product
 
         y = dense_product(self.weight, np.asarray(x).reshape(-1, x.shape[-1]))
@@ -214,3 +246,6 @@ class Table(nn.Module):
 
 class Head(Table):
     __call__ = Table.as_linear  # type: ignore[assignment]
+
+    def to_lora(self, r: int, scale: float, dropout: float) -> Any:
+        return lora.around_linear(self, self.weight.shape, r, scale)

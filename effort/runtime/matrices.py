@@ -1,10 +1,12 @@
 """One matrix at a time, for programs that want the product and not a model."""
 
+from functools import cache
+
 import mlx.core as mx
 import numpy as np
 
 from effort import store
-from effort.backends import choose_multiplier
+from effort.backends import Multiplier, choose_multiplier
 from effort.errors import EffortError
 from effort.formats import Matrix, selection
 from effort.formats.base import check_count
@@ -29,6 +31,12 @@ def load_matrix(path: PathLike, name: str, ranks: int | None = None) -> Matrix:
     raise EffortError(f"{opened.index_path} has no matrix named {name}")
 
 
+@cache
+def _multiplier(backend: str) -> Multiplier:
+    """Kept, because Metal's tests itself before its first product in each format."""
+    return choose_multiplier(backend, warn)
+
+
 def bucket_mul(
     matrix: Matrix | Tensors, x: np.ndarray, effort: float = 1.0, *, backend: str = "auto"
 ) -> np.ndarray:
@@ -41,6 +49,6 @@ def bucket_mul(
         raise EffortError(
             f"x has shape {list(x.shape)}, and the matrix takes {matrix.inputs} inputs"
         )
-    product = choose_multiplier(backend, warn).place([matrix])
+    product = _multiplier(backend).place([matrix])
     y, _ = product(mx.array(x.reshape(-1, matrix.inputs)), None, effort)
     return np.array(y).reshape(*x.shape[:-1], matrix.outputs)

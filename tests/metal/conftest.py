@@ -11,6 +11,9 @@ from effort.backends.metal import kernel
 from tests.metal.rig import Rig
 from tests.metal.rig.native import Runner
 
+# The tests hold MLX's matmul to fp32, which a recent GPU would trade for speed.
+os.environ.setdefault("MLX_ENABLE_TF32", "0")
+
 
 @pytest.fixture(scope="session")
 def runner(tmp_path_factory):

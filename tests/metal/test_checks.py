@@ -3,18 +3,22 @@
 A kernel that the workloads below never launch fails here, so a new one cannot go unchecked.
 """
 
+import itertools
 import re
 
 import mlx.core as mx
 import numpy as np
 import pytest
 
+from benchmarks.metal_traffic import unfilled_product
 from effort.backends import PIPELINES
-from effort.backends.metal import encoder, kernel, multiplier, stages
-from effort.backends.metal.selftest import Products, Stages, sample
-from effort.formats import FP16, MAX_INPUTS, MAX_OUTPUTS, MAX_WEIGHTS, Q8, selection
+from effort.backends.metal import encoder, kernel, ordered, products, stages
+from effort.backends.metal.checks import kernel_checks
+from effort.backends.metal.multiplier import MetalMultiplier
+from effort.backends.metal.selftest import Case, sample
+from effort.backends.metal.table import KERNELS
+from effort.formats import FP16, MAX_INPUTS, MAX_OUTPUTS, MAX_WEIGHTS, Q8, Planes, planes, selection
 from effort.io.arrays import F32
-from tests import cases
 from tests.metal.rig import strict
 from tests.metal.rig.launch import KernelFault
 
@@ -22,6 +26,10 @@ pytestmark = pytest.mark.metal
 each_kernel = pytest.mark.parametrize("name", kernel.names())
 
 EXPERTS = 64
+LARGEST = {}  # by the folder of kernels, which a planted fault changes
+HOT_BYTES = 8 << 10  # of threadgroup memory, which limits how many groups run at once
+# Those of the FP16 and Q8 encoders that sort, and the one table of every bin, which few groups make.
+ROOMY = {"rankBuckets", "sortAbs", "preBucketize", "findPercentile", "scoreRows"}
 
 
 def launches_of(rig, name):
@@ -34,18 +42,21 @@ def check_strictly(rig, name):
     """Every template set that the back end uses, whatever the format and the pipeline."""
     launch_largest(rig)
     for launch in {each.generated: each for each in launches_of(rig, name)}.values():
-        strict.check(launch)
+        assert strict.check(launch) < HOT_BYTES or name in ROOMY
 
 
 def check_sanitized(rig, name):
     """Several passes and partial tiles in every direction, and then the smallest matrix."""
-    Stages(sample((1104, 37))).checks()[name]()
-    for launch in launches_of(rig, name):
-        rig.runner.sanitize(launch)
-    rig.launches.clear()
-    Stages(sample((8, 1))).checks()[name]()
-    for launch in launches_of(rig, name):
-        rig.runner.run(launch, "address")
+    for shape in ((1104, 37), (8, 1)):
+        rig.launches.clear()
+        try:
+            kernel_checks(sample(shape))[name]()
+        finally:  # what a sanitizer finds says more than a wrong result
+            for launch in launches_of(rig, name):
+                if shape == (8, 1):
+                    rig.runner.run(launch, "address")
+                else:
+                    rig.runner.sanitize(launch)
 
 
 def check_largest(rig, name):
@@ -57,28 +68,42 @@ def check_largest(rig, name):
 
 def launch_largest(rig):
     """Record the launches for the tallest and the widest matrices allowed. MLX never fills them."""
-    rig.running = False
-    tallest = (MAX_OUTPUTS, MAX_WEIGHTS // MAX_OUTPUTS)
-    widest = (MAX_WEIGHTS // MAX_INPUTS // 16 * 16, MAX_INPUTS)
-    for outputs, inputs in (tallest, widest):
-        words = mx.zeros((outputs, 2 * inputs), mx.uint16)
-        weights = stages.Weights(words, (outputs, inputs), stages.SOURCE_TYPES.index(F32))
-        for fmt in cases.FORMATS.values():
-            for pipeline in PIPELINES:
-                encoder.graph(weights, fmt, pipeline)
-        for size, pairs in ((FP16.size, 0), (Q8.size, 8)):
-            rows = (EXPERTS, size * inputs)
-            buckets = mx.zeros((*rows, kernel.ceil_div(outputs, 32)), mx.uint32)
-            means, ranges = mx.zeros(rows, mx.uint16), mx.zeros(rows, mx.uint32)
-            outliers = mx.zeros((*rows, 8), mx.uint32)
-            product = multiplier.MetalProduct(
-                buckets, means, ranges, outliers, size, outputs, inputs, pairs
-            )
-            for vectors, effort in ((1, 0.5), (2, 1.0)):
-                product(mx.zeros((vectors, inputs)), mx.array([EXPERTS - 1] * vectors), effort)
-            # One more than a launch ever gets, so that the last group has little to do.
-            x = mx.zeros((multiplier.MAX_VECTORS + 1, inputs))
-            product.batch_mul(x, product.mark_rows(x, None, 1)[0], every_row=True)
+    if kernel.FOLDER not in LARGEST:
+        rig.running = False
+        for outputs in (MAX_OUTPUTS, MAX_WEIGHTS // MAX_INPUTS // 64 * 64):
+            launch_ordered(outputs, min(MAX_WEIGHTS // outputs, MAX_INPUTS))
+        for outputs in (2**20 - 63, MAX_WEIGHTS // MAX_INPUTS // 64 * 64):
+            launch_planes(outputs, min(MAX_WEIGHTS // (outputs + -outputs % 64), MAX_INPUTS))
+        LARGEST[kernel.FOLDER] = rig.launches
+    rig.launches = LARGEST[kernel.FOLDER]
+
+
+def unfilled(outputs, inputs):
+    words = mx.zeros((outputs, 2 * inputs), mx.uint16)
+    return stages.Weights(words, (outputs, inputs), stages.SOURCE_TYPES.index(F32))
+
+
+def launch_ordered(outputs, inputs):
+    for fmt, pipeline in itertools.product((FP16(), Q8(), Q8("slice")), PIPELINES):
+        KERNELS[fmt].graph(unfilled(outputs, inputs), fmt, pipeline)
+    for fmt in (FP16(), Q8()):
+        product = unfilled_product(fmt, outputs, inputs, EXPERTS)
+        for vectors, effort in ((1, 0.5), (2, 1.0)):
+            product(mx.zeros((vectors, inputs)), mx.array([EXPERTS - 1] * vectors), effort)
+        # One more than a launch ever gets, so that the last group has little to do.
+        x = mx.zeros((products.MAX_VECTORS + 1, inputs))
+        product.batch_mul(
+            x, product.mark_rows(x, product.score_rows(x, mx.zeros(len(x), mx.uint32)), 1)[0]
+        )
+        product.decode(product.buckets, outputs - 64, 64)
+
+
+def launch_planes(outputs, inputs):
+    KERNELS[Planes()].graph(unfilled(outputs, inputs), Planes(), "fused")
+    product = unfilled_product(Planes(), outputs, inputs, EXPERTS)
+    for vectors, effort in ((1, 0.5), (4, 1.0)):
+        product(mx.zeros((vectors, inputs)), mx.array([EXPERTS - 1] * vectors), effort)
+    product.decode(product.planes, (outputs - 1) // 64 * 64, 64)
 
 
 @each_kernel
@@ -96,30 +121,45 @@ def test_no_index_wraps_at_the_largest_matrix(rig, name):
     check_largest(rig, name)
 
 
-@pytest.mark.parametrize("fmt", [FP16(), Q8()], ids=lambda fmt: fmt.name)
-def test_many_batches_in_one_group_run_clean(rig, monkeypatch, fmt):
-    monkeypatch.setattr(multiplier, "GROUPS", 1)
-    case = Products(fmt, (48, 300), vectors=1)
-    product = multiplier.MetalMultiplier().place(case.matrices)
-    case.check(*product(mx.array(case.x), mx.array(case.experts), 0.7), case.experts, 0.7)
-    assert [launch.groups for launch in rig.launches] == [(1, 1, 1)] * 2
+@pytest.mark.parametrize(("fmt", "inputs"), [(FP16(), 300), (Q8(), 300), (Planes(), 2100)], ids=str)
+def test_many_turns_in_one_group_run_clean(rig, fmt, inputs):
+    Case(fmt, (48, inputs), vectors=1).run(MetalMultiplier(groups=1), 0.7, routed=True)
+    assert {launch.groups for launch in rig.launches} == {(1, 1, 1)}
     for launch in rig.launches:
         rig.runner.sanitize(launch)
 
 
 def test_damaged_tensors_and_wild_inputs_stay_in_bounds(rig):
-    case = Products(Q8(), (1048, 40))
+    case = Case(Q8(), (1048, 40))
     for matrix in case.matrices:
         for name in ("outliers", "bucket.stats"):
             bits = matrix.tensors[name].view(np.uint16)
             bits[:] = np.random.default_rng(0).integers(0, 1 << 16, bits.shape)
         matrix.tensors["outliers"][::3, 1] = 1050  # past the last output, inside its tile
     case.x[1, :3] = np.nan, np.inf, 3e38
-    product = multiplier.MetalMultiplier().place(case.matrices)
+    product = MetalMultiplier().place(case.matrices)
     y, _ = product(mx.array(case.x), mx.array([0, 1, 2**32 - 1], mx.uint32), 0.9)
     assert y.shape == (3, 1048)
     product(mx.tile(mx.array(case.x), (23, 1)), None, 0.9)
-    assert {"bucketMul", "batchMul"} <= {launch.name for launch in rig.launches}
+    product(mx.tile(mx.array(case.x), (23, 1)), None, 1.0)
+    assert {"bucketMul", "batchMul", "decodeBuckets"} <= {launch.name for launch in rig.launches}
+    for launch in rig.launches:
+        rig.runner.run(launch, "address")
+
+
+def test_damaged_planes_and_wild_inputs_stay_in_bounds(rig):
+    case = Case(Planes(), (130, 40))
+    for matrix in case.matrices:
+        for tensor in matrix.tensors.values():
+            bits = tensor.view(f"u{tensor.itemsize}")
+            bits[:] = np.random.default_rng(0).integers(0, 256**tensor.itemsize, bits.shape)
+    case.x[1, :3] = np.nan, np.inf, 3e38
+    case.x[2] = np.inf  # every score in the top bin, with the ranks' offsets above that
+    product = MetalMultiplier().place(case.matrices)
+    for effort in (0.01, 0.9):
+        assert (
+            product(mx.array(case.x), mx.array([0, 1, 2**32 - 1], mx.uint32), effort)[1].min() > 0
+        )
     for launch in rig.launches:
         rig.runner.run(launch, "address")
 
@@ -127,8 +167,8 @@ def test_damaged_tensors_and_wild_inputs_stay_in_bounds(rig):
 def test_weights_that_are_not_finite_stay_in_bounds(rig):
     """The host learns of them only after every launch has run."""
     words = np.random.default_rng(0).integers(0x7B00, 0x8100, (80, 9), np.uint16)
-    for fmt in (Q8(), Q8("slice")):
-        arrays = encoder.graph(encoder.upload(words.view(np.float16)), fmt, "fused")
+    for fmt in (Q8(), Q8("slice"), Planes()):
+        arrays = KERNELS[fmt].graph(encoder.upload(words.view(np.float16)), fmt, "fused")
         assert arrays["peaks"].max() >= encoder.INFINITY
     for launch in rig.launches:
         rig.runner.run(launch, "address")
@@ -141,12 +181,16 @@ def test_constants_agree_with_the_host():
         "BINS": selection.BINS,
         "BIN_SHIFT": selection.BIN_SHIFT,
         "FIRST_BIN": selection.FIRST_BIN,
-        "TILE": multiplier.TILE,
-        "BATCH": multiplier.BATCH,
-        "BLOCK_VECTORS": multiplier.BLOCK_VECTORS,
-        "BLOCK_OUTPUTS": multiplier.BLOCK_OUTPUTS,
+        "TILE": products.TILE,
+        "BLOCK_VECTORS": ordered.BLOCK_VECTORS,
+        "BLOCK_OUTPUTS": ordered.BLOCK_OUTPUTS,
         "THREADS": kernel.THREADS,
-        "LAST_COLUMN": MAX_OUTPUTS // Q8.size - 1,
+        "MAX_OUTPUTS": MAX_OUTPUTS,
+        "Q8_SIZE": Q8.size,
+        "FP16_SIZE": FP16.size,
+        "BUCKET": Planes.size,
+        "RANKS": Planes.all_ranks,
+        "TOP_OFFSET": planes.RANK_OFFSETS[0],
     }
     assert {name: defined[name] for name in shared} == shared
 
@@ -180,32 +224,57 @@ REJECTED_HELPERS = {
 }
 
 
+def check_make_stats(rig):
+    rig.running = False
+    stages.make_stats(mx.zeros((8, 8), mx.uint16), 8)
+    strict.check(rig.launches[0])
+
+
 @pytest.mark.parametrize(("code", "report"), REJECTED.values(), ids=REJECTED)
 def test_the_strict_compile_rejects(rig, plant, code, report):
     plant("makeStats.metal", START, START + code)
     with pytest.raises(KernelFault, match=report):
-        check_strictly(rig, "makeStats")
+        check_make_stats(rig)
 
 
 @pytest.mark.parametrize(("code", "report"), REJECTED_HELPERS.values(), ids=REJECTED_HELPERS)
 def test_the_strict_compile_rejects_a_helper(rig, plant, code, report):
     plant("common.h", "struct EfPrefix", f"{code}\nstruct EfPrefix")
     with pytest.raises(KernelFault, match=report):
-        check_strictly(rig, "makeStats")
+        check_make_stats(rig)
 
 
 def test_the_strict_compile_rejects_a_large_group(rig):
     rig.running = False
-    kernel.launch("bucketize", [mx.zeros(8, mx.uint16)], (1, 8), [((8,), mx.uint16)], (1,), 512)
+    dealt, rows = mx.zeros(8, mx.uint16), ((8,), mx.uint16)
+    kernel.launch("bucketize", [dealt], [rows], (1,), 512, count=1, bucket_size=8)
     with pytest.raises(KernelFault, match="256 threads"):
         strict.check(rig.launches[0])
 
 
-# The kernel, its edit, and what the sanitizers must then say. Each runs on the kernel's own
-# workload; the comparison with the reference is off, since it would catch most of them first.
+# The kernel, its edit, and what the sanitizers must then say.
 CAUGHT = {
     "no barrier": ("prepareValsIdxs", BARRIER, "", "data race"),
     "no barrier before a tile is reused": ("rankBuckets", f"  {BARRIER}\n}}", "}", "data race"),
+    "no barrier between ranks": ("encodePlanes", f"  }}\n  {BARRIER}\n}}", "}}", "data race"),
+    "a list with a gap": (
+        "chooseColumns",
+        "if (input < inputs)",
+        "if (depth != 0u)",
+        "unwritten|overflow",
+    ),
+    "a row read past its end": (
+        "planesMul",
+        "min(word, words - 1u)",
+        "word",
+        "heap-buffer-overflow",
+    ),
+    "a shuffle by half the lanes": (
+        "turnBack",
+        "  high = fma",
+        "  if (lane < 16u) high = fma",
+        "diverge",
+    ),
     "divergent barrier": ("prepareValsIdxs", BARRIER, f"if (lane != 3u) {BARRIER}", "diverge"),
     "device overrun": ("bucketize", "bucket >= count", "bucket > count", "heap-buffer-overflow"),
     "threadgroup overrun": ("sumParts", "sums[EF_THREADS]", "sums[255]", "out of bounds"),
@@ -227,18 +296,24 @@ CAUGHT = {
 
 
 @pytest.mark.parametrize(("name", "old", "new", "report"), CAUGHT.values(), ids=CAUGHT)
-def test_the_sanitizers_catch(rig, plant, monkeypatch, name, old, new, report):
-    monkeypatch.setattr("effort.backends.metal.selftest._expect", lambda *args, **kwargs: None)
+def test_the_sanitizers_catch(rig, plant, name, old, new, report):
     plant(f"{name}.metal", old, new)
     rig.running = False
     with pytest.raises(KernelFault, match=report):
         check_sanitized(rig, name)
 
 
-def test_a_32_bit_offset_is_caught(rig, plant):
-    plant("bucketMul.metal", "first_row * words", "uint(first_row) * words")
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("bucketMul", "first_row * words", "uint(first_row) * words"),
+        ("planesMul", "ulong expert", "uint expert"),
+    ],
+)
+def test_a_32_bit_offset_is_caught(rig, plant, name, old, new):
+    plant(f"{name}.metal", old, new)
     with pytest.raises(KernelFault, match="wrap run"):
-        check_largest(rig, "bucketMul")
+        check_largest(rig, name)
 
 
 @pytest.mark.parametrize("check", [check_strictly, check_largest])

@@ -1,6 +1,8 @@
 """A faulty kernel never reaches a file or an answer: `auto` moves to the CPU, and `metal` stops."""
 
+import functools
 import os
+import re
 import subprocess
 import sys
 
@@ -8,13 +10,19 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+import effort
 from effort import backends, reference
-from effort.backends.metal import kernel
+from effort.backends.metal import kernel, selftest
 from effort.backends.metal.guard import describe, guarded_encoder, guarded_multiplier
+from effort.backends.metal.multiplier import MetalMultiplier
+from effort.backends.metal.selftest import SMALL, Case
+from effort.backends.metal.stock import StockMultiplier
 from effort.backends.plain import ReferenceEncoder, ReferenceMultiplier
 from effort.cli import doctor
 from effort.errors import BackendError, EffortError, NonFiniteError
-from effort.formats import FP16, Q8
+from effort.formats import FP16, Q8, Planes
+from effort.quality import speed
+from effort.runtime import matrices
 from tests import cases, models, running
 
 pytestmark = pytest.mark.metal
@@ -28,6 +36,7 @@ WRONG_TIE_BREAK = (
 )
 # The self-test has no matrix of 96 columns, so only the check of each matrix can see these.
 LATE_BIT = ("rankBuckets.metal", STORE, STORE[:-1] + " ^ (inputs == 96u ? 0x100u : 0u);")
+LATE_FIELD = ("encodePlanes.metal", STORE, STORE[:-1] + " ^ (inputs == 96u ? 1u : 0u);")
 LATE_ALARM = ("rankBuckets.metal", "uint peak = 0u;", "uint peak = inputs == 96u ? 0x7C00u : 0u;")
 
 
@@ -48,7 +57,7 @@ def shards(folder):
 @pytest.mark.parametrize("pipeline", backends.PIPELINES)
 def test_sound_kernels_pass(pipeline):
     encoder = guarded_encoder(pipeline, ReferenceEncoder, pytest.fail)
-    for fmt in (*cases.FORMATS.values(), Q8("slice", 0)):
+    for fmt in (FP16(), Q8(), Q8("slice"), Q8("slice", 0), Planes(3)):
         weights = cases.weights("heavy-tailed", (80, 21), "bf16")
         cases.assert_same_bytes(encoder.encode(weights, fmt), reference.encode(weights, fmt))
     assert encoder.to_half(weights[:0]).shape == (0, 21)
@@ -84,7 +93,9 @@ def test_the_self_test_catches(plant, fault, report):
 @pytest.mark.parametrize(
     ("fault", "fmt"),
     [
-        *((LATE_BIT, fmt) for fmt in cases.FORMATS.values()),
+        *((LATE_BIT, fmt) for fmt in (FP16(), Q8(), Q8("slice"))),
+        (LATE_FIELD, Planes()),
+        (("findGains.metal", "max(gain, 1u)", "gain + (inputs == 96u ? 1u : 0u)"), Planes()),
         (LATE_ALARM, FP16()),
         (("getProbes.metal", "ushort(probe[0])", "ushort(count == 96u ? 0u : probe[0])"), FP16()),
         (("sliceRanges.metal", "ushort(p5)", "ushort(p1)"), Q8("slice")),
@@ -112,7 +123,7 @@ def test_convert_writes_the_right_files_or_none(
     on_a_mac, plant, checkpoint, tmp_path, capsys, fault
 ):
     def convert(backend):
-        flags = "--fp16", "--q8", "--backend", backend, "--out", tmp_path / backend
+        flags = "--fp16", "--q8", "--planes", "--backend", backend, "--out", tmp_path / backend
         return capsys, "convert", "--model", checkpoint, *flags
 
     if fault:
@@ -128,27 +139,87 @@ def test_convert_writes_the_right_files_or_none(
         assert not list((tmp_path / "metal").glob("*index*"))
 
 
-def test_a_sound_multiplier_passes():
-    assert guarded_multiplier(ReferenceMultiplier, pytest.fail).name == "metal"
+def test_a_sound_multiplier_passes_and_tests_each_format_once(monkeypatch):
+    tested, check = [], selftest.check_kernels
+    monkeypatch.setattr(selftest, "check_kernels", lambda fmt: (tested.append(fmt), check(fmt)))
+    multiplier = guarded_multiplier(ReferenceMultiplier, pytest.fail, [Q8(), Q8("slice")])
+    assert (multiplier.name, tested) == ("metal", [Q8()])
+    for fmt in (Planes(2), Planes(), FP16()):
+        Case(fmt, SMALL).run(multiplier, 0.3, routed=True)
+    assert (multiplier.name, tested) == ("metal", [Q8(), Planes(), FP16()])
 
 
-@pytest.mark.parametrize(
-    "fault",
-    [
-        ("sumParts.metal", "float sum = 0.0f;", "float sum = nothing;"),
-        ("bucketMul.metal", ">= cutoff", "> cutoff"),
-        ("bucketMul.metal", "/ EF_TILE == tile", "/ EF_TILE == 0u"),
-        ("batchMul.metal", "ushort(1u << r)", "ushort(1u)"),
-    ],
-    ids=["compile", "rows", "outliers", "batch"],
-)
-def test_a_faulty_multiplier_is_caught(plant, fault):
+def test_bucket_mul_tests_itself_once(monkeypatch):
+    tested = []
+    monkeypatch.setattr(selftest, "check_kernels", tested.append)
+    monkeypatch.setattr(matrices, "_multiplier", functools.cache(matrices._multiplier.__wrapped__))
+    case = Case(Planes(), SMALL)
+    for x in case.x:
+        y = effort.bucket_mul(case.matrices[0], x, 0.5, backend="metal")
+        np.testing.assert_allclose(y, reference.bucket_mul(case.matrices[0], x, 0.5), atol=1e-4)
+    assert tested == [Planes()]
+
+
+ORDERED_FAULTS = {
+    "compile": ("sumParts.metal", "float sum = 0.0f;", "float sum = nothing;"),
+    "rows": ("bucketMul.metal", ">= cutoff", "> cutoff"),
+    "outliers": ("bucketMul.metal", "/ EF_TILE == tile", "/ EF_TILE == 0u"),
+    "a later share": ("score.h", "share * EF_BINS + bin", "bin"),
+    "a later turn": ("scoreRows.metal", "i += shares * EF_THREADS", "i += inputs"),
+    "batch": ("batchMul.metal", "ushort(1u << r)", "ushort(1u)"),
+    "prompt": ("decodeBuckets.metal", "t < ranks * pairs", "t < pairs"),
+}
+PLANES_FAULTS = {
+    "compile": ("turnBack.metal", "low = 0.0f", "low = nothing"),
+    "a later turn": ("choice.h", "first += EF_AT_ONCE * EF_THREADS", "first += inputs"),
+    "a later part": ("turnBack.metal", "part < parts; part", "part < 1u; part"),
+    "the third matrix": ("planesMul.metal", "n0, n0 + n1);", "n0, n0);"),
+    "one depth": ("columns.h", "DEPTH == 2u ? 0xF0u", "DEPTH == 2u ? 0xE0u"),
+    "prompt": ("decodePlanes.metal", "- 128.0f", "- 127.0f"),
+}
+
+
+@pytest.mark.parametrize("fault", ORDERED_FAULTS.values(), ids=ORDERED_FAULTS)
+def test_a_faulty_q8_product_gives_way_to_the_cpu(plant, fault):
     plant(*fault)
-    with pytest.raises(BackendError, match="Metal back end failed"):
-        guarded_multiplier(None, pytest.fail)
     warnings = []
-    assert guarded_multiplier(ReferenceMultiplier, warnings.append).name == "reference"
+    assert guarded_multiplier(ReferenceMultiplier, warnings.append, [Q8()]).name == "reference"
+    assert len(warnings) == 1 and "carrying on with the CPU" in warnings[0]
+
+
+@pytest.mark.parametrize("fault", PLANES_FAULTS.values(), ids=PLANES_FAULTS)
+def test_a_faulty_planes_product_gives_way_to_quantized_matmul(plant, fault):
+    plant(*fault)
+    warnings = []
+    multiplier = guarded_multiplier(ReferenceMultiplier, warnings.append, [Planes()])
+    assert multiplier.name == StockMultiplier.name
+    Case(Planes(), SMALL).run(multiplier, 0.4, routed=True)
+    assert len(warnings) == 1 and "carrying on with MLX's quantized_matmul" in warnings[0]
+
+
+def test_the_last_resorts_of_planes(plant, monkeypatch):
+    plant(*PLANES_FAULTS["compile"])
+    with pytest.raises(BackendError, match="Metal back end failed.*use --backend cpu"):
+        guarded_multiplier(None, pytest.fail).place(Case(Planes(), SMALL).matrices)
+    monkeypatch.setattr(mx, "hadamard_transform", lambda x, scale: x)
+    warnings = []
+    assert guarded_multiplier(ReferenceMultiplier, warnings.append, [Planes()]).name == "reference"
     assert len(warnings) == 1
+
+
+def test_the_self_test_survives_tf32(monkeypatch):
+    def in_tf32(multiply):
+        def cut(a):
+            return (a.view(mx.uint32) >> 13 << 13).view(mx.float32) if a.dtype == mx.float32 else a
+
+        return lambda a, b, *rest, **more: multiply(cut(a), cut(b), *rest, **more)
+
+    for name in ("matmul", "gather_mm", "quantized_matmul", "gather_qmm"):
+        monkeypatch.setattr(mx, name, in_tf32(getattr(mx, name)))
+    with pytest.raises(BackendError, match="off by"):
+        Case(Planes(), SMALL, 16).run(MetalMultiplier(), 1.0, routed=False)
+    selftest.check_kernels(Planes())
+    selftest.check_stand_in(StockMultiplier(), Planes())
 
 
 def test_no_device(monkeypatch):
@@ -168,25 +239,38 @@ def test_a_compile_report_becomes_one_line():
 def doctor_lines(capsys, monkeypatch):
     monkeypatch.setattr(doctor, "SIDE", 64)
     monkeypatch.setattr(doctor, "PRODUCTS", 1)
+    monkeypatch.setattr(speed, "RUNS", 1)
     code, out, _ = running.run(capsys, "doctor")
     assert f"mlx {mx.__version__}" in out
-    return code, {line[:28].strip(): line[28:] for line in out.splitlines() if line[:2] == "  "}
+    checks = [line for line in out.splitlines() if re.match(r"  \w", line)]
+    return code, out, {line[:28].strip(): line[28:] for line in checks}
 
 
-def test_doctor_names_the_faulty_kernel(plant, capsys, monkeypatch):
-    plant("makeStats.metal", "column < n", "column + 1u < n")
-    code, lines = doctor_lines(capsys, monkeypatch)
+def test_doctor_names_the_faulty_kernel_and_gives_its_whole_report(plant, capsys, monkeypatch):
+    monkeypatch.setattr(selftest, "sample", functools.partial(small_sample, selftest.sample))
+    monkeypatch.setattr(selftest, "check_kernels", lambda fmt: None)
+    unknown = " + ".join(f"unknown{n}" for n in range(4))
+    plant("makeStats.metal", "ulong sum = 0;", f"ulong sum = {unknown};")
+    code, out, lines = doctor_lines(capsys, monkeypatch)
     failed = [name for name, result in lines.items() if result.startswith("FAIL")]
     assert (code, failed) == (1, ["makeStats", "convert, metal (staged)"])
-    assert sum(result == "pass" for result in lines.values()) == len(kernel.names()) - 1
-    assert "GB/s" in lines["convert, metal (fused)"] and "GB/s" in lines["multiply, metal"]
+    assert all(re.search(rf"error: .*unknown{n}", out) for n in range(4))
+    assert [name for name in kernel.names() if lines[name] != "pass"] == ["makeStats"]
+    assert "Planes" in lines["convert, metal (fused)"] and "GB/s" in lines["multiply, metal"]
+    timed = [f"Planes {share}, metal" for share in (1, 0.5, 0.25)]
+    timed += [f"quantized_matmul, {bits} bits" for bits in (8, 4)]
+    assert all(lines[name].endswith(" us") for name in timed)
+
+
+def small_sample(sample, shape=(48, 9), dtype=np.float32):
+    return sample(shape, dtype)
 
 
 def test_doctor_without_metal(capsys, monkeypatch):
     monkeypatch.setattr(kernel, "has_device", lambda: False)
-    code, lines = doctor_lines(capsys, monkeypatch)
-    assert (code, list(lines)) == (0, ["convert, cpu", "convert, reference", "multiply, cpu"])
-    assert all(result.endswith("GB/s") for result in lines.values())
+    code, _, lines = doctor_lines(capsys, monkeypatch)
+    assert (code, list(lines)[:3]) == (0, ["convert, cpu", "convert, reference", "multiply, cpu"])
+    assert [result.split()[-1] for result in lines.values()] == ["GB/s"] * 3 + ["us"] * 3
 
 
 def test_the_suite_passes_under_require_gpu_only_on_a_gpu(request):

@@ -8,36 +8,38 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from benchmarks.metal_traffic import traffic
+from benchmarks import metal_traffic
+from benchmarks.metal_traffic import traffic, unfilled_product
 from effort import reference
-from effort.backends.metal import encoder, kernel, multiplier, stages
-from effort.backends.metal.multiplier import MetalMultiplier, MetalProduct
-from effort.backends.metal.selftest import Products, sample
+from effort.backends.metal import encoder, kernel, products, stages
+from effort.backends.metal.multiplier import MetalMultiplier
+from effort.backends.metal.selftest import Case, sample
+from effort.backends.metal.table import KERNELS
 from effort.backends.metal.trace import trace
-from effort.formats import FP16, Q8
+from effort.formats import FP16, Q8, Planes
 from tests import cases
 
-VIEWS = {"Slice", "Squeeze", "Reshape"}  # of whole rows, so they launch nothing
+# Of one vector or of whole rows, so they launch nothing.
+VIEWS = {"Slice", "Squeeze", "ExpandDims", "Reshape", "Split", "View", "Depends", "Broadcast"}
+each_format = pytest.mark.parametrize("fmt", [Q8(), Planes()], ids=lambda fmt: fmt.name)
 
 
 def encoder_launches(shape, fmt, pipeline):
     def launches(words):
-        return list(encoder.graph(stages.Weights(words, shape, 0), fmt, pipeline).values())
+        return list(KERNELS[fmt].graph(stages.Weights(words, shape, 0), fmt, pipeline).values())
 
     return [operation.name for operation in trace(launches, mx.zeros(shape, mx.uint16))]
 
 
-def product_operations(vectors, effort, outputs=14336, inputs=4096, routed=True):
-    """One of Mixtral's projections in Q8."""
-    rows = (8, 8 * inputs)
-    buckets, outliers = (mx.zeros((*rows, words), mx.uint32) for words in (outputs // 32, 8))
-    resident = buckets, mx.zeros(rows, mx.uint16), mx.zeros(rows, mx.uint32), outliers
+def product_operations(fmt, vectors, effort, outputs=14336, inputs=4096, routed=True):
+    """One of Mixtral's projections."""
+    members = [unfilled_product(fmt, outputs, inputs, 8)]
+    operations = metal_traffic.product_operations(members, inputs, vectors, effort, routed)
+    return [each for each in operations if each.name not in VIEWS]
 
-    def multiply(x, experts, *arrays):
-        return MetalProduct(*arrays, 8, outputs, inputs, 8)(x, experts if routed else None, effort)
 
-    x, experts = mx.zeros((vectors, inputs)), mx.zeros(vectors, mx.uint32)
-    return [each for each in trace(multiply, x, experts, *resident) if each.name not in VIEWS]
+def names_of(*args, **kwargs):
+    return [each.name for each in product_operations(*args, **kwargs)]
 
 
 def test_a_trace_refuses_a_read_by_the_host():
@@ -53,6 +55,7 @@ def test_a_trace_refuses_a_read_by_the_host():
 def test_launches_a_matrix(shape):
     assert sorted(encoder_launches(shape, FP16(), "fused")) == ["getProbes", "rankBuckets"]
     assert len(encoder_launches(shape, Q8(), "fused")) == 3
+    assert encoder_launches(shape, Planes(), "fused") == ["findGains", "encodePlanes"]
     assert encoder_launches(shape, Q8(), "staged").count("sortAbs") == 3
 
 
@@ -60,56 +63,83 @@ def test_fused_moves_little_more_than_it_must():
     weights = 14336 * 4096
     assert 4 * weights < traffic(14336, 4096, FP16(), "fused").bytes_moved < 4.02 * weights
     assert 7 * weights < traffic(14336, 4096, Q8(), "fused").bytes_moved < 7.05 * weights
+    assert 5 * weights < traffic(14336, 4096, Planes(), "fused").bytes_moved < 5.02 * weights
 
 
 @pytest.mark.parametrize(
-    ("effort", "names"),
-    [(0.25, ["scoreRows", "bucketMul", "sumParts"]), (1.0, ["bucketMul", "sumParts"])],
+    ("fmt", "effort", "names"),
+    [
+        (Q8(), 0.25, ["scoreRows", "bucketMul", "sumParts"]),
+        (Q8(), 1.0, ["bucketMul", "sumParts"]),
+        (Planes(), 0.25, ["chooseColumns", "planesMul", "turnBack"]),
+        (Planes(), 1.0, ["chooseColumns", "planesMul", "turnBack"]),
+    ],
 )
-def test_launches_a_product(effort, names):
-    assert [operation.name for operation in product_operations(1, effort)] == names
+def test_launches_a_product(fmt, effort, names):
+    assert names_of(fmt, 1, effort) == names
 
 
+def test_a_planes_layer_takes_twelve_launches():
+    assert [metal_traffic.layer_launches(Planes(), effort) for effort in (0.5, 1.0)] == [12, 12]
+
+
+@pytest.mark.parametrize("depth", [1, 2, 3, 4])
+def test_the_planes_inner_loop_takes_at_most_twelve_operations_per_byte(depth):
+    assert 4 / depth < metal_traffic.operations_per_byte(depth) <= 12
+
+
+@each_format
 @pytest.mark.parametrize("shape", [(1024, 4096), (4096, 4096), (14336, 4096), (4096, 14336)])
-def test_one_vector_has_threadgroups_for_a_large_gpu(shape):
-    (arguments,) = (
-        o.arguments for o in product_operations(1, 0.5, *shape) if o.name == "bucketMul"
-    )
-    assert 64 <= np.prod(arguments[3:6]) // kernel.THREADS <= 2 * multiplier.GROUPS
+def test_one_vector_has_threadgroups_for_a_large_gpu(fmt, shape):
+    arguments = product_operations(fmt, 1, 0.5, *shape)[1].arguments
+    # A matrix of 1024 outputs is a k or a v, and Planes launches it with the q.
+    least = 32 if (fmt, shape[0]) == (Planes(), 1024) else 64
+    assert least <= np.prod(arguments[3:6]) // kernel.THREADS <= 2 * products.GROUPS
 
 
-def test_a_change_of_effort_compiles_nothing():
-    efforts = (0.1, 0.11, 0.9, 1.0)
-    sources = {each.arguments[1] for effort in efforts for each in product_operations(1, effort)}
-    assert len(sources) == 3
+@each_format
+def test_a_change_of_effort_compiles_nothing(fmt):
+    runs = [product_operations(fmt, 1, effort) for effort in (0.1, 0.11, 0.9, 1.0)]
+    assert len({each.arguments[1] for operations in runs for each in operations}) == 3
 
 
 @pytest.mark.parametrize(
     ("vectors", "effort", "names"),
     [
         (8, 1.0, ["bucketMul", "sumParts"]),
-        (128, 1.0, ["markRows", "batchMul"]),
         (128, 0.5, ["scoreRows", "markRows", "batchMul"]),
         (128, 0.1, ["scoreRows", "bucketMul"]),
     ],
 )
 def test_a_batch_takes_the_cheaper_route(vectors, effort, names):
-    assert [each.name for each in product_operations(vectors, effort, routed=False)] == names
+    assert names_of(Q8(), vectors, effort, routed=False) == names
 
 
+@pytest.mark.parametrize("fmt", [FP16(), Q8(), Planes(), Planes(2)], ids=str)
+@pytest.mark.parametrize(("routed", "matmul"), [(False, "Matmul"), (True, "GatherMM")])
+def test_a_prompt_goes_through_mlx_a_piece_of_the_matrix_at_a_time(fmt, routed, matmul):
+    operations = product_operations(fmt, 512, 1.0, routed=routed)
+    decodes = [each for each in operations if each.name.startswith("decode")]
+    assert max(each.output_bytes[0] for each in decodes) <= products.DECODED_BYTES
+    assert sum(each.output_bytes[0] for each in decodes) == 14336 * 4096 * 4 * (8 if routed else 1)
+    steps = [each.name for each in operations if each.name in (matmul, decodes[0].name)]
+    assert steps == [decodes[0].name, matmul] * len(decodes)
+    assert {each.name for each in operations} & set(kernel.names()) <= {steps[0], "turnBack"}
+
+
+@each_format
 @pytest.mark.parametrize("routed", [True, False])
-def test_a_long_prompt_needs_little_scratch_memory(routed):
-    *launches, _, _ = operations = product_operations(8192, 0.5, routed=routed)
+def test_a_long_text_at_a_low_effort_needs_little_scratch_memory(fmt, routed):
+    *launches, _, _ = operations = product_operations(fmt, 8192, 0.5, routed=routed)
     assert [operation.name for operation in operations[-2:]] == ["Concatenate"] * 2
     assert max(sum(launch.output_bytes) for launch in launches) < 16 << 20
-    assert sum(sum(launch.output_bytes) for launch in launches) < 2 * 8192 * 14336 * 4
 
 
 @pytest.mark.metal
 @pytest.mark.parametrize("fmt", [FP16(), Q8()], ids=lambda fmt: fmt.name)
 def test_rows_below_the_cutoff_take_no_part(fmt):
     """They hold NaNs here, which would spread through any product that masked them with zeros."""
-    case = Products(fmt, vectors=1)
+    case = Case(fmt, vectors=1)
     matrix = case.matrices[0]
     expected = reference.bucket_mul(matrix, case.x[0], 0.25)
     skipped = np.ones(len(matrix.tensors["buckets"]), bool)
@@ -124,16 +154,18 @@ def test_rows_below_the_cutoff_take_no_part(fmt):
 
 
 @pytest.mark.metal
-def test_a_product_is_the_same_every_time():
-    case = Products(Q8())
+@each_format
+def test_a_product_is_the_same_every_time(fmt):
+    case = Case(fmt, vectors=1)
     product = MetalMultiplier().place(case.matrices)
     results = {np.asarray(product(mx.array(case.x), None, 0.5)[0]).tobytes() for _ in range(5)}
     assert len(results) == 1
 
 
 @pytest.mark.metal
-def test_a_product_checks_its_shapes():
-    product = MetalMultiplier().place(Products(Q8(), (16, 9)).matrices)
+@each_format
+def test_a_product_checks_its_shapes(fmt):
+    product = MetalMultiplier().place(Case(fmt, (16, 9)).matrices)
     for x, experts in ((mx.zeros((2, 8)), None), (mx.zeros((2, 9)), mx.zeros(1, mx.uint32))):
         with pytest.raises(ValueError, match=r"x\[T, 9\]"):
             product(x, experts, 0.5)

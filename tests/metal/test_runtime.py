@@ -7,34 +7,33 @@ import numpy as np
 import pytest
 
 import effort
-from effort.backends.metal import multiplier
+from effort.backends.metal import kernel, selftest
 from effort.convert import convert
 from tests import models
 
 pytestmark = pytest.mark.metal
 
-PROJECTIONS = 7 * models.TINY["num_hidden_layers"]
+LAYERS = models.TINY["num_hidden_layers"]
 
 
 @pytest.mark.parametrize("family", ["mistral", "mixtral"])
-def test_launches_a_token_and_logits(tmp_path, monkeypatch, family):
+@pytest.mark.parametrize(("flag", "per_layer", "for_head"), [("q8", 21, 0), ("planes", 12, 3)])
+def test_launches_per_token_and_logits(tmp_path, monkeypatch, family, flag, per_layer, for_head):
+    monkeypatch.setattr(selftest, "check_kernels", lambda fmt: None)  # test_guard.py runs it
     source = models.save(tmp_path / "source", family)
-    convert(source, tmp_path / "buckets", q8=True, backend="reference", quiet=True)
+    convert(source, tmp_path / "buckets", backend="reference", quiet=True, **{flag: True})
     model, _ = effort.load(tmp_path / "buckets", backend="metal")
     plain, _ = effort.load(tmp_path / "buckets", backend="reference")
 
-    launches = Counter()
-    launch = multiplier.launch
+    launches, load = Counter(), kernel.load
+    with monkeypatch.context() as patch:
+        patch.setattr(kernel, "load", lambda name: (launches.update([name]), load(name))[1])
+        model.effort = plain.effort = 0.5
+        np.testing.assert_allclose(model(mx.array([[5]])), plain(mx.array([[5]])), atol=0.01)
+        assert launches.total() == per_layer * LAYERS + for_head
 
-    def counted(name, *args, **kwargs):
-        launches[name] += 1
-        return launch(name, *args, **kwargs)
-
-    monkeypatch.setattr(multiplier, "launch", counted)
-    token = mx.array([[5]])
-    for share, scored in ((1.0, 0), (0.5, PROJECTIONS)):
-        model.effort = plain.effort = share
         launches.clear()
-        np.testing.assert_allclose(model(token), plain(token), atol=0.01)
-        assert (launches["scoreRows"], launches["bucketMul"]) == (scored, PROJECTIONS)
-        assert launches.total() <= scored + 2 * PROJECTIONS
+        model.effort = plain.effort = 1.0
+        prompt = mx.arange(32)[None]
+        np.testing.assert_allclose(model(prompt), plain(prompt), atol=0.01)
+        assert set(launches) <= {"decodeBuckets", "decodePlanes", "turnBack"}

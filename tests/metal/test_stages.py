@@ -1,30 +1,33 @@
 """Each kernel against the reference's stage, on the GPU or through the rig."""
 
 import ml_dtypes
+import mlx.core as mx
 import numpy as np
 import pytest
 
 from effort import reference
 from effort.backends.metal import kernel
+from effort.backends.metal.checks import kernel_checks
 from effort.backends.metal.encoder import MetalEncoder
-from effort.backends.metal.selftest import Stages, sample
+from effort.backends.metal.selftest import sample
 from tests import cases
 
 pytestmark = pytest.mark.metal
 
 
 def test_every_kernel_has_a_check():
-    assert sorted(Stages(sample((8, 1))).checks()) == kernel.names()
+    assert sorted(kernel_checks(sample((8, 1)))) == kernel.names()
 
 
 @pytest.mark.parametrize("name", kernel.names())
-@pytest.mark.parametrize("shape", [(8, 1), (48, 300), (1104, 37)], ids=str)
-def test_kernel_matches_its_stage(name, shape):
-    Stages(sample(shape)).checks()[name]()
+def test_kernel_matches_its_stage(name):
+    # Through the rig, test_checks.py runs the other two shapes under the sanitizers.
+    for shape in [(48, 300), (8, 1), (1104, 37)][: 3 if mx.metal.is_available() else 1]:
+        kernel_checks(sample(shape))[name]()
 
 
 def test_sorts_and_deals_the_longest_row():
-    checks = Stages(cases.weights("random", (65536, 2))).checks()
+    checks = kernel_checks(cases.weights("random", (65536, 2)))
     checks["sortAbs"]()
     checks["preBucketize"]()
 

@@ -11,9 +11,9 @@ import numpy as np
 from effort import reference
 from effort.backends.metal import kernel, selftest
 from effort.backends.metal.compare import expect_same, spread
-from effort.backends.metal.table import KERNELS
 from effort.backends.metal.encoder import MetalEncoder
 from effort.backends.metal.multiplier import MetalMultiplier
+from effort.backends.metal.table import KERNELS
 from effort.errors import BackendError, NonFiniteError
 from effort.formats import FP16, Q8, Format, Matrix
 from effort.io.arrays import Tensors

@@ -45,14 +45,16 @@ def spot_check(weights: np.ndarray, fmt: Q8, tensors: Tensors, rng: np.random.Ge
     if fmt.ranges == "row":
         return fp16.spot_check(weights, fmt, tensors, rng)
     sample, actual = fp16.sample_columns(weights, fmt, tensors, rng)
-    in_order = reference.sort_abs(*reference.prepare_vals_idxs(reference.to_half(sample)))
-    rows = reference.bucketize(reference.pre_bucketize(*in_order, fmt.size))
+    in_order = reference.ordered.sort_abs(
+        *reference.ordered.prepare_vals_idxs(reference.to_half(sample))
+    )
+    rows = reference.ordered.bucketize(reference.ordered.pre_bucketize(*in_order, fmt.size))
     ranges = tensors["sliceStats"].astype(np.float16).view(np.uint16)
     low, step = ranges.repeat(sample.shape[1], axis=0).T
     residuals, outputs = actual["outliers"][:, ::2], actual["outliers"][:, 1::2]
     columns = np.where(residuals | outputs, outputs.astype(int) // fmt.size % rows.shape[1], -1)
-    buckets, outliers = reference.extract(rows, low, step, columns, nearest=False)
-    mean = reference.make_stats(rows, reference.Q8_MAGNITUDE)
+    buckets, outliers = reference.q8.extract(rows, low, step, columns, nearest=False)
+    mean = reference.ordered.make_stats(rows, reference.q8.Q8_MAGNITUDE)
     stats = np.stack([low, step, mean, mean], axis=1)
     expect_same(actual, {"buckets": buckets, "bucket.stats": stats, "outliers": outliers})
 

@@ -99,10 +99,16 @@ def check_tree(launch, tree):
     dtypes = [array.dtype for array in launch.inputs] + [dtype for _, dtype in launch.outputs]
     if mx.float32 not in dtypes and re.search(r"'[^'\n]*\b(float|half)\b", tree):
         raise KernelFault(f"{launch.name}: floating point in a kernel of bit patterns")
+    return total
 
 
 def check(launch):
-    """Check the launch as it is, and with every input `constant`, and with every input `device`."""
-    for variant in (launch, launch.with_inputs_of(1), launch.with_inputs_of(8)):
+    """Check the launch with every input `constant`, and with every input `device`, and as it is.
+
+    The result is its bytes of threadgroup memory.
+    """
+    variants = (launch.with_inputs_of(1), launch.with_inputs_of(8), launch)
+    for variant in {each.generated: each for each in variants}.values():
         check_text(variant)
-        check_tree(variant, syntax_tree(variant))
+        shared_bytes = check_tree(variant, syntax_tree(variant))
+    return shared_bytes

@@ -18,11 +18,11 @@ class EncoderChecks:
         self.weights = weights
         self.pairs = pairs
         self.halves = reference.to_half(weights)
-        self.prepared = reference.prepare_vals_idxs(self.halves)
-        self.sorted = reference.sort_abs(*self.prepared)
+        self.prepared = reference.ordered.prepare_vals_idxs(self.halves)
+        self.sorted = reference.ordered.sort_abs(*self.prepared)
         sizes = [size for size in (Q8.size, FP16.size) if len(weights) % size == 0]
-        self.dealt = {size: reference.pre_bucketize(*self.sorted, size) for size in sizes}
-        self.rows = {size: reference.bucketize(dealt) for size, dealt in self.dealt.items()}
+        self.dealt = {size: reference.ordered.pre_bucketize(*self.sorted, size) for size in sizes}
+        self.rows = {size: reference.ordered.bucketize(dealt) for size, dealt in self.dealt.items()}
         self.q8 = self.rows[Q8.size]
 
     def checks(self) -> dict[str, Callable[[], None]]:
@@ -45,19 +45,19 @@ class EncoderChecks:
         }
 
     def _means(self, size: int) -> np.ndarray:
-        mask = reference.Q8_MAGNITUDE if size == Q8.size else reference.MAGNITUDE
-        return reference.make_stats(self.rows[size], mask)[:, None].repeat(4, axis=1)
+        mask = reference.q8.Q8_MAGNITUDE if size == Q8.size else reference.halves.MAGNITUDE
+        return reference.ordered.make_stats(self.rows[size], mask)[:, None].repeat(4, axis=1)
 
     def _percentiles(self) -> np.ndarray:
-        return np.stack([reference.find_percentile(self.q8, p) for p in stages.PERCENTS], axis=1)
+        return np.stack([reference.q8.find_percentile(self.q8, p) for p in stages.PERCENTS], axis=1)
 
     def _expected_ranges(self, scheme: str) -> dict[str, np.ndarray]:
-        find = reference.row_ranges if scheme == "row" else reference.slice_ranges
+        find = reference.q8.row_ranges if scheme == "row" else reference.q8.slice_ranges
         low, step, columns = find(self.q8, self.pairs)
         return {"ranges": np.stack([low, step], axis=1), "columns": columns.astype(np.int32)}
 
     def _expect_q8(self, actual: list[mx.array], scheme: str) -> None:
-        q8 = reference.quantize(self.q8, Q8(scheme, self.pairs))
+        q8 = reference.q8.quantize(self.q8, Q8(scheme, self.pairs))
         expect(actual, buckets=q8["buckets"], stats=q8["bucket.stats"], outliers=q8["outliers"])
 
     def _peak(self) -> np.ndarray:
@@ -68,7 +68,10 @@ class EncoderChecks:
         expect([halves, peaks.max().reshape(1, 1)], halves=self.halves, peak=self._peak())
 
     def _get_probes(self) -> None:
-        expect([stages.get_probes(upload(self.weights))], probes=reference.get_probes(self.halves))
+        expect(
+            [stages.get_probes(upload(self.weights))],
+            probes=reference.ordered.get_probes(self.halves),
+        )
 
     def _rank_buckets(self) -> None:
         for size, expected in self.rows.items():
