@@ -28,7 +28,7 @@ each_kernel = pytest.mark.parametrize("name", kernel.names())
 EXPERTS = 64
 LARGEST = {}  # by the folder of kernels, which a planted fault changes
 HOT_BYTES = 8 << 10  # of threadgroup memory, which limits how many groups run at once
-# Those of the FP16 and Q8 encoders that sort, and the one table of every bin, which few groups make.
+# The sorting encoders, and the two kernels with a table of every bin, which have few groups.
 ROOMY = {"rankBuckets", "sortAbs", "preBucketize", "findPercentile", "scoreRows"}
 
 

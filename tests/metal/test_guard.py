@@ -199,7 +199,7 @@ def test_a_faulty_planes_product_gives_way_to_quantized_matmul(plant, fault):
 
 def test_the_last_resorts_of_planes(plant, monkeypatch):
     plant(*PLANES_FAULTS["compile"])
-    with pytest.raises(BackendError, match="Metal back end failed.*use --backend cpu"):
+    with pytest.raises(BackendError, match=r"Metal back end failed.*use --backend cpu"):
         guarded_multiplier(None, pytest.fail).place(Case(Planes(), SMALL).matrices)
     monkeypatch.setattr(mx, "hadamard_transform", lambda x, scale: x)
     warnings = []
