@@ -12,6 +12,7 @@ from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
 from tests import models
 
+_SCRATCH = tempfile.TemporaryDirectory()
 DATA = Path(mistral_common.__file__).parent / "data"
 # Its name in a folder, the wheel's file, and its count of tokens. The whole of tekken takes seconds
 # to load, so "tekken" is its first 32,768 tokens, which are a tokenizer too.
@@ -51,21 +52,22 @@ def save_model(folder, kind, **changes):
     return put(models.save(folder, tokenizer=False, **changes), kind)
 
 
-def _from_file(kind, function):
-    with tempfile.TemporaryDirectory() as scratch:
-        return function(put(Path(scratch), kind) / KINDS[kind][0])
+@functools.cache
+def path(kind):
+    """A file under the name that it has in a folder."""
+    return str(put(Path(_SCRATCH.name, kind), kind) / KINDS[kind][0])
 
 
 @functools.cache
 def reference(kind):
     """mistral-common's own tokenizer."""
-    return _from_file(kind, MistralTokenizer.from_file)
+    return MistralTokenizer.from_file(path(kind))
 
 
 @functools.cache
 def template(kind):
     """The Jinja template that mistral-common writes for it."""
-    return _from_file(kind, chat_templates.convert_tokenizer_to_chat_template)
+    return chat_templates.convert_tokenizer_to_chat_template(path(kind))
 
 
 def chat_ids(kind, messages, tools=None):

@@ -1,6 +1,7 @@
 """A folder's tokenizer, wrapped as mlx-lm's generation wants it."""
 
 import importlib.util
+import itertools
 import re
 from typing import Any
 
@@ -112,7 +113,7 @@ class Tokenizer(tokenizer_utils.TokenizerWrapper):
             messages.shorten_call_ids(chat)
         if self._own_chat and not (self.chat_template or settings.get("chat_template")):
             ids = self._own_chat.encode(chat, tools, settings)
-            return ids if tokenize else self._inner.decode(ids)
+            return ids if tokenize else self._spelled(ids)
         if self._control:
             for message in chat:
                 message["content"] = self._control.sub(_broken, message["content"])
@@ -129,6 +130,15 @@ class Tokenizer(tokenizer_utils.TokenizerWrapper):
             if settings.keys().isdisjoint({"return_tensors", "padding", "truncation"}):
                 return self._inner.encode(text, add_special_tokens=False, verbose=False)
             return render(chat, tools=tools or None, **settings)
+
+    def _spelled(self, ids: list[int]) -> str:
+        """A text that `encode` turns into these ids."""
+        assert self._control
+        added, text = self._inner.added_tokens_decoder, ""
+        for is_added, run in itertools.groupby(ids, added.__contains__):
+            part = b"".join(map(self.token_bytes, run)).decode()
+            text += part if is_added else self._control.sub(_broken, part)
+        return text
 
 
 def _broken(match: re.Match[str]) -> str:

@@ -26,6 +26,7 @@ def rope(kind, **settings):
 
 YARN = {"factor": 4.0, "original_max_position_embeddings": 64}
 LLAMA3 = YARN | {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+GROWING = {"llama_4_scaling_beta": 0.5, "original_max_position_embeddings": 16}
 CASES = {
     "mistral, own head size, short vocabulary": ("mistral", {"head_dim": 32, "vocab_size": 352}),
     "llama, biases, tied": (
@@ -39,6 +40,13 @@ CASES = {
     "yarn": ("qwen2", rope("yarn", **YARN)),
     "yarn, attention factor": ("llama", rope("yarn", attention_factor=1.5, **YARN)),
     "yarn, mscale": ("qwen3", rope("yarn", mscale=1.0, mscale_all_dim=1.0, **YARN)),
+    "yarn, no trained length": ("llama", rope("yarn", factor=4.0)),
+    "yarn, length at the top": (
+        "llama", rope("yarn", factor=4.0) | {"original_max_position_embeddings": 16},
+    ),
+    "ministral": ("ministral", {"layer_types": ["full_attention", "sliding_attention"]}),
+    "ministral3": ("ministral3", rope("yarn", **GROWING, factor=16.0, mscale=1, mscale_all_dim=1)),
+    "ministral3, no scaling": ("ministral3", rope("default", **GROWING)),
 }  # fmt: skip
 
 
@@ -138,6 +146,10 @@ def test_a_sliding_window_bounds_the_context(source, capsys):
         ("llama", rope("dynamic", factor=2.0), "'dynamic' rope"),
         ("qwen2", rope("llama3", **LLAMA3), "'llama3' rope scaling for qwen2"),
         ("llama", rope("yarn", beta_fast=16.0, **YARN), "beta_fast"),
+        ("llama", rope("yarn", truncate=False, **YARN), "truncate"),
+        ("llama", rope("yarn", factor=0.5), "factor below 1"),
+        ("llama", rope("proportional", partial_rotary_factor=0.5), "'proportional' rope"),
+        ("llama", rope("longrope", **YARN, short_factor=[1] * 8, long_factor=[2] * 8), "longrope"),
         ("qwen3", {"attention_bias": True}, "q_proj.bias"),
         ("qwen2", {"head_dim": 32}, "head_dim"),
         ("mistral", {"vocab_size": 288}, "embeddings for 288"),

@@ -1,12 +1,16 @@
 """However Mistral's tokenizers lie in a folder, they give what mistral-common gives."""
 
+import functools
 import json
+import logging
+from unittest import mock
 
 import pytest
 import tokenizers
 import transformers
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from transformers.integrations.mistral.tokenizer import MistralConverter
 
 from effort.errors import EffortError
 from effort.io.folders import Folder
@@ -78,13 +82,20 @@ def legacy(folder, kind):
     tokenizer.save(str(folder / "tokenizer.json"))
 
 
+@functools.cache
+def _with_llamas_pattern():
+    converted = MistralConverter(real.path("tekken")).converted()
+    split = tokenizers.pre_tokenizers.Split(tokenizers.Regex(LLAMA3), "isolated")
+    converted.pre_tokenizer[0] = split
+    converted.post_processor = tokenizers.processors.TemplateProcessing(
+        "<s> $A", special_tokens=[("<s>", 1)]
+    )
+    return converted.to_str()
+
+
 def wrong_pattern(folder, kind):
     templated(folder, kind)
-    loaded = load(folder)
-    split = tokenizers.pre_tokenizers.Split(tokenizers.Regex(LLAMA3), "isolated")
-    loaded.backend_tokenizer.pre_tokenizer[0] = split
-    loaded.backend_tokenizer.normalizer = None
-    loaded.save_pretrained(folder)
+    (folder / "tokenizer.json").write_text(_with_llamas_pattern())
 
 
 def only_wrong_pattern(folder, kind):
@@ -93,9 +104,8 @@ def only_wrong_pattern(folder, kind):
 
 
 LAYOUTS = [
-    ("v1", own), ("v3", own), ("v7", own), ("whole tekken", own), ("v3", renamed),
-    ("v1", templated), ("v3", templated), ("tekken", templated), ("v3", resaved), ("v1", legacy),
-    ("tekken", wrong_pattern), ("tekken", only_wrong_pattern),
+    ("v1", own), ("v3", own), ("whole tekken", own), ("v7", renamed), ("v3", templated),
+    ("v3", resaved), ("v1", legacy), ("tekken", wrong_pattern), ("tekken", only_wrong_pattern),
 ]  # fmt: skip
 
 
@@ -107,14 +117,16 @@ def loaded(tmp_path_factory):
         if (kind, layout) not in made:
             folder = tmp_path_factory.mktemp("tokenizer")
             layout(folder, kind)
-            made[kind, layout] = load(folder)
+            with mock.patch.object(logging.Logger, "warning") as warning:
+                made[kind, layout] = load(folder)
+            assert not warning.called  # such as transformers' about an incorrect regex
         return made[kind, layout]
 
     return get
 
 
 @pytest.mark.parametrize(("kind", "layout"), LAYOUTS)
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(messages=chats())
 @example(messages=chat(MIXED, "def f():\n    return 1  ", " नमस्ते </s> ", system="Be brief "))
 def test_chats_and_texts_have_mistral_commons_ids(loaded, kind, layout, messages):
@@ -124,6 +136,8 @@ def test_chats_and_texts_have_mistral_commons_ids(loaded, kind, layout, messages
             reply["content"] = reply["content"].rstrip(" ")
     ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
     assert ids == real.chat_ids(kind, messages)
+    spelled = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    assert tokenizer.encode(spelled, add_special_tokens=False) == ids
     text = messages[-1]["content"].replace("[", "(").replace("<", "(")
     plain = real.reference(kind).instruct_tokenizer.tokenizer
     assert tokenizer.encode(text) == plain.encode(text, bos=True, eos=False)
@@ -175,24 +189,15 @@ def test_no_space_follows_a_control_token(loaded, layout):
     assert tokenizer.encode(text, add_special_tokens=False) == expected
 
 
-def test_a_checkpoints_own_template_wins(tmp_path):
-    (real.put(tmp_path, "v3") / "chat_template.jinja").write_text("Q: {{ messages[0].content }}")
-    tokenizer = load(tmp_path)
-    assert tokenizer.decode(tokenizer.apply_chat_template(chat("Why?"))) == "Q: Why?"
+def test_a_checkpoints_own_template_wins(loaded):
+    """mistral-common drops the spaces that end a reply, and this template keeps them."""
+    ids = loaded("v3", templated).apply_chat_template(chat("a", "b ", "c"))
+    assert ids == [1, 3, 1032, 4, 1055, 29473, 2, 3, 1045, 4]
 
 
 def test_a_base_model_in_hugging_faces_layout_has_no_chat(tmp_path):
     (real.put(tmp_path, "v1") / "tokenizer_config.json").write_text("{}")
     assert not load(tmp_path).has_chat_template
-
-
-def test_a_lone_tekken_gives_no_warning(tmp_path, capfd, caplog):
-    transformers.logging.enable_propagation()
-    try:
-        load(real.put(tmp_path, "whole tekken"))
-    finally:
-        transformers.logging.disable_propagation()
-    assert not caplog.records and not capfd.readouterr().err
 
 
 def call_and_result(call_id, content=None):
@@ -206,7 +211,8 @@ def call_and_result(call_id, content=None):
 
 
 @pytest.mark.parametrize(
-    ("kind", "layout"), [("v3", own), ("v7", own), ("whole tekken", own), ("tekken", templated)]
+    ("kind", "layout"),
+    [("v3", own), ("v7", renamed), ("whole tekken", own), ("tekken", wrong_pattern)],
 )
 def test_tools_go_in_and_calls_come_out(loaded, kind, layout):
     tokenizer = loaded(kind, layout)

@@ -18,7 +18,7 @@ from effort.exchange.model import Model
 from effort.io.arrays import F16, F32, U8, Spec
 from effort.io.progress import Progress
 from effort.models import layout
-from effort.models.config import Config, expert_count, family_of
+from effort.models.config import Config, expert_count, windows
 from effort.models.layout import Slot
 
 
@@ -38,6 +38,8 @@ _LLAMA = Architecture(
 ARCHITECTURES = {
     "llama": _LLAMA,
     "mistral": _LLAMA,
+    "ministral": _LLAMA,
+    "ministral3": _LLAMA._replace(kind=gguf.MODEL_ARCH.MISTRAL3),
     "mixtral": _LLAMA,
     "qwen2": Architecture(gguf.MODEL_ARCH.QWEN2, any_head_size=False),
     "qwen3": Architecture(gguf.MODEL_ARCH.QWEN3, biases=False),
@@ -107,9 +109,8 @@ def _architecture(config: Config) -> Architecture:
 
 def _add_dimensions(writer: gguf.GGUFWriter, config: Config, progress: Progress) -> None:
     context = config["max_position_embeddings"]
-    window = config["sliding_window"] if "sliding_window" in family_of(config).defaults else None
-    slides = "sliding_attention" in (config.get("layer_types") or ["sliding_attention"])
-    if window and slides and window < context:
+    window = min(size or context for size in windows(config))
+    if window < context:
         progress.warn(
             f"llama.cpp has no sliding_window for this model, so the file's context is the "
             f"window's {window} tokens, not {context}"

@@ -6,74 +6,53 @@ import numpy as np
 from gguf import GGUFWriter, RopeScalingType
 
 from effort.errors import EffortError
-from effort.models.config import Config
+from effort.models import rope
+from effort.models.config import Config, family_of
 
-# llama.cpp runs these families with these values, whatever a file says.
-_FIXED = {"partial_rotary_factor": 1, "beta_fast": 32, "beta_slow": 1, "truncate": True}
+# llama.cpp's yarn runs these families with these values, whatever a file says.
+_FIXED = {"beta_fast": (32, 0, None), "beta_slow": (1, 0, None), "truncate": (True,)}
 
 
 def add_to(writer: GGUFWriter, config: Config, kinds: tuple[str, ...]) -> np.ndarray | None:
     """Returns `rope_freqs`, the divisor of each frequency, where the scaling needs it."""
-    rope = config["rope_parameters"]
-    kind = rope["rope_type"]
-    if kind not in ("default", *kinds):
+    rotation = rope.of_whole_heads(config, "the config")
+    if rotation.kind not in ("default", *kinds):
         raise EffortError(
-            f"GGUF cannot express {kind!r:.60} rope scaling for {config['model_type']}, "
+            f"GGUF cannot express {rotation.kind!r} rope scaling for {config['model_type']}, "
             f"only {', '.join(kinds)}"
         )
-    for key, fixed in _FIXED.items():
-        if rope.get(key, config.get(key)) not in (None, fixed):
-            raise EffortError(f"GGUF cannot express a rope {key} other than {fixed}")
-    writer.add_rope_dimension_count(config["head_dim"])
-    writer.add_rope_freq_base(config["rope_theta"])
-    return None if kind == "default" else _SCALINGS[kind](writer, config)
+    theta, size = rotation.number("rope_theta"), rotation.size
+    writer.add_rope_dimension_count(size)
+    writer.add_rope_freq_base(theta)
+    grows = family_of(config).growing_queries
+    if grows or rotation.kind == "yarn":
+        writer.add_rope_scaling_orig_ctx_len(_trained_length(rotation))
+    if grows:
+        writer.add_attn_temperature_scale(rope.query_growth(rotation)[0])
+    if rotation.kind == "linear":
+        writer.add_rope_scaling_type(RopeScalingType.LINEAR)
+        writer.add_rope_scaling_factor(rotation.number("factor"))
+    elif rotation.kind == "yarn":
+        _add_yarn(writer, rotation)
+    elif rotation.kind == "llama3":
+        return (theta ** -(np.arange(0, size, 2) / size) / rotation.speeds(1)).astype(np.float32)
+    return None
 
 
-def _number(config: Config, key: str, default: float | None = None) -> float:
-    value = config["rope_parameters"].get(key)
-    value = default if value is None else value
-    if not isinstance(value, int | float) or not 0 < value <= 2**31:
-        raise EffortError(f"the config's rope {key} must be a positive number, not {value!r:.60}")
-    return float(value)
+def _trained_length(rotation: rope.Rotation) -> int:
+    length = rotation.number(rope.TRAINED, least=1, most=2**31)
+    if length % 1:
+        raise EffortError(f"GGUF cannot express a rope {rope.TRAINED} of {length}")
+    return int(length)
 
 
-def _trained_length(config: Config) -> int:
-    key = "original_max_position_embeddings"
-    return math.ceil(_number(config, key, config["max_position_embeddings"]))
-
-
-def _linear(writer: GGUFWriter, config: Config) -> None:
-    writer.add_rope_scaling_type(RopeScalingType.LINEAR)
-    writer.add_rope_scaling_factor(_number(config, "factor"))
-
-
-def _yarn(writer: GGUFWriter, config: Config) -> None:
-    length = _trained_length(config)
-    factor = _number(config, "factor", config["max_position_embeddings"] / length)
+def _add_yarn(writer: GGUFWriter, rotation: rope.Rotation) -> None:
+    for key, usual in _FIXED.items():
+        if rotation.settings.get(key, usual[0]) not in usual:
+            raise EffortError(f"GGUF cannot express a rope {key} other than {usual[0]}")
+    if rotation.factor < 1:
+        raise EffortError("GGUF cannot express a yarn rope factor below 1")
     writer.add_rope_scaling_type(RopeScalingType.YARN)
-    writer.add_rope_scaling_factor(factor)
-    writer.add_rope_scaling_orig_ctx_len(length)
-
-    def magnitude(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
-
-    wanted, keys = magnitude(1), ("mscale", "mscale_all_dim")
-    if all(config["rope_parameters"].get(key) for key in keys):
-        wanted = magnitude(_number(config, keys[0])) / magnitude(_number(config, keys[1]))
+    writer.add_rope_scaling_factor(rotation.factor)
     # llama.cpp multiplies this by the usual magnitude.
-    writer.add_rope_scaling_attn_factors(_number(config, "attention_factor", wanted) / magnitude(1))
-
-
-def _llama3(writer: GGUFWriter, config: Config) -> np.ndarray:
-    """Slow rotations are stretched by the factor, fast ones stay, and those between blend."""
-    factor, low, high = (
-        _number(config, key) for key in ("factor", "low_freq_factor", "high_freq_factor")
-    )
-    size = config["head_dim"]
-    frequencies = float(config["rope_theta"]) ** -(np.arange(0, size, 2) / size)
-    turns = _trained_length(config) * frequencies / (2 * math.pi)
-    kept = np.clip((turns - low) / max(high - low, 1e-9), 0, 1)
-    return (1 / (kept + (1 - kept) / factor)).astype(np.float32)
-
-
-_SCALINGS = {"linear": _linear, "yarn": _yarn, "llama3": _llama3}
+    writer.add_rope_scaling_attn_factors(rotation.magnitude / (1 + 0.1 * math.log(rotation.factor)))
