@@ -14,8 +14,9 @@ from effort.version import __version__
 
 if TYPE_CHECKING:
     from effort.formats import Format
-    from effort.io.folders import PathLike
+    from effort.io.folders import Folder, PathLike
     from effort.io.progress import Progress
+    from effort.models.config import Config
 
 __all__ = ["convert"]
 
@@ -86,7 +87,7 @@ def convert_to(
     """As `convert`, for any registered formats."""
     from effort import pipeline as conversion
     from effort.checkpoint import open_checkpoint
-    from effort.io import sources
+    from effort.io import files, sources
 
     encoder = choose_encoder(backend, pipeline, progress.warn)
     progress.say(f"back end: {encoder.name}")
@@ -94,8 +95,21 @@ def convert_to(
         progress.say(note)
     folder = sources.locate(model, revision)
     checkpoint = open_checkpoint(folder)
-    place = MODELS / folder.model_name if out is None else Path(out).expanduser()
-    return conversion.run(checkpoint, place, formats, encoder, progress, **options)
+    place = MODELS / folder.model_name if out is None else files.expand(out)
+    return conversion.run(
+        checkpoint, place, formats, encoder, progress, _check_tokenizer, **options
+    )
+
+
+def _check_tokenizer(folder: Folder, config: Config) -> None:
+    """Only a user's own files are worth the seconds that the runtime takes to import."""
+    from effort.runtime.tokenizer import load_tokenizer
+
+    tokenizer, rows = load_tokenizer(folder, config), config["vocab_size"]
+    if tokenizer.vocab_size > rows:
+        raise EffortError(f"there are {tokenizer.vocab_size} tokens, and the model has {rows}")
+    if tokenizer.has_chat_template:
+        tokenizer.apply_chat_template([{"role": "user", "content": "Hello"}])
 
 
 def _layer_range(text: str) -> range:

@@ -8,8 +8,8 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from effort.errors import EffortError
-from effort.io.terminal import guard_libraries, one_line
+from effort.errors import EffortError, one_line
+from effort.io.terminal import guard_libraries
 from effort.version import __version__
 
 # A command's module has `add_arguments(parser)` and `run(args)`. It imports what is slow
@@ -45,8 +45,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             module = importlib.import_module(module_name)
             module.add_arguments(command)
             command.set_defaults(run=module.run)
-    args = parser.parse_args(argv)
     try:
+        args = parser.parse_args(argv)
         return args.run(args) or 0
     except BrokenPipeError:
         # The reader has gone, as under `| head`. Python would flush to it again at exit.

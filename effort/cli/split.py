@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import re
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -26,7 +27,9 @@ def _size(text: str) -> int:
 
 
 def _path(text: str) -> Path:
-    return Path(text).expanduser()
+    from effort.io import files
+
+    return files.expand(text)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,14 +37,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--activations", type=_path, metavar="DIR", help="a folder of activation_N.pt files")
     add("--text", type=_path, metavar="FILE", help="measure the activity of --model on this text")
     add = parser.add_mutually_exclusive_group(required=True).add_argument
-    add(
-        "--counts", metavar="LIST_OR_FILE", help="neurons a layer: 5,6,... or a JSON or pickle file"
-    )
+    add("--counts", metavar="LIST_OR_FILE", help="neurons per layer: 5,6,... or a file")
     add("--budget", type=_size, metavar="SIZE", help="GPU memory for neurons, such as 4GiB")
     add = parser.add_argument
     add("--model", metavar="PATH_OR_REPO", help="buckets or a checkpoint, for --text and --budget")
     summary = "how much of --text to measure (default: 8192)"
     add("--max-tokens", type=bounded(int, 1), default=8192, metavar="N", help=summary)
+    add("--ranks", type=bounded(int, 1), metavar="N", help="measure with the first N ranks alone")
     add("--out", required=True, type=_path, metavar="FILE", help="the table to write")
     add("--force", action="store_true", help="replace an existing output")
     add("--quiet", action="store_true", help="print only warnings and errors")
@@ -50,20 +52,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     import numpy as np
 
-    from effort.exchange import model
+    from effort import store
     from effort.exchange.destination import Destination
     from effort.exchange.split import activations, counts, shape, table
     from effort.io.progress import Progress
 
     if not args.model and (args.text or args.budget is not None):
         raise EffortError("--text and --budget need --model")
+    if args.ranks and not args.text:
+        raise EffortError("--ranks applies to a measurement: add --text")
     progress = Progress(args.quiet)
     wanted = None if args.counts is None else counts.read(args.counts)
     inputs = [args.activations or args.text]
     if args.counts is not None and not counts.is_inline(args.counts):
         inputs.append(_path(args.counts))
     if args.model:
-        folder, index = model.locate(args.model)
+        folder, index = store.locate(args.model)
         neurons = shape.read(folder, index)
         inputs.append(folder.path)
         if wanted is not None:  # so that wrong counts are refused before a measurement
@@ -98,6 +102,8 @@ def run(args: argparse.Namespace) -> None:
 def _measure(args: argparse.Namespace, buckets: bool, progress: Progress) -> list[np.ndarray]:
     from effort.io import files
 
+    if args.ranks and not buckets:
+        raise EffortError(f"--ranks applies to bucket files, and {args.model} is a checkpoint")
     text = files.read_text(args.text)
     if not text.strip():
         raise EffortError(f"{args.text} is empty")
@@ -105,6 +111,7 @@ def _measure(args: argparse.Namespace, buckets: bool, progress: Progress) -> lis
     from effort.exchange.split.measure import measure
     from effort.runtime import loading
 
-    model, tokenizer = (loading.load if buckets else loading.load_dense)(args.model)
+    load = partial(loading.load, ranks=args.ranks) if buckets else loading.load_dense
+    model, tokenizer = load(args.model)
     progress.say(f"source: {model.description if buckets else args.model}")
     return measure(model, tokenizer, text, args.text, args.max_tokens, progress)

@@ -9,7 +9,7 @@ from pathlib import Path
 from effort.checkpoint.discovery import weight_files
 from effort.errors import EffortError
 from effort.io import commit, files
-from effort.models import companions
+from effort.models import companions, filenames
 
 SMALL_FILES = ("config.json", "params.json", *companions.NAMES)
 _MODEL_FILES = (
@@ -60,7 +60,7 @@ class Destination:
         replaced = _matching(self.path, (weights, *SMALL_FILES))
         self._spare_inputs([self.path, *(self.path / name for name in replaced)])
         names = files.file_names(self.path)
-        if others := {*weight_files(names), *fnmatch.filter(names, "buckets-*")} - replaced:
+        if others := {*weight_files(names), *fnmatch.filter(names, filenames.ANY)} - replaced:
             raise EffortError(
                 f"{self.path} holds weights of another kind ({min(others)}): "
                 "choose another folder with --out"

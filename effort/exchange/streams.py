@@ -27,6 +27,7 @@ class Stream(NamedTuple):
 class Shard(NamedTuple):
     tensors: dict[str, Stream]
     metadata: dict[str, str]
+    ranks: Mapping[str, int] | None = None  # given, the tensors get checksums of their own
 
     @property
     def specs(self) -> dict[str, Spec]:
@@ -67,8 +68,7 @@ def check_shard(header: Header) -> None:
 
 def plain_index(headers: Mapping[str, Header]) -> tuple[str, bytes]:
     total = sum(t.spec.nbytes for header in headers.values() for t in header.tensors.values())
-    weight_map = {tensor: name for name, header in headers.items() for tensor in header.tensors}
-    index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+    index = {"metadata": {"total_size": total}, "weight_map": tensorfile.weight_map(headers)}
     return "model.safetensors.index.json", files.json_bytes(index)
 
 
@@ -83,23 +83,24 @@ def write_folder(
     total = sum(shard.size for shard in shards.values())
     with out.folder(weights, total + sum(map(len, small.values()))) as folder:
         progress.say(f"output: {len(shards)} shards, {files.size_text(total)}, in {out.path}")
+        headers = {}
         with progress.working(total):
             for name, shard in shards.items():
-                _write_shard(folder / name, shard, progress)
+                headers[name] = _write_shard(folder / name, shard, progress)
                 progress.layer(name, shard.size, shard.size, {})
-        headers = {name: tensorfile.read_header(folder / name) for name in shards}
         for name, data in (*small.items(), index(headers)):
             files.write_atomically(folder / name, data)
     progress.say(f"ready: {out.path}")
 
 
-def _write_shard(path: Path, shard: Shard, progress: Progress) -> None:
-    writer = tensorfile.Writer(path, shard.specs, shard.metadata)
+def _write_shard(path: Path, shard: Shard, progress: Progress) -> Header:
+    writer = tensorfile.Writer(path, shard.specs, shard.metadata, shard.ranks)
     with writer:
         for name, stream in shard.tensors.items():
             for piece in stream.pieces():
                 writer.append(name, piece)
                 progress.advance(piece.nbytes)
+    return writer.header()
 
 
 def write_file(

@@ -9,6 +9,7 @@ from effort.io.tensorfile import Stored
 
 PathLike = str | os.PathLike[str]
 
+WEIGHT_ENDINGS = (".safetensors", ".bin", ".pth", ".pt")
 _SNAPSHOT = re.compile(r".*/models--([\w.-]+?)--([\w.-]+)/snapshots/([0-9a-f]{40})")
 
 

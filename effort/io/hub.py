@@ -12,13 +12,12 @@ from huggingface_hub.utils import http_backoff
 
 from effort.errors import EffortError
 from effort.io import files, tensorfile
-from effort.io.folders import Folder
+from effort.io.folders import WEIGHT_ENDINGS, Folder
 from effort.io.tensorfile import Stored
 
 # Small files that mark a snapshot. Fetching one under the revision's name records that name in
 # the cache, which is how an offline run finds the snapshot again.
 _ANCHORS = ("config.json", "params.json")
-_WEIGHTS = (".safetensors", ".bin", ".pth", ".pt")
 _PASSING = (408, 429, 500, 502, 503, 504)  # the answers after which the client tries again
 _TIMEOUT = 20
 
@@ -170,7 +169,7 @@ def _cached(repository: str, revision: str | None) -> Folder | None:
         with _explained(repository):
             cached = hf.try_to_load_from_cache(repository, anchor, revision=revision)
         folder = Folder(Path(cached).parent) if isinstance(cached, str) else None
-        if folder and any(name.endswith(_WEIGHTS) for name in folder.names):
+        if folder and any(name.endswith(WEIGHT_ENDINGS) for name in folder.names):
             return folder
     return None
 

@@ -6,8 +6,9 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from effort.errors import one_line
 from effort.io.files import size_text
-from effort.io.terminal import one_line, warn
+from effort.io.terminal import warn
 
 
 def time_text(seconds: float) -> str:

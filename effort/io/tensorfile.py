@@ -138,6 +138,11 @@ def read_header(path: Path) -> Header:
     return Header(path, tensors, metadata, raw)
 
 
+def weight_map(shards: Mapping[str, Header]) -> dict[str, str]:
+    """As an index lists the tensors: with the name of each one's file."""
+    return {tensor: name for name, header in shards.items() for tensor in header.tensors}
+
+
 def header_bytes(specs: Mapping[str, Spec], metadata: Mapping[str, str]) -> bytes:
     entries: dict[str, object] = {"__metadata__": {"checksum": BLANK_DIGEST, **metadata}}
     offset = 0

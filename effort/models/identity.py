@@ -60,7 +60,7 @@ def _compare(name: str, ours: object, theirs: object) -> str | None:
     if ours == theirs:
         return None
     a, b = ("absent" if value is None else f"{value!r:.60}" for value in (ours, theirs))
-    return f"{name} is {a} in one and {b} in the other"
+    return f"{name} is {a} and {b}"
 
 
 def _stated(config: Config, key: str) -> object:

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from effort.backends import Encoder
 from effort.checkpoint import Checkpoint
 from effort.errors import EffortError
 from effort.formats import Format
-from effort.io import files
+from effort.io import commit, files
+from effort.io.folders import Folder
 from effort.io.progress import Progress
-from effort.models import companions, filenames
-from effort.pipeline import plan, publish, resume, stream
+from effort.models import companions
+from effort.models.config import Config
+from effort.pipeline import plan, publish, resume, small, stream
 from effort.pipeline.plan import Target
+from effort.store.seal import CONFIG
 
 
 def run(
@@ -22,6 +25,7 @@ def run(
     formats: Sequence[Format],
     encoder: Encoder,
     progress: Progress,
+    check_tokenizer: Callable[[Folder, Config], None],
     *,
     core: bool | None = None,
     layers: range | None = None,
@@ -40,39 +44,44 @@ def run(
             for fmt in formats
         ]
 
-    small = _check(checkpoint, targets_for(checkpoint), chosen, force, progress)
+    _check(checkpoint, targets_for(checkpoint), chosen, force, progress)
+    folder, shared = checkpoint.folder, resume.shares_source(out, checkpoint)
+    beside = companions.read(folder) | {CONFIG: files.json_bytes(checkpoint.config)}
+    assumed = {} if shared else small.inherited(out, beside, force)
+    if layers is None:
+        planned = small.plan(out, beside, assumed, shared, force)
+        small.try_out(out, planned, lambda found: check_tokenizer(found, checkpoint.config))
     if dry_run:
         progress.say("dry run: nothing was written")
         return []
 
-    with files.locked(out):
+    with commit.writing(out):
         checkpoint = checkpoint.fetched(chosen)
         targets = targets_for(checkpoint)  # a stored head may have untied the config
         resume.check_owner(checkpoint, targets, force)
-        fresh = not any(out.glob(filenames.ANY_INDEX))
         surveys = _survey(checkpoint, targets, chosen, force)
         _convert(checkpoint, surveys, chosen, encoder, progress)
         if layers is not None:
             progress.say("gather all the shards in one folder, and run this without --layers")
             return []
-        small["config.json"] = files.json_bytes(checkpoint.config)
-        if resume.shares_source(out, checkpoint):
-            small = {} if (out / "config.json").exists() else {"config.json": small["config.json"]}
-        folder = checkpoint.folder
+        beside[CONFIG] = files.json_bytes(checkpoint.config)
+        planned = small.plan(out, beside, assumed, shared, force)  # again: time has passed
         source = {"repository": folder.repository, "revision": folder.revision}
-        indexes = [publish.publish(s, source, small, renew=fresh or force) for s in surveys]
+        indexes = publish.publish(surveys, source, planned, force)
 
+    for remark in planned.remarks(out):
+        progress.warn(remark)
     for index in indexes:
         progress.say(f"ready: {index}")
-    if not companions.has_tokenizer(folder):
+    if not companions.has_tokenizer(Folder(out)):
         progress.warn(f"{folder.label} has no tokenizer: put one in {out} to run the model")
     return indexes
 
 
 def _check(
     checkpoint: Checkpoint, targets: list[Target], layers: range, force: bool, progress: Progress
-) -> dict[str, bytes]:
-    """Everything that can be refused before a weight is read. Returns the small files."""
+) -> None:
+    """Everything that can be refused before a weight is read."""
     for target in targets:
         plan.check_shapes(checkpoint, target)
     resume.check_owner(checkpoint, targets, force)
@@ -89,7 +98,6 @@ def _check(
         progress.say(f"output: {target.format.name}, {len(layers)} shards, {size}, in {out}")
     needed = sum(resume.least_bytes_to_write(target, layers) for target in targets)
     files.check_room((out, needed), (folder.path, download))
-    return companions.read(folder)
 
 
 def _survey(
@@ -111,7 +119,7 @@ def _convert(
     work = [
         stream.Layer(layer, shards)
         for layer in layers
-        if (shards := [(s.target, s.destination(layer)) for s in surveys if layer not in s.kept])
+        if (shards := [(s.target, s.destination(layer)) for s in surveys if layer not in s.shards])
     ]
     if len(work) < len(layers):
         progress.say(f"kept {len(layers) - len(work)} of {len(layers)} layers, already converted")
@@ -127,8 +135,13 @@ def _convert(
 
     total = sum(piece.nbytes for layer in work for piece in plan.pieces(checkpoint, layer.number))
     count = checkpoint.config["num_hidden_layers"]
+    written = {survey.target.format.name: survey.shards for survey in surveys}
+    for folder in {path.parent for layer in work for _, path in layer.shards}:
+        folder.mkdir(exist_ok=True)
 
     def finished(layer: stream.Layer) -> None:
+        for (target, _), writer in zip(layer.shards, layer.writers, strict=True):
+            written[target.format.name][layer.number] = writer.header()
         read = sum(piece.nbytes for piece in plan.pieces(checkpoint, layer.number))
         progress.layer(f"layer {layer.number + 1}/{count}", read, layer.size, layer.seconds)
 

@@ -1,84 +1,74 @@
-"""The last step: the small files, and the index that makes shards a conversion.
-
-A replacement waits under staged names until its index is written. Before that one rename the
-old conversion is whole; after it readers find the new shards under either name.
-"""
+"""The last step: the indexes that make shards a conversion, and the small files, in one commit."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from effort import store
 from effort.errors import EffortError
-from effort.io import files, tensorfile
-from effort.models import companions, filenames
+from effort.io import commit, files, tensorfile
+from effort.io.folders import Folder
+from effort.io.tensorfile import Header
+from effort.models import filenames
+from effort.pipeline import small
 from effort.pipeline.plan import Target
 from effort.pipeline.resume import Survey
+from effort.store import records, seal
 
 
 def recover(targets: Sequence[Target], layers: range) -> None:
-    """Finish the renames of a killed run that had committed, and drop what it had half written."""
-    small = [targets[0].folder / name for name in (*companions.NAMES, "config.json")]
-    committed = [path for target in targets for path in _committed_but_staged(target)]
-    for path in small + committed if committed else ():
-        with contextlib.suppress(FileNotFoundError):
-            store.staged(path).replace(path)
-    ours = [path for t in targets for path in (t.index_path, *map(t.shard_path, layers))]
-    for path in small + ours:
-        for leftover in files.leftovers(path) + files.leftovers(store.staged(path)):
-            leftover.unlink()
+    """Drop what a killed run had half written."""
+    for target in targets:
+        _recover_version_1(target)
+        for path in map(target.shard_path, layers):
+            for leftover in files.leftovers(path) + files.leftovers(commit.staged(path)):
+                leftover.unlink()
 
 
-def _committed_but_staged(target: Target) -> list[Path]:
-    staged = target.folder.glob(f"{filenames.shard_prefix(target.format.name)}*.new")
+def _recover_version_1(target: Target) -> None:
+    """The first release staged files under other names, and committed by writing the index."""
+    committed = []
     with contextlib.suppress(EffortError, FileNotFoundError):
-        records = store.read_index(target.index_path)["metadata"]["shards"]
-        return [
+        shards = store.read_index(target.index_path)["metadata"]["shards"]
+        committed = [
             path
-            for path in (found.with_suffix("") for found in staged)
-            if store.current_shard(path, records.get(path.name, {}).get("checksum")) != path
+            for path in map(target.shard_path, target.layers)
+            if store.current_shard(path, shards.get(path.name, {}).get("checksum")) != path
         ]
-    return []
+    beside = [target.folder / name for name in seal.SMALL_FILES]
+    for path in beside + committed if committed else ():
+        with contextlib.suppress(FileNotFoundError):
+            filenames.staged(path).replace(path)
 
 
-def publish(survey: Survey, source: dict[str, Any], small: dict[str, bytes], renew: bool) -> Path:
-    """Write the index. Of the `small` files, only missing ones are written unless `renew`."""
-    target = survey.target
-    moves = {}
-    for name, data in small.items():
-        path = target.folder / name
-        if not path.exists() or (renew and path.read_bytes() != data):
-            place = store.staged(path) if survey.replacing else path
-            files.write_atomically(place, data)
-            moves[path] = place
-
-    shards = {}
-    for layer in target.layers:
-        path = target.shard_path(layer)
-        moves[path] = survey.kept.get(layer, survey.destination(layer))
-        shards[path.name] = tensorfile.read_header(moves[path])
-    recorded = {n: r.get("checksum") for n, r in survey.old["shards"].items()} if survey.old else {}
-    if survey.replacing or recorded != {n: h.metadata["checksum"] for n, h in shards.items()}:
-        metadata = {"config": target.config, "settings": target.settings, "source": source}
-        files.write_atomically(
-            target.index_path, store.index_bytes(shards, target.matrices, metadata)
-        )
-
-    for path, place in moves.items():
-        if place != path:
-            place.replace(path)
-    if survey.replacing:
-        _remove_replaced(target, set(shards), small)
-    return target.index_path
+def publish(
+    surveys: Sequence[Survey], source: dict[str, Any], beside: small.Plan, force: bool
+) -> list[Path]:
+    """Each survey has every layer's shard by now. Returns the indexes."""
+    folder = Folder(surveys[0].target.folder)
+    contents = beside.writes | records.updated_indexes(folder, beside.records)
+    waiting, leaving = [], list(beside.removals)
+    for survey in surveys:
+        target = survey.target
+        shards = {target.shard_path(n).name: survey.shards[n] for n in target.layers}
+        waiting += [name for name, header in shards.items() if header.path.parent != folder.path]
+        leaving += store.shards_in(folder, target.format.name) - shards.keys()
+        if force or not survey.old or not _describes(survey.old, shards):
+            metadata = {"config": target.config, "settings": target.settings, "source": source}
+            index = store.index_bytes(shards, target.matrices, metadata, beside.records)
+            contents[target.index_path.name] = index
+            for header in shards.values():  # some may have been copied here just now
+                files.sync(header.path)
+    for name, data in beside.copies.items():
+        (folder.path / small.COPIES).mkdir(exist_ok=True)
+        files.write_atomically(folder.path / small.copy_name(name, data), data)
+    commit.commit(folder.path, contents, waiting, leaving)
+    return [survey.target.index_path for survey in surveys]
 
 
-def _remove_replaced(target: Target, shards: set[str], small: dict[str, bytes]) -> None:
-    """An old `tokenizer.json` would be taken in place of a new `tokenizer.model`."""
-    new_tokenizer = not small.keys().isdisjoint(companions.TOKENIZERS)
-    for name in files.file_names(target.folder) - shards - small.keys():
-        old_shard = name.startswith(filenames.shard_prefix(target.format.name)) and name.endswith(
-            (".safetensors", ".safetensors.new")
-        )
-        if old_shard or (new_tokenizer and name in companions.NAMES):
-            (target.folder / name).unlink()
+def _describes(index: dict[str, Any], shards: Mapping[str, Header]) -> bool:
+    """Then it stays as it is, whichever release wrote it."""
+    recorded = {name: r.get("checksum") for name, r in index["metadata"]["shards"].items()}
+    found = {name: header.metadata["checksum"] for name, header in shards.items()}
+    return recorded == found and index.get("weight_map") == tensorfile.weight_map(shards)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,13 +12,14 @@ from typing import Any
 from effort import store
 from effort.checkpoint import Checkpoint, discovery
 from effort.errors import EffortError
-from effort.io import files, tensorfile
+from effort.io import commit, files, tensorfile
+from effort.io.folders import Folder
 from effort.io.tensorfile import BLANK_DIGEST, Digest, Header
 from effort.models import config as configs
-from effort.models import filenames
-from effort.models.layout import shape_digest
+from effort.models import filenames, identity
 from effort.pipeline.arena import Arena
 from effort.pipeline.plan import Target, pieces
+from effort.store.checks import DamagedError
 
 Fingerprints = Callable[[int], str]
 _ELSEWHERE = "choose another folder with --out"
@@ -44,11 +45,11 @@ def shares_source(folder: Path, checkpoint: Checkpoint) -> bool:
 
 def check_owner(checkpoint: Checkpoint, targets: Sequence[Target], force: bool) -> None:
     """Refuse a folder that holds another model, as far as names and headers can tell."""
-    folder, shapes = targets[0].folder, shape_digest(checkpoint.config)
+    folder, shapes = targets[0].folder, identity.shape_digest(checkpoint.config)
     if not folder.exists():
         return
-    names = files.file_names(folder)
-    shared = shares_source(folder, checkpoint)
+    found = Folder(folder)
+    names, shared = found.names, shares_source(folder, checkpoint)
     if not shared and (others := discovery.weight_files(names)):
         raise EffortError(f"{folder} holds another model's {others[0]}: {_ELSEWHERE}")
 
@@ -57,15 +58,15 @@ def check_owner(checkpoint: Checkpoint, targets: Sequence[Target], force: bool) 
         n for n in sorted(names) if filenames.is_bucket_file(n) and n.endswith(".safetensors")
     ]
     for name in shards:
-        header = _header(folder / name)
-        foreign = header and header.metadata.get("shapes", shapes) != shapes
-        if foreign and not name.startswith(replaceable):
+        header = None if name.startswith(replaceable) else _header(found.fetch(name))
+        if header and header.metadata.get("shapes", shapes) != shapes and _is_sound(header):
             raise EffortError(f"{folder} holds another model ({name}): {_ELSEWHERE}")
 
     if not shared and not shards and "config.json" in names:
         with contextlib.suppress(EffortError):
             path = folder / "config.json"
-            if shape_digest(configs.complete(files.read_json(path), str(path))) == shapes:
+            config = configs.complete(files.read_json(path), str(path))
+            if not identity.difference(config, checkpoint.config, keys=()):
                 return
         raise EffortError(f"{folder} holds a config.json of something else: {_ELSEWHERE}")
 
@@ -76,38 +77,36 @@ def check_other_formats(
     """The formats in a folder share a config and a tokenizer, so they must share their weights."""
     target = targets[0]
     for kind in sorted(set(filenames.kinds()) - {t.format.name for t in targets}):
-        path = target.folder / store.index_name(kind)
-        if path.exists():
-            old = store.read_index(path)["metadata"]
-            if old["config"] != target.config or _other_weights(old, kind, layers, fingerprint):
-                raise EffortError(
-                    f"{target.folder} holds {kind} files of another model, or of other weights: "
-                    f"replace them too with --force, or {_ELSEWHERE}"
-                )
+        if (target.folder / store.index_name(kind)).exists() and (
+            difference := _compare(target, kind, layers, fingerprint)[1]
+        ):
+            raise EffortError(
+                f"{target.folder} holds {kind} files with {difference}: "
+                f"replace them too with --force, or {_ELSEWHERE}"
+            )
 
 
 @dataclass(frozen=True)
 class Survey:
-    """`old` is the metadata of the finished conversion that is there, if there is one."""
+    """`old` is the index of the finished conversion that is there, if it stays.
+
+    `shards` has those that can be kept, by layer, and gains the others as they are written.
+    """
 
     target: Target
-    kept: dict[int, Path]
+    shards: dict[int, Header]
     old: dict[str, Any] | None
     replacing: bool
 
     def destination(self, layer: int) -> Path:
         path = self.target.shard_path(layer)
-        return store.staged(path) if self.replacing else path
+        return commit.staged(path) if self.replacing else path
 
 
 def survey(target: Target, layers: Sequence[int], fingerprint: Fingerprints, force: bool) -> Survey:
     old, difference = None, None
     if target.index_path.exists():
-        try:
-            old = store.read_index(target.index_path)["metadata"]
-            difference = _difference(old, target, layers, fingerprint)
-        except EffortError as error:
-            difference = f"an index that cannot be used ({error})"
+        old, difference = _compare(target, target.format.name, layers, fingerprint)
     if difference and not force:
         raise EffortError(
             f"{target.folder} holds a finished {target.format.name} conversion with {difference}: "
@@ -118,20 +117,28 @@ def survey(target: Target, layers: Sequence[int], fingerprint: Fingerprints, for
     kept = {}
     for layer in layers:
         for header in _candidates(target, layer):
-            if header.metadata["source"] == fingerprint(layer) and not header.fails_checksum():
-                kept[layer] = header.path
+            same_source = header.metadata["source"] == fingerprint(layer)
+            if same_source and (sound := header.summed(target.ranked)):
+                kept[layer] = sound
                 break
-    return Survey(target, kept, old, difference is not None)
+    return Survey(target, kept, None if difference else old, difference is not None)
 
 
 def least_bytes_to_write(target: Target, layers: Sequence[int]) -> int:
     """Supposing that every shard with the right header stays, and leftovers go."""
     missing = [layer for layer in layers if not _candidates(target, layer)]
-    paths = [
-        path for n in missing for path in (target.shard_path(n), store.staged(target.shard_path(n)))
-    ]
+    paths = [path for layer in missing for path in _places(target, layer)]
     freed = sum(left.stat().st_size for path in paths for left in files.leftovers(path))
     return max(sum(map(target.shard_size, missing)) - freed, 0)
+
+
+def _places(target: Target, layer: int) -> tuple[Path, Path]:
+    return target.shard_path(layer), commit.staged(target.shard_path(layer))
+
+
+def _is_sound(header: Header) -> bool:
+    """A damaged header says nothing about whose shard it is."""
+    return not header.fails_checksum()
 
 
 def _header(path: Path) -> Header | None:
@@ -142,11 +149,10 @@ def _header(path: Path) -> Header | None:
 
 def _candidates(target: Target, layer: int) -> list[Header]:
     """The layer's shards on disk whose headers are as this conversion would write them."""
-    path = target.shard_path(layer)
     blanks = {"checksum": BLANK_DIGEST, "source": BLANK_DIGEST}
     return [
         header
-        for header in map(_header, (path, store.staged(path)))
+        for header in map(_header, _places(target, layer))
         if header
         and header.metadata.keys() >= blanks.keys()
         and header.metadata | blanks == target.shard_metadata() | blanks
@@ -154,21 +160,33 @@ def _candidates(target: Target, layer: int) -> list[Header]:
     ]
 
 
-def _difference(
-    old: dict[str, Any], target: Target, layers: Sequence[int], fingerprint: Fingerprints
-) -> str | None:
-    if old["config"] != target.config:
-        return "another model's config"
-    if old["settings"] != target.settings:
-        return "other settings"
-    if _other_weights(old, target.format.name, layers, fingerprint):
-        return "other weights"
-    return None
+def _compare(
+    target: Target, kind: str, layers: Sequence[int], fingerprint: Fingerprints
+) -> tuple[dict[str, Any] | None, str | None]:
+    """The folder's index of this kind, and how its model differs, in words."""
+    names = {layer: store.shard_name(kind, layer, len(target.layers)) for layer in layers}
+    same_kind = kind == target.format.name
 
+    def other_weights(layer: int, record: Mapping[str, Any]) -> bool:
+        return "source" in record and record["source"] != fingerprint(layer)
 
-def _other_weights(
-    old: dict[str, Any], kind: str, layers: Sequence[int], fingerprint: Fingerprints
-) -> bool:
-    count = old["config"]["num_hidden_layers"]
-    recorded = {n: old["shards"].get(store.shard_name(kind, n, count), {}) for n in layers}
-    return any("source" in r and r["source"] != fingerprint(n) for n, r in recorded.items())
+    try:
+        index = store.read_index(target.folder / store.index_name(kind))
+    except DamagedError:  # the shards still tell what they were made from, and how
+        settings = target.shard_metadata()["settings"]
+        for layer, name in names.items():
+            if header := _header(target.folder / name):
+                other_settings = same_kind and header.metadata.get("settings") != settings
+                if (other_settings or other_weights(layer, header.metadata)) and _is_sound(header):
+                    return None, "other settings" if other_settings else "other weights"
+        return None, None
+    except EffortError as error:
+        return None, f"an index that cannot be used ({error})"
+    old = index["metadata"]
+    if found := identity.difference(old["config"], target.config):
+        return index, f"another model's config ({found})"
+    if same_kind and old["settings"] != target.settings:
+        return index, "other settings"
+    if any(other_weights(layer, old["shards"].get(name, {})) for layer, name in names.items()):
+        return index, "other weights"
+    return index, None

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from effort.checkpoint import Checkpoint, open_checkpoint
 from effort.io import sources
 from effort.io.arrays import to_float32
-from effort.models import layout
+from effort.models import identity, layout
 from effort.models.layout import Slot
 from effort.store import Store
 
@@ -38,16 +39,18 @@ def pooled(errors: Iterable[Error]) -> float:
 
 def source_of(store: Store, model: str) -> Checkpoint:
     checkpoint = open_checkpoint(sources.locate(model))
-    layout.check_same_model(store.config, checkpoint.config, store.folder.label, model)
+    if found := identity.difference(store.config, checkpoint.config, keys=()):
+        raise identity.different(store.folder.label, model, found)
     return checkpoint.fetched()
 
 
-def decoding_errors(store: Store, source: Checkpoint) -> list[Error]:
+def decoding_errors(store: Store, source: Checkpoint, ranks: int | None = None) -> list[Error]:
     from effort.backends.cpu.decoder import decode
 
-    errors = []
-    for slot in layout.matrices(store.config):
-        decoded, weights = decode(store.matrix(slot)), source.weights[slot.name].read()
+    errors, head = [], layout.head_source(layout.slots(source.config))
+    for slot in store.formats:
+        original = head if head and slot.name == layout.HEAD_MATRIX else slot
+        decoded, weights = decode(store.matrix(slot, ranks)), source.weights[original.name].read()
         lost = total = 0.0
         for start in range(0, len(weights), _BLOCK):
             block = to_float32(weights[start : start + _BLOCK])
@@ -57,34 +60,57 @@ def decoding_errors(store: Store, source: Checkpoint) -> list[Error]:
     return errors
 
 
-def estimated_errors(store: Store) -> list[Error]:
-    """With no source, from the width of the format's cells."""
+def estimated_errors(store: Store, ranks: int | None = None) -> list[Error]:
+    """With no source, from the width of the format's cells and from the ranks left out."""
     from effort.backends.cpu.decoder import decode
 
     errors = []
-    for slot in layout.matrices(store.config):
+    for slot, fmt in store.formats.items():
         matrix = store.matrix(slot)
-        total = float(np.square(decode(matrix)).sum(dtype=np.float64))
-        errors.append(Error(slot, matrix.format.estimated_loss(matrix.tensors, total), total))
+        decoded = decode(matrix)
+        total = _squares(decoded)
+        lost = fmt.estimated_loss(matrix.tensors, total)
+        if store.ranks_to_load(slot, ranks) < fmt.stored_ranks:
+            decoded -= decode(store.matrix(slot, ranks))
+            lost += _squares(decoded)
+        errors.append(Error(slot, lost, total))
     return errors
 
 
+def _squares(values: np.ndarray) -> float:
+    return float(np.einsum("ij,ij->i", values, values).sum(dtype=np.float64))
+
+
 def _role(slot: Slot) -> str:
-    return slot.name.rpartition(".")[2]
+    """What a matrix is called in every layer and expert, such as `wq`."""
+    words = [word for word in slot.name.split(".") if not word.isdigit() and word != "weight"]
+    return words[-1]
 
 
-def by_layer(errors: Iterable[Error]) -> dict[str, list[float]]:
-    """For each of the seven projections, its error in each layer, pooled over the experts."""
+def by_layer(errors: Sequence[Error]) -> dict[str, list[float]]:
+    """Each role's error in each layer, pooled over the experts: NaN where a layer lacks it.
+
+    The head belongs to no layer, so it is the same in all.
+    """
+    layers = range(1 + max(error.slot.layer for error in errors))
     groups: dict[str, dict[int, list[Error]]] = defaultdict(lambda: defaultdict(list))
     for error in errors:
-        groups[_role(error.slot)][error.slot.layer].append(error)
-    return {role: list(map(pooled, layers.values())) for role, layers in groups.items()}
+        for layer in layers if error.slot.name == layout.HEAD_MATRIX else [error.slot.layer]:
+            groups[_role(error.slot)][layer].append(error)
+    return {
+        role: [pooled(found[layer]) if layer in found else math.nan for layer in layers]
+        for role, found in groups.items()
+    }
 
 
-def magnitude_by_rank(store: Store) -> dict[str, list[float]]:
-    means = defaultdict(list)
-    for slot in layout.matrices(store.config):
-        matrix = store.matrix(slot)
-        ranks = matrix.format.magnitude_by_rank(matrix.tensors, matrix.inputs)
-        means[f"{_role(slot)}, {store.format(slot).name}"].append(ranks)
-    return {name: np.mean(found, axis=0).tolist() for name, found in means.items()}
+def magnitude_by_rank(store: Store, ranks: int | None = None) -> dict[str, list[float]]:
+    """For each role and format, over the matrices that have each rank."""
+    sizes = defaultdict(list)
+    for slot, fmt in store.formats.items():
+        matrix = store.matrix(slot, ranks)
+        by_rank = fmt.magnitude_by_rank(matrix.tensors, matrix.inputs)
+        sizes[f"{_role(slot)}, {fmt.name}"].append(by_rank)
+    return {
+        name: [float(np.nanmean(rank)) for rank in zip_longest(*found, fillvalue=math.nan)]
+        for name, found in sizes.items()
+    }

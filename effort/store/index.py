@@ -14,32 +14,51 @@ from effort.io.tensorfile import Header
 from effort.models import config as configs
 from effort.models import filenames, identity
 from effort.models.layout import Slot
+from effort.store import seal
+from effort.store.checks import DamagedError, damaged, shard_record
 from effort.version import __version__
 
 _VERSION_1_PARTS = ("buckets", "bucket.stats", "outliers", "sliceStats")
 
 
-def read_index(path: Path) -> dict[str, Any]:
-    """An index of a known version, its config completed and its `shards` record well formed."""
-    index = files.read_json(path)
+def read_index(path: Path, verify: bool = True) -> dict[str, Any]:
+    """An index of a known version, its config completed and its records well formed."""
+    try:
+        index = files.read_json(path)
+    except EffortError as error:
+        raise DamagedError(str(error)) from None
     metadata = index.get("metadata")
     version = metadata.get("format_version") if isinstance(metadata, dict) else None
     if not isinstance(metadata, dict) or type(version) is not int or version < 1:
-        raise EffortError(f"{path} is not a bucket index: it has no format_version")
-    if version > registry.newest_version():
-        raise EffortError(
-            f"{path} has format version {version}, and this effort reads up to "
-            f"{registry.newest_version()}: upgrade effort"
+        raise DamagedError(f"{path} is damaged, or is no bucket index: it has no format_version")
+    broken, newest = verify and seal.is_broken(path, metadata), registry.newest_version()
+    if version > newest:
+        newer = (
+            f"has format version {version}, and this effort reads up to {newest}: upgrade effort"
         )
+        raise (
+            DamagedError(f"{path} is damaged, or {newer}")
+            if broken
+            else EffortError(f"{path} {newer}")
+        )
+    if broken:
+        raise damaged(path, "its checksum does not match its text")
     for key in ("config", "shards", "settings", "source"):
         if not isinstance(metadata.setdefault(key, {}), dict):
             raise EffortError(f"{path} is damaged: its {key} is not a JSON object")
-    if not all(isinstance(record, dict) for record in metadata["shards"].values()):
-        raise EffortError(f"{path} is damaged: its shards are not JSON objects")
+    if not all(map(_is_shard_record, metadata["shards"].values())):
+        raise EffortError(f"{path} is damaged: its records of shards are malformed")
+    if verify and seal.is_sealed(metadata) and not seal.are_records(metadata.get("files")):
+        raise EffortError(f"{path} is damaged: its records of files are malformed")
     if not isinstance(metadata.get("matrices", {} if version == 1 else None), dict):
         raise EffortError(f"{path} is damaged: it does not declare its matrices")
     metadata["config"] = configs.complete(metadata["config"], str(path))
     return index
+
+
+def _is_shard_record(record: object) -> bool:
+    sums = record.get("tensors", {}) if isinstance(record, dict) else None
+    return isinstance(sums, dict) and all(isinstance(digits, str) for digits in sums.values())
 
 
 def shard_metadata(
@@ -68,26 +87,21 @@ def ranked(matrices: Mapping[Slot, Format]) -> dict[str, int]:
 
 
 def index_bytes(
-    shards: Mapping[str, Header], matrices: Mapping[Slot, Format], metadata: Mapping[str, Any]
+    shards: Mapping[str, Header],
+    matrices: Mapping[Slot, Format],
+    metadata: Mapping[str, Any],
+    small_files: Mapping[str, seal.FileRecord],
 ) -> bytes:
     """The index of whole shards, given by their final names. `metadata` has the `config`."""
-    records = {
-        name: {
-            key: header.metadata[key] for key in ("checksum", "source") if key in header.metadata
-        }
-        for name, header in shards.items()
-    }
     own = {
         "format_version": max(fmt.version for fmt in matrices.values()),
         "effort_version": __version__,
         "total_size": sum(t.spec.nbytes for h in shards.values() for t in h.tensors.values()),
         "matrices": {s.name: fmt.settings() | {"shape": s.shape} for s, fmt in matrices.items()},
-        "shards": records,
+        "shards": {name: shard_record(header) for name, header in shards.items()},
     }
-    return files.json_bytes({
-        "metadata": {**metadata, **own},
-        "weight_map": {t: name for name, header in shards.items() for t in header.tensors},
-    })  # fmt: skip
+    index = {"metadata": {**metadata, **own}, "weight_map": tensorfile.weight_map(shards)}
+    return seal.sealed(index, small_files)
 
 
 def declared_format(metadata: Mapping[str, Any], slot: Slot) -> Format:
@@ -113,7 +127,7 @@ def guessed_format(specs: Mapping[str, Spec], slot: Slot) -> Format:
 
 
 def current_shard(path: Path, checksum: object) -> Path:
-    """Writing the index commits a replacement, so a shard may still be under its staged name."""
+    """A killed run of the first release may have left a committed shard under its staged name."""
     waiting = filenames.staged(path)
     with contextlib.suppress(EffortError, FileNotFoundError):
         if checksum and tensorfile.read_header(waiting).metadata.get("checksum") == checksum:

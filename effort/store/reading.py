@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,11 +13,13 @@ from effort.errors import EffortError
 from effort.formats import Format, Matrix
 from effort.io import files, sources, tensorfile
 from effort.io.arrays import F16, Spec
-from effort.io.folders import Folder, PathLike
+from effort.io.folders import WEIGHT_ENDINGS, Folder, PathLike
 from effort.io.tensorfile import Header, Stored
 from effort.models import config as configs
 from effort.models import filenames, layout
 from effort.models.layout import Slot
+from effort.store import seal
+from effort.store.checks import Checked, Guard
 from effort.store.index import current_shard, declared_format, guessed_format, read_index
 
 
@@ -85,7 +89,10 @@ class Store:
         return whole | {part: whole[part].rows(0, rows) for part in fmt.row_parts}
 
     def matrix(self, slot: Slot, ranks: int | None = None) -> Matrix:
-        tensors = {part: tensor.read() for part, tensor in self.parts(slot, ranks).items()}
+        """A whole matrix's dense copy is checked too, so that a whole load misses no byte."""
+        copy = None if ranks else self.tensors.get(f"{slot.name}.core")
+        with copy.guard.checking(copy) if isinstance(copy, Checked) else contextlib.nullcontext():
+            tensors = {part: tensor.read() for part, tensor in self.parts(slot, ranks).items()}
         return Matrix(self.formats[slot], slot.shape[0], slot.shape[1], tensors)
 
 
@@ -93,28 +100,57 @@ def kinds_in(folder: Folder) -> list[str]:
     return filenames.kinds_among(folder.names)
 
 
-def find_index(model: PathLike, revision: str | None = None) -> tuple[Folder, str]:
-    """The folder and index that a path to either, or a repository, stands for."""
-    path = Path(model).expanduser()
+def shards_in(folder: Folder, kind: str) -> set[str]:
+    """Strictly by name, so that a user's "... copy.safetensors" is none."""
+    pattern = re.escape(filenames.shard_prefix(kind)) + r"\d{5}-of-\d{5}\.safetensors(\.new)?"
+    return {name for name in folder.names if re.fullmatch(pattern, name)}
+
+
+def locate(model: PathLike, revision: str | None = None) -> tuple[Folder, str | None]:
+    """The folder that a path or a repository stands for, and its bucket index if it has one."""
+    path = files.expand(model)
     if path.is_file():
         if path.suffix != ".json":
             raise EffortError(f"{path} is not a bucket index: give its folder or its index file")
-        return Folder(path.parent), path.name
+        return sources.locate(path.parent, revision), path.name
     folder = sources.locate(model, revision)
     if kinds := kinds_in(folder):
         return folder, filenames.index_name(kinds[0])
+    weights = [name for name in folder.names if name.endswith(WEIGHT_ENDINGS)]
+    if weights and all(map(filenames.is_bucket_file, weights)):
+        raise _unfinished(folder)
+    return folder, None
+
+
+def _unfinished(folder: Folder) -> EffortError:
+    return EffortError(f"{folder.label} is incomplete: run the conversion again to finish it")
+
+
+def find_index(model: PathLike, revision: str | None = None) -> tuple[Folder, str]:
+    """As `locate`, where only bucket files will do."""
+    folder, index = locate(model, revision)
+    if index:
+        return folder, index
     if any(map(filenames.is_bucket_file, folder.names)):
-        raise EffortError(f"{folder.label} is incomplete: run the conversion again to finish it")
+        raise _unfinished(folder)
     raise EffortError(f"{folder.label} holds no bucket files: `effort convert` makes them")
 
 
-def open_store(model: PathLike, revision: str | None = None) -> Store:
-    return open_index(*find_index(model, revision))
+def open_store(
+    model: PathLike, revision: str | None = None, verify: bool = True, small_files: bool = True
+) -> Store:
+    """With `verify`, the index is checked now, and each tensor when it is read.
+
+    So are the tokenizer and the other `small_files`, unless the caller has no use for them.
+    """
+    return open_index(*find_index(model, revision), verify, small_files)
 
 
-def open_index(folder: Folder, name: str) -> Store:
+def open_index(folder: Folder, name: str, verify: bool = True, small_files: bool = True) -> Store:
     index_path = folder.fetch(name)
-    index = read_index(index_path)
+    index = read_index(index_path, verify)
+    if verify and small_files:
+        seal.check_files(folder, index["metadata"].get("files", {}))
     present = folder.names | {name.removesuffix(".new") for name in folder.names}
     names = sources.shard_names(index_path, index, present)
     files.check_room((folder.path, sum(map(folder.download_size, names))))
@@ -122,13 +158,14 @@ def open_index(folder: Folder, name: str) -> Store:
     for shard in names:
         checksum = index["metadata"]["shards"].get(shard, {}).get("checksum")
         shards[shard] = tensorfile.read_header(current_shard(folder.fetch(shard), checksum))
-        if checksum and shards[shard].metadata.get("checksum") != checksum:
+        if verify and checksum and shards[shard].metadata.get("checksum") != checksum:
             raise EffortError(f"{folder.path / shard} is damaged, or is from another conversion")
+    guard = Guard(shards, index["metadata"]["shards"]) if verify else None
     tensors = {}
     for tensor, shard in index["weight_map"].items():
         if tensor not in shards[shard].tensors:
             raise EffortError(f"{folder.path / shard} lacks {tensor}, which the index puts there")
-        tensors[tensor] = shards[shard].tensors[tensor]
+        tensors[tensor] = guard.tensor(shard, tensor) if guard else shards[shard].tensors[tensor]
     store = Store(folder, index_path, index["metadata"], shards, tensors)
     _check_structure(store)
     return store

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import subprocess
 import sys
@@ -16,6 +17,30 @@ def stored(folder, kind="Q8"):
 
 def index(folder, kind="Q8"):
     return json.loads((folder / f"buckets-{kind}.safetensors.index.json").read_text())
+
+
+def unseal(path):
+    """Make an index as the first release wrote it, with a checksum per shard and no other."""
+    record = json.loads(path.read_text())
+    metadata = record["metadata"]
+    del metadata["checksum"], metadata["files"]
+    if metadata["format_version"] == 1:
+        del metadata["matrices"]
+    for shard in metadata["shards"].values():
+        del shard["header"], shard["tensors"]
+    path.write_text(json.dumps(record))
+    return path
+
+
+@contextlib.contextmanager
+def flipped(path, at, bit=0):
+    """One bit of a file is wrong while the block runs."""
+    original = path.read_bytes()
+    data = bytearray(original)
+    data[at] ^= 1 << bit
+    path.write_bytes(data)
+    yield
+    path.write_bytes(original)
 
 
 def converted(source, out):

@@ -1,22 +1,24 @@
-"""Damaged headers, configs and indexes end in one line or in success, never in a traceback."""
+"""Damaged headers, configs and indexes end in one line, or in the undamaged result."""
 
 import json
-import random
 import shutil
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from effort import store
 from effort.convert import convert
 from tests import models
+from tests.converting.helpers import unseal
 from tests.converting.test_layouts import in_mistrals_layout
-from tests.running import refuses, run
+from tests.running import run, succeeds
 
 ODD = st.sampled_from([
     None, True, 0, -1, 1, 3, 2**31, 2**70, 0.5, float("nan"), float("inf"), "", "x", "../x", "\0",
     "\ud800", "F32", "mixtral", "qwen3", "mistral3", [], [0], [1, 2], [[]], ["x"], {}, {"a": {}},
 ])  # fmt: skip
+ARITHMETIC = ("rms_norm_eps", "num_experts_per_tok", "sliding_window", "max_position_embeddings")
 
 
 def damage(data, value):
@@ -46,15 +48,24 @@ def damaged(data, path):
     return len(text).to_bytes(8, "little")[:start] + text + raw[stop:]
 
 
-def check(capsys, data, path, *commands):
+def check(capsys, data, path, *jobs):
+    """Each job is a command, and a function of its stdout that gives what it has computed."""
     original = path.read_bytes()
     path.write_bytes(damaged(data, path))
     try:
-        for command in commands:
+        for command, computed, undamaged in jobs:
             result = run(capsys, *command)
-            assert result.code == 0 or result.err.count("\n") == 1, result.err
+            if result.code:
+                assert result.err.count("\n") == 1, result.err
+            else:
+                assert computed(result.out) == undamaged
     finally:
         path.write_bytes(original)
+
+
+def tensors(folder):
+    opened = store.open_store(folder)
+    return {name: (t.spec, t.read().tobytes()) for name, t in opened.tensors.items()}
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +73,8 @@ def folders(tmp_path_factory):
     root = tmp_path_factory.mktemp("damage")
     models.save(root / "sharded", "mixtral", saving={"max_shard_size": "200KB"})
     in_mistrals_layout(models.save(root / "plain"), root / "own")
-    convert(root / "plain", root / "buckets", q8=True, quiet=True)
+    for name in ("sharded", "own", "plain"):
+        convert(root / name, root / f"{name} buckets", q8=True, quiet=True)
     return root
 
 
@@ -75,29 +87,40 @@ def folders(tmp_path_factory):
 def test_a_damaged_source(capsys, folders, out, pattern, data):
     (path,) = folders.glob(pattern)
     shutil.rmtree(out, ignore_errors=True)
-    check(capsys, data, path, ["convert", "--model", path.parent, "--out", out, "--q8"])
+
+    def computed(_):
+        """A damaged config can be another sound one. Then what it states must have been kept."""
+        config = store.open_store(out).config
+        stated = json.loads(path.read_bytes()) if path.name == "config.json" else {}
+        lost = [k for k in ARITHMETIC if stated.get(k) not in (None, config.get(k))]
+        return tensors(out), lost
+
+    command = "convert", "--model", path.parent, "--out", out, "--q8"
+    check(capsys, data, path, (command, computed, (tensors(f"{path.parent} buckets"), [])))
 
 
 @pytest.mark.parametrize("pattern", ["*.index.json", "*-00002-of-*"])
-@settings(max_examples=80)
+@pytest.mark.parametrize("sealed", [True, False], ids=["today's", "the first release's"])
+@settings(max_examples=40)
 @given(data=st.data())
-def test_a_damaged_bucket_folder(capsys, folders, out, pattern, data):
+def test_a_damaged_bucket_folder(capsys, folders, out, pattern, sealed, data):
     shutil.rmtree(out, ignore_errors=True)
-    (path,) = shutil.copytree(folders / "buckets", out).glob(pattern)
-    again = ["convert", "--model", folders / "plain", "--out", out, "--q8"]
-    check(capsys, data, path, ["verify", out], ["inspect", out], again)
+    (path,) = shutil.copytree(folders / "plain buckets", out).glob(pattern)
+    if not sealed:
+        unseal(out / store.index_name("Q8"))
 
+    def held(_):
+        """Without a checksum, nothing can vouch for the config."""
+        return tensors(out), sealed and models.snapshot(out)
 
-def test_verify_finds_any_flipped_bit(capsys, source, out):
-    convert(source, out, fp16=True, q8=True, quiet=True)
-    rng = random.Random(0)
-    for shard in sorted(out.glob("*.safetensors")):
-        original = shard.read_bytes()
-        header = 8 + int.from_bytes(original[:8], "little")
-        places = [*rng.sample(range(300), 12), *rng.sample(range(header), 6), header - 1]
-        for at in [*places, *rng.sample(range(len(original)), 4), len(original) - 1]:
-            flipped = bytearray(original)
-            flipped[at] ^= 1 << rng.randrange(8)
-            shard.write_bytes(flipped)
-            assert shard.name in refuses(capsys, "verify", out)
-        shard.write_bytes(original)
+    def sizes(said):
+        facts = json.loads(said)
+        return facts if sealed else (facts["format"], facts["bits_per_weight"])
+
+    inspect = "inspect", out, "--json"
+    jobs = [
+        (("verify", out), held, held("")),
+        (inspect, sizes, sizes(succeeds(capsys, *inspect))),
+        (("convert", "--model", folders / "plain", "--out", out, "--q8"), held, held("")),
+    ]
+    check(capsys, data, path, *jobs)

@@ -53,7 +53,7 @@ def test_folders_that_cannot_be_read(capsys, source, out):
     (path,) = convert(source, out, q8=True, quiet=True)
     convert(source, out, layers=range(1), quiet=True)
     assert "FP16 files" in refuses(capsys, "verify", out)
-    models.edit_json(path, metadata=index(out)["metadata"] | {"format_version": 2})
+    models.edit_json(path, metadata=index(out)["metadata"] | {"format_version": 99})
     assert "upgrade" in refuses(capsys, "inspect", out)
     path.unlink()
     assert "incomplete" in refuses(capsys, "inspect", out)

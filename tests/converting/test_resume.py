@@ -2,8 +2,10 @@
 
 import errno
 import random
+import re
 import resource
 import shutil
+import threading
 import tracemalloc
 from pathlib import Path
 
@@ -13,8 +15,9 @@ from effort import store
 from effort.convert import convert
 from effort.formats import Q8
 from effort.io import files
+from effort.io.folders import Folder
 from tests import models
-from tests.converting.helpers import python, refusal
+from tests.converting.helpers import python, refusal, unseal
 from tests.running import refuses, succeeds
 
 CRASHING = Path(__file__).with_name("crashing.py")
@@ -58,23 +61,53 @@ def test_killed_at_random_points(source, tmp_path):
     assert survivors
 
 
-def test_a_killed_replacement_leaves_one_whole_conversion(capsys, source, tmp_path):
-    old = finished(source, tmp_path / "old")
-    flags = "--force", "--outliers", "1"
-    shutil.copytree(tmp_path / "old", tmp_path / "new")
-    operations = int(crash("SIGKILL", -1, source, tmp_path / "new", *flags).stdout.split()[-1])
-    want = finished(source, tmp_path / "fresh", outliers=1)
-    assert models.snapshot(tmp_path / "new") == want
-    seen = set()
-    for point in (operations // 2, *range(operations - 4, operations)):
-        out = shutil.copytree(tmp_path / "old", tmp_path / str(point))
-        assert crash("SIGKILL", point, source, out, *flags).returncode == -9
-        succeeds(capsys, "verify", out)
-        outliers = store.open_store(out).metadata["settings"]["outliers"]
-        assert outliers == 1 or old.items() <= models.snapshot(out).items()
-        seen.add(outliers)
-        assert finished(source, out, outliers=1, force=True) == want
-    assert seen == {None, 1}
+@pytest.mark.parametrize("fresh", [False, True])
+def test_a_kill_at_any_step_leaves_every_format_old_or_new(
+    capsys, source, tmp_path, out, monkeypatch, fresh
+):
+    def seen(folder):
+        found = Folder(folder)
+        return {name: found.fetch(name).read_bytes() for name in found.names}
+
+    def copying(function):
+        def call(*arguments, **options):
+            with lock:
+                states.append(shutil.copytree(out, tmp_path / f"killed{len(states)}"))
+                return function(*arguments, **options)
+
+        return call
+
+    old = {} if fresh else finished(source, out, planes=True)
+    fine_tune(source)
+    (source / "chat_template.jinja").unlink()
+    models.edit_json(source / "generation_config.json", eos_token_id=7)
+    want, states, lock = finished(source, tmp_path / "want", planes=True), [], threading.Lock()
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", copying(Path.replace))
+        patch.setattr(Path, "unlink", copying(Path.unlink))
+        assert finished(source, out, planes=True, force=True) == want
+    outcomes = set()
+    for state in states:
+        outcomes.add(new := seen(state) == want)
+        if fresh and not new:
+            assert re.search("incomplete|no bucket files", refuses(capsys, "verify", state))
+        else:
+            assert new or seen(state) == old
+            succeeds(capsys, "verify", state)
+        finished(source, state, planes=True, force=True)
+        assert {path.name: path.read_bytes() for path in state.iterdir()} == want
+    assert outcomes == {False, True}
+
+
+def test_a_replacement_that_the_first_release_had_committed(capsys, source, out):
+    convert(source, out, q8=True, quiet=True)
+    unseal(out / store.index_name("Q8"))
+    want = models.snapshot(out)
+    for name in (store.shard_name("Q8", 1, 3), "tokenizer.json"):
+        shutil.copy(out / name, out / f"{name}.new")
+    (out / store.shard_name("Q8", 1, 3)).write_text("the old one")
+    succeeds(capsys, "verify", out)
+    assert finished(source, out) == want
 
 
 @pytest.mark.parametrize("seed", range(6))

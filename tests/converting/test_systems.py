@@ -13,6 +13,7 @@ from tests.converting.helpers import python
 from tests.running import refuses, run, succeeds
 
 JOBS = {
+    "convert": ["convert", "--q8", "--model"],
     "gguf": ["export", "--format", "gguf", "--model"],
     "hf": ["export", "--format", "hf", "--model"],
     "merge": ["merge", "--base"],

@@ -7,6 +7,7 @@ import effort
 from effort import store
 from effort.convert import convert
 from tests import models
+from tests.converting.helpers import unseal
 from tests.running import refuses, succeeds
 
 
@@ -89,7 +90,7 @@ def test_a_layer_of_unknown_origin_gets_no_fingerprint(made, tmp_path, capsys):
     for shard in other.glob("*.safetensors"):
         data = shard.read_bytes().replace(b'"source"', b'"unused"', 1)
         shard.write_bytes(data.replace(b'"checksum"', b'"not_used"', 1))
-    index = store.read_index(other / store.index_name("Q8"))
+    index = store.read_index(unseal(other / store.index_name("Q8")))
     models.edit_json(other / store.index_name("Q8"), metadata=index["metadata"] | {"shards": {}})
     merge(capsys, made / "fp16", tmp_path / "out", "--take", "layers.1.*.w1", other)
     records = store.open_store(tmp_path / "out").metadata["shards"]

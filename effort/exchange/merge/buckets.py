@@ -1,24 +1,23 @@
 """Merging bucket folders: a matrix moves with all of its tensors, so the result runs."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from pathlib import Path
-
-import numpy as np
 
 from effort import store
 from effort.errors import EffortError
 from effort.exchange import streams
 from effort.exchange.destination import Destination
 from effort.exchange.merge import rules
+from effort.formats import Format, registry
 from effort.io import files
 from effort.io.progress import Progress
 from effort.io.tensorfile import Header, Stored
-from effort.models import companions, filenames, layout
-from effort.models.layout import Slot, shape_digest
-from effort.store import Store
+from effort.models import companions, filenames, identity, layout
+from effort.models.layout import Slot
+from effort.store import Store, seal
 
 WEIGHTS = filenames.ANY
+_HEADS = (layout.HEAD, layout.HEAD_MATRIX)
 
 
 def merge(
@@ -27,66 +26,100 @@ def merge(
     drops: Sequence[str],
     out: Destination,
     progress: Progress,
+    ranks: int | None = None,
 ) -> None:
-    config, slots = base.config, base.slots
+    config = base.config
     progress.say(f"base: {base.folder.label}, its {base.kind} buckets")
-    owners = dict.fromkeys(slots, base)
-    for pattern, other in takes:
-        _check_same_model(base, other)
-        taken = _matching_slots(pattern, other, [s for s in other.slots if s in owners])
-        owners |= dict.fromkeys(taken, other)
-        progress.say(
-            f"take: {len(taken)} weights from {other.folder.label}, its {other.kind} buckets"
-        )
+    owners = _choose_owners(base, takes, progress)
     dropped = _dropped(drops, owners)
-
-    matrices = {slot: owners[slot].format(slot) for slot in slots if slot.bucketed}
+    matrices = {slot: _cut(owner, slot, ranks) for slot, owner in owners.items() if slot.bucketed}
+    if ranks and not any("ranks" in fmt.settings() for fmt in matrices.values()):
+        raise EffortError("--ranks applies to Planes, and the result has none")
     formats = {fmt.name for fmt in matrices.values()}
     kind = formats.pop() if len(formats) == 1 else filenames.MIXED
-    version = max(fmt.version for fmt in matrices.values())
-    unchecked = {h.path: h for s in (base, *(o for _, o in takes)) for h in s.shards.values()}
+    version, ranked = max(fmt.version for fmt in matrices.values()), store.ranked(matrices)
+
     count = config["num_hidden_layers"]
     shards = {}
     for layer in range(count):
-        layer_slots = [slot for slot in slots if slot.layer == layer]
+        own = {slot: owner for slot, owner in owners.items() if slot.layer == layer}
         tensors = {
-            name: streams.Stream(tensor.spec, partial(_checked_pieces, tensor, unchecked))
-            for slot in layer_slots
-            for name, tensor in _tensors(owners[slot], slot).items()
+            name: streams.Stream(tensor.spec, partial(streams.flat_pieces, tensor))
+            for slot, owner in own.items()
+            for name, tensor in _tensors(owner, slot, matrices.get(slot)).items()
             if name not in dropped
         }
-        metadata = {"format_version": str(version), "shapes": shape_digest(config)}
         # The fingerprint still holds only if every part is known to come from those weights.
-        origins = {_fingerprint(owners[slot], layer) for slot in layer_slots}
-        if len(origins) == 1 and (origin := origins.pop()):
-            metadata["source"] = origin
-        shards[store.shard_name(kind, layer, count)] = streams.Shard(tensors, metadata)
+        sources = {id(owner): owner for owner in own.values()}.values()
+        origins = {_fingerprint(owner, layer) for owner in sources}
+        metadata = store.shard_metadata(
+            config, version, origins.pop() if len(origins) == 1 else None
+        )
+        shards[store.shard_name(kind, layer, count)] = streams.Shard(tensors, metadata, ranked)
+
+    small = companions.read(base.folder) | {seal.CONFIG: files.json_bytes(config)}
 
     def index(headers: Mapping[str, Header]) -> tuple[str, bytes]:
         settings = {"format": kind, "merged": True}
         record = {"config": config, "settings": settings, "source": base.metadata["source"]}
-        return store.index_name(kind), store.index_bytes(headers, matrices, record)
+        beside = {name: seal.record(name, data, written=True) for name, data in small.items()}
+        return store.index_name(kind), store.index_bytes(headers, matrices, record, beside)
 
-    small = companions.read(base.folder) | {"config.json": files.json_bytes(config)}
     streams.write_folder(out, shards, small, progress, WEIGHTS, index)
 
 
-def _tensors(owner: Store, slot: Slot) -> dict[str, Stored]:
-    parts = (*owner.parts(slot), "core") if slot in owner.formats else ()
-    names = [f"{slot.name}.{part}" for part in parts] if slot.bucketed else [slot.name]
-    return {name: owner.tensors[name] for name in names if name in owner.tensors}
+def _choose_owners(
+    base: Store, takes: Sequence[tuple[str, Store]], progress: Progress
+) -> dict[Slot, Store]:
+    """The result's slots in order, each with the folder that it comes from.
+
+    The head is one thing, whether it is dense, a matrix, or the embeddings of a tied model.
+    """
+    owners, head_owner = {slot.name: base for slot in base.slots}, base
+    for pattern, other in takes:
+        _check_same_model(base, other)
+        taken = _matching(pattern, other)
+        owners |= dict.fromkeys(taken, other)
+        head_owner = head_owner if taken.isdisjoint(_HEADS) else other
+        progress.say(
+            f"take: {len(taken)} weights from {other.folder.label}, its {other.kind} buckets"
+        )
+    return {s: head_owner if s.name in _HEADS else owners[s.name] for s in head_owner.slots}
 
 
-def _matching_slots(pattern: str, other: Store, slots: Sequence[Slot]) -> list[Slot]:
-    named = {name: slot.name for slot in slots for name in (*_tensors(other, slot), slot.name)}
+def _matching(pattern: str, other: Store) -> set[str]:
+    """The names of the slots that the pattern takes."""
+    named = dict.fromkeys(_HEADS, layout.HEAD) if layout.head_source(other.slots) else {}
+    named |= {name: s.name for s in other.slots for name in (*_tensors(other, s), s.name)}
     matched = {named[name] for name in rules.matching(pattern, named, other.folder.label)}
-    return [slot for slot in slots if {slot.name, slot.name.removesuffix(".bias")} & matched]
+    return matched | {s.name for s in other.slots if s.name.removesuffix(".bias") in matched}
+
+
+def _cut(owner: Store, slot: Slot, ranks: int | None) -> Format:
+    """A format whose count of ranks is a setting can store fewer."""
+    fmt = owner.format(slot)
+    if "ranks" not in fmt.settings():
+        return fmt
+    return registry.from_settings(fmt.settings() | {"ranks": owner.ranks_to_load(slot, ranks)})
+
+
+def _tensors(owner: Store, slot: Slot, fmt: Format | None = None) -> dict[str, Stored]:
+    """By their full names; a matrix's as `fmt` stores it."""
+    if not slot.bucketed:
+        return {slot.name: owner.tensors[slot.name]}
+    parts = owner.parts(slot, fmt.stored_ranks if fmt else None)
+    found = {f"{slot.name}.{part}": tensor for part, tensor in parts.items()}
+    return found | {name: owner.tensors[name] for name in _copies([slot]) if name in owner.tensors}
+
+
+def _copies(slots: Iterable[Slot]) -> set[str]:
+    return {f"{slot.name}.core" for slot in slots if slot.bucketed and slot.in_attention}
 
 
 def _dropped(drops: Sequence[str], owners: Mapping[Slot, Store]) -> set[str]:
     names = [name for slot, owner in owners.items() for name in _tensors(owner, slot)]
     dropped = {name for pattern in drops for name in rules.matching(pattern, names, "the result")}
-    if needed := dropped - {f"{slot.name}.core" for slot in owners if slot.bucketed}:
+    if needed := dropped - _copies(owners):
         raise EffortError(
             f"the model cannot run without {min(needed)}: only the dense attention copies, "
             "'layers.*.core', can be dropped from bucket files"
@@ -96,21 +129,15 @@ def _dropped(drops: Sequence[str], owners: Mapping[Slot, Store]) -> set[str]:
 
 def _fingerprint(owner: Store, layer: int) -> str | None:
     """The converter's hash of the checkpoint's weights for this layer."""
-    path = owner.tensors[f"layers.{layer}.attention_norm"].path
+    last = next(slot for slot in reversed(owner.slots) if slot.layer == layer)
+    path = next(iter(_tensors(owner, last).values())).path
     return next(h.metadata.get("source") for h in owner.shards.values() if h.path == path)
 
 
 def _check_same_model(base: Store, other: Store) -> None:
     labels = base.folder.label, other.folder.label
-    rules.check_configs(labels[0], base.config, labels[1], other.config)
-    if layout.slots(base.config) != layout.slots(other.config):
-        raise rules.different(*labels, "they do not have the same tensors")
+    if found := identity.difference(base.config, other.config, identity.DEFINING):
+        raise identity.different(*labels, found)
     for layer in range(base.config["num_hidden_layers"]):
         if len({_fingerprint(base, layer), _fingerprint(other, layer)} - {None}) > 1:
-            raise rules.different(*labels, f"layer {layer} was converted from other weights")
-
-
-def _checked_pieces(tensor: Stored, unchecked: dict[Path, Header]) -> Iterator[np.ndarray]:
-    if header := unchecked.pop(tensor.path, None):
-        streams.check_shard(header)
-    return streams.flat_pieces(tensor)
+            raise identity.different(*labels, f"layer {layer} was converted from other weights")

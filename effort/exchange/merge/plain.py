@@ -16,7 +16,7 @@ from effort.io import files, sources
 from effort.io.folders import Folder
 from effort.io.progress import Progress
 from effort.io.tensorfile import Stored
-from effort.models import companions
+from effort.models import companions, identity
 from effort.models.config import Config
 
 _LAYER = re.compile(r"(?:^|\.)(?:layers|blk)\.([0-9]{1,9})\.")
@@ -112,14 +112,17 @@ def merge(
 
 def _check_same_model(base: Plain, other: Plain, taken: Sequence[str]) -> None:
     labels = base.folder.label, other.folder.label
-    rules.check_configs(labels[0], base.config, labels[1], other.config)
+    if found := identity.stated_difference(base.config, other.config):
+        raise identity.different(*labels, found)
     if extra := {n for n in map(_layer, taken) if n is not None} - set(map(_layer, base.tensors)):
-        raise rules.different(*labels, f"only the second has layer {min(extra)}")
+        raise identity.different(*labels, f"only the second has layer {min(extra)}")
     for name in sorted(base.tensors.keys() & other.tensors.keys()):
         ours, theirs = base.tensors[name].spec, other.tensors[name].spec
         packed = {ours.dtype.kind, theirs.dtype.kind} & {"i", "u"}
         if ours.shape != theirs.shape and not packed:  # integers can hold several weights each
-            raise rules.different(*labels, f"{name} is {list(ours.shape)} and {list(theirs.shape)}")
+            raise identity.different(
+                *labels, f"{name} is {list(ours.shape)} and {list(theirs.shape)}"
+            )
 
 
 def _by_layer(tensors: Tensors) -> dict[str, streams.Shard]:

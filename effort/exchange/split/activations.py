@@ -1,4 +1,4 @@
-"""PowerInfer's activation profiles: `activation_N.pt`, one vector a layer."""
+"""PowerInfer's activation profiles: `activation_N.pt`, one vector per layer."""
 
 import re
 from pathlib import Path

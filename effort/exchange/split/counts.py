@@ -26,7 +26,7 @@ def read(argument: str) -> list[int]:
         return _checked(
             [int(n) if re.fullmatch("[0-9]{1,9}", n) else n for n in numbers], "--counts"
         )
-    path = Path(argument).expanduser()
+    path = files.expand(argument)
     if not path.is_file():
         raise EffortError(f"--counts takes a list such as 5,6,7 or a file, and {path} is neither")
     if path.stat().st_size > _MAX_FILE_BYTES:
@@ -42,7 +42,7 @@ def read(argument: str) -> list[int]:
 
 def _checked(values: Any, where: str) -> list[int]:
     if not isinstance(values, list | tuple):
-        raise EffortError(f"{where} must hold a list with one count a layer, such as [5, 6, 7]")
+        raise EffortError(f"{where} must hold a list with one count per layer, such as [5, 6, 7]")
     for layer, value in enumerate(values):
         if type(value) not in (int, float) or not 0 <= value < 2**31 or value % 1:
             small = isinstance(value, int) and abs(value) < 2**64

@@ -18,11 +18,21 @@ class Neurons(NamedTuple):
 
 def read(folder: Folder, index: str | None) -> Neurons:
     config = _config(folder, index)
+    _check_family(config, folder)
     if configs.expert_count(config):
-        raise EffortError(f"{folder.label} has experts, and the table holds one network a layer")
+        raise EffortError(f"{folder.label} has experts, and the table holds one network per layer")
     # A row of gate and of up, and a column of down.
     size = 3 * config["hidden_size"] * F16.itemsize
     return Neurons(config["num_hidden_layers"], config["intermediate_size"], size)
+
+
+def _check_family(config: configs.Config, folder: Folder) -> None:
+    """Other families lay out their feed-forward networks in ways of their own."""
+    kind, known = config.get("model_type"), (*configs.FAMILIES, *configs.WRAPPERS)
+    if kind not in known:
+        raise EffortError(
+            f"{folder.label} is a {kind!r:.40} model, and split knows only {', '.join(known)}"
+        )
 
 
 def _config(folder: Folder, index: str | None) -> configs.Config:
@@ -30,8 +40,10 @@ def _config(folder: Folder, index: str | None) -> configs.Config:
         return store.read_index(folder.fetch(index))["metadata"]["config"]
     if "config.json" in folder.names:
         path = folder.fetch("config.json")
+        raw = files.read_json(path)
+        _check_family(raw, folder)
         # PowerInfer's own models use ReLU, which does not convert but has the same shapes.
-        return configs.complete(files.read_json(path) | {"hidden_act": "silu"}, str(path))
+        return configs.complete(raw | {"hidden_act": "silu"}, str(path))
     if "params.json" in folder.names:
         path = folder.fetch("params.json")
         return configs.from_params(files.read_json(path), str(path))
