@@ -45,11 +45,11 @@ INNER_LOOP = """
 #include "planes.h"
 #include "columns.h"
 void loop(device float* y, device const ulong* list, device const ulong* planes,
-          device const uchar* scales, uint step, uint end, uint last, uint rank_words) {
+          device const uchar* scales, uint step, uint end, uint last, uint rank_words, uint one) {
   float sums[EF_SUMS];
   EF_UNROLL for (int k = 0; k < EF_SUMS; k++) sums[k] = y[k];
   EfCursor cursor = {0u, as_type<uint2>(list[0])};
-  ef_add_columns<READ>(sums, cursor, list, step, end, last, planes, rank_words, scales);
+  ef_add_columns<READ>(sums, cursor, list, step, end, last, planes, rank_words, scales, one);
   EF_UNROLL for (int k = 0; k < EF_SUMS; k++) y[k] = sums[k];
 }
 """

@@ -37,7 +37,9 @@ uint cutoff = 0u;
 if (wanted < ranks * inputs) {
   ef_count_columns(
       own_x, norms, inputs, 0, EF_COARSE_SHIFT, slots, reached, totals, lane, simd_id);
-  uint coarse = EF_LANES * ef_passing(reached, EF_LANES * (lane + 1u), EF_COARSE_SHIFT, ranks, wanted);
+  // Every SIMD group searches for itself, in strides of 32 slots and then of one.
+  uint coarse = ef_passing(reached, EF_LANES * (lane + 1u), EF_COARSE_SHIFT, ranks, wanted);
+  coarse *= EF_LANES;
   coarse += ef_passing(reached, coarse + lane + 1u, EF_COARSE_SHIFT, ranks, wanted);
   // Rounding the offsets down lost less than a slot, so the cutoff is under 32 bins above this.
   cutoff = coarse << EF_COARSE_SHIFT;

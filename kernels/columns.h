@@ -15,8 +15,9 @@ METAL_FUNC uint ef_sunk(uint k) {
 }
 
 // Add `factor` times each of 16 weights, given one word of each rank. Ranks past DEPTH are zeros.
+// `one` is EF_ONE. A compiler that knew so would mask first, and then need an OR for every weight.
 template <uint DEPTH>
-METAL_FUNC void ef_add_codes(thread float* sums, thread const uint* words, float factor) {
+METAL_FUNC void ef_add_codes(thread float* sums, thread const uint* words, float factor, uint one) {
   uint codes[4];
   if (DEPTH == 1u) {
     codes[0] = codes[1] = codes[2] = codes[3] = words[0];
@@ -34,7 +35,7 @@ METAL_FUNC void ef_add_codes(thread float* sums, thread const uint* words, float
     const uint moved =
         low_bit < EF_TOP_BYTE ? code << (EF_TOP_BYTE - low_bit) : code >> (low_bit - EF_TOP_BYTE);
     const uint mask = EF_ONE | (code_mask >> ef_sunk<DEPTH>(k) << EF_TOP_BYTE);
-    sums[k] = fma(factor, as_type<float>((moved | EF_ONE) & mask), sums[k]);
+    sums[k] = fma(factor, as_type<float>((moved | one) & mask), sums[k]);
   }
 }
 
@@ -48,7 +49,7 @@ struct EfCursor {
 template <uint DEPTH, typename List, typename Planes, typename Scales>
 METAL_FUNC void ef_add_columns(
     thread float* sums, thread EfCursor& cursor, List list, uint step, uint end, uint last,
-    Planes planes, uint rank_words, Scales scales) {
+    Planes planes, uint rank_words, Scales scales, uint one) {
   if (cursor.at >= end) {
     return;
   }
@@ -71,8 +72,8 @@ METAL_FUNC void ef_add_columns(
     // A bucket is two 64-bit words of a row, and has one scale.
     const float factor = as_type<float>(entry.y) * ef_scale(scales[entry.x / 2u]);
     total += factor;
-    ef_add_codes<DEPTH>(sums, low, factor);
-    ef_add_codes<DEPTH>(sums + EF_FIELDS, high, factor);
+    ef_add_codes<DEPTH>(sums, low, factor, one);
+    ef_add_codes<DEPTH>(sums + EF_FIELDS, high, factor, one);
   } while (cursor.at < end);
 
   // A weight over twice its scale is code / 256, less a half, plus half of what is left open.

@@ -10,8 +10,8 @@
 //   width  how many to decode: likewise
 // Outputs
 //   dense   float32 [E, in, width]
-// Grid: a thread per byte of a row, so that neighbours write 16 bytes apart. x runs along the inputs
-// and their bytes, y along the experts.
+// Grid: a thread per byte of a row, so that neighbours write 16 bytes apart. x runs along the
+// inputs and their bytes, y along the experts.
 #include "common.h"
 #include "planes.h"
 

@@ -24,7 +24,6 @@
 #include "score.h"
 #include "planes.h"
 
-constexpr uint flips[2] = {0x7F4A7C15u, 0x9E3779B9u};  // bit k: weight k changes its sign
 constexpr uint bucket_words = EF_BUCKET / EF_FIELDS;
 constexpr uint pitch = EF_LANES + 1u;  // an odd count of words: a column spreads over all banks
 threadgroup uint tile[EF_LANES * pitch];
@@ -48,10 +47,11 @@ for (uint start = 0u; start < EF_BUCKET; start += EF_FIELDS) {
   for (uint j = 0u; j < EF_FIELDS; j++) {
     const uint k = start + j, output = bucket * EF_BUCKET + k;
     const uint gain = gains[min(output, outputs - 1u)];
-    // The gain's own 32 and the rotation's 8 are powers of two, so they can be divided out first.
-    const float factor = output < outputs ? ef_scale(gain) * (1.0f / 32.0f / 8.0f) : 0.0f;
+    // The headroom and the rotation's 8 are powers of two, so they can be divided out first.
+    const float factor = output < outputs ? ef_scale(gain) * (1.0f / (EF_HEADROOM * 8.0f)) : 0.0f;
     const float magnitude = ef_magnitude(halves[j]) * factor;
-    v[k] = (((halves[j] >> 15) ^ (flips[k / 32u] >> (k % 32u))) & 1u) != 0u ? -magnitude : magnitude;
+    const uint sign_bit = ((halves[j] >> 15) ^ uint(EF_FLIPS >> k)) & 1u;
+    v[k] = sign_bit != 0u ? -magnitude : magnitude;
   }
 }
 EF_UNROLL

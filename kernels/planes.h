@@ -3,6 +3,8 @@
 #define EF_BUCKET 64u  // weights in a bucket
 #define EF_RANKS 4u
 #define EF_FIELDS 16u  // of two bits, in a 32-bit word of a row
+#define EF_FLIPS 0x9E3779B97F4A7C15ul  // bit k: weight k of a bucket changes its sign
+#define EF_HEADROOM 32.0f              // a gain brings an output's mean magnitude to 1 over this
 
 // A scale byte is a float with five bits of exponent and three of mantissa. Shifted up to an fp32's
 // places, it needs this much more exponent to stand for (8 + mantissa) * 2^(exponent - 19).

@@ -1,8 +1,8 @@
 // Sums the rotated rows of the columns that chooseColumns listed. No other row is loaded.
 //
 // A group takes 1024 outputs of one matrix and one part of the list. Its SIMD groups take turns at
-// the list. Each reads 256 adjacent bytes of a row, 64 bits per lane, into 32 sums per lane. Columns
-// come in order of depth, so there is a loop for each depth and no branch inside it.
+// the list. Each reads 256 adjacent bytes of a row, 64 bits per lane, into 32 sums per lane.
+// Columns come in order of depth, so there is a loop for each depth and no branch inside it.
 //
 // Inputs
 //   experts                    uint32 [T or more]
@@ -13,6 +13,7 @@
 // Sizes
 //   inputs, ranks, expert_count, members, parts
 //   outputs0, outputs1, outputs2  0 for a matrix that is not there
+//   one                           the bits of 1.0f: see columns.h
 // Outputs
 //   partial                    float32 [T, parts, the members' buckets * 64]
 // Grid: groups of 256 threads; x runs along the vectors, y along the outputs, z along the parts.
@@ -55,10 +56,10 @@ const uint step = parts * EF_SIMDS, last = inputs - 1u;
 EfCursor cursor;
 cursor.at = part * EF_SIMDS + simd_id;
 cursor.entry = as_type<uint2>(ulong(columns[min(cursor.at, last)]));
-ef_add_columns<1u>(sums, cursor, columns, step, end[0], last, planes, rank_words, scales);
-ef_add_columns<2u>(sums, cursor, columns, step, end[1], last, planes, rank_words, scales);
-ef_add_columns<3u>(sums, cursor, columns, step, end[2], last, planes, rank_words, scales);
-ef_add_columns<4u>(sums, cursor, columns, step, end[3], last, planes, rank_words, scales);
+ef_add_columns<1u>(sums, cursor, columns, step, end[0], last, planes, rank_words, scales, one);
+ef_add_columns<2u>(sums, cursor, columns, step, end[1], last, planes, rank_words, scales, one);
+ef_add_columns<3u>(sums, cursor, columns, step, end[2], last, planes, rank_words, scales, one);
+ef_add_columns<4u>(sums, cursor, columns, step, end[3], last, planes, rank_words, scales, one);
 
 float results[own_outputs];
 EF_UNROLL

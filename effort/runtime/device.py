@@ -1,14 +1,34 @@
-"""Where a model runs, and what the device needs while it generates."""
+"""What the device needs while a model generates."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from typing import Any
 
+import mlx.core as mx
 from mlx_lm.generate import wired_limit
+
+from effort.errors import EffortError
+
+# MLX's allocator when it is refused a buffer, and Metal when a command buffer's do not fit.
+_OUT_OF_MEMORY = re.compile(r"\[(metal::)?malloc\]|Insufficient Memory|OutOfMemory")
 
 
 @contextlib.contextmanager
 def generating(model: Any) -> Iterator[None]:
-    """Around every use of a model: without the wired limit, macOS pages a large one out."""
-    with wired_limit(model):
-        yield
+    """Around every use of a model, and of its logits.
+
+    A model on the CPU keeps MLX's operations there too. One on the GPU gets the wired limit,
+    without which macOS pages a large one out.
+    """
+    try:
+        with mx.stream(model.device), wired_limit(model):
+            yield
+    except RuntimeError as error:
+        if not _OUT_OF_MEMORY.search(str(error)):
+            raise
+        mx.clear_cache()
+        raise EffortError(
+            f"{'the GPU' if model.device == mx.gpu else 'the machine'} ran out of memory: "
+            "load less of the model with --ranks, or use a shorter text"
+        ) from error

@@ -131,6 +131,7 @@ class BucketLinear(nn.Module):
         super().__init__()
         self.projection, self.dial = projection, dial
         self.siblings: Siblings | None = None
+        self.dtype: mx.Dtype | None = None  # of the result, where that is not fp32
         if bias is not None:
             self.bias = bias
 
@@ -167,7 +168,8 @@ class BucketLinear(nn.Module):
         if self.dial.meter is not None:
             self.dial.meter.add(rows_read, self.projection.cost)
         y = same_kind(y).reshape(*x.shape[:-1], -1)
-        return y + same_kind(self.bias) if "bias" in self else y
+        y = y + same_kind(self.bias) if "bias" in self else y
+        return y if self.dtype is None else y.astype(self.dtype)
 
 
 class Siblings:

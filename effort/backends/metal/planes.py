@@ -21,6 +21,7 @@ from effort.io.arrays import Tensors
 
 BUCKET = Planes.size
 BUCKET_BYTES = BUCKET // 4  # of one row
+BITS_OF_ONE = int(np.float32(1).view(np.uint32))
 CHECKED_BUCKETS = 3
 MAX_MEMBERS = 3  # matrices in one launch
 # MLX hands a kernel an input of fewer items in another address space, and one pointer serves all.
@@ -204,7 +205,7 @@ class Together:
             [((vectors, parts, self.width), mx.float32)],
             (vectors, tiles, parts),
             inputs=self.inputs, ranks=self.ranks, members=len(self.members), parts=parts,
-            **self._sizes,
+            one=BITS_OF_ONE, **self._sizes,
         )[0]  # fmt: skip
 
     def turn_back(self, rotated: mx.array, experts: mx.array) -> mx.array:

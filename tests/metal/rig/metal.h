@@ -11,12 +11,14 @@
 #define constant __constant
 #define threadgroup __local
 #define thread __private
+#define METAL_FUNC inline __attribute__((always_inline))
 #define RIG_LINE 0
 #else
 #define device
 #define constant
 #define threadgroup
 #define thread
+#define METAL_FUNC inline
 #define RIG_LINE __builtin_LINE()
 typedef _Float16 half;
 #endif
@@ -42,8 +44,6 @@ struct uint3 {
   uint x, y, z;
 };
 #endif
-
-#define METAL_FUNC inline
 
 #include "host.h"
 
