@@ -51,8 +51,8 @@ def _fits_fp16(block: Any) -> mx.array:
     in its place measures each output's length, and an output is at most sqrt(in) times that.
     """
     attention, weights = block.self_attn, block.input_layernorm.weight
-    signs = np.random.default_rng(0).choice(np.float32([-1, 1]), (PROBES, weights.size))
-    x = mx.array(signs) * weights
+    signs = np.random.default_rng(0).choice([-1.0, 1.0], (PROBES, weights.size))
+    x = mx.array(signs.astype(np.float32)) * weights
     arrays = [attention[f"{name}_proj"](x) for name in "qkv"]
     arrays += [attention[name].weight for name in ("q_norm", "k_norm") if name in attention]
     peak = mx.stack([mx.abs(array).max() for array in arrays]).max()
