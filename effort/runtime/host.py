@@ -5,7 +5,6 @@ the kernels' is a wait. The modules, the weights and the KV cache stay mlx-lm's.
 """
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -73,11 +72,10 @@ def accelerate(model: Any) -> None:
 
 @contextlib.contextmanager
 def announcing_compiles(say: Callable[[str], None]) -> Iterator[None]:
-    """Say so, once, if numba has to compile: what it finds in its cache takes no time."""
-    if "numba" not in sys.modules:
+    if on_gpu():
         yield
         return
-    from effort.backends.cpu.compiling import announcing
+    from effort.backends.cpu.native import announcing
 
     with announcing(say):
         yield

@@ -1,1 +1,1 @@
-"""The back end for machines without Metal: numba, on explicit vectors."""
+"""The back end for machines without Metal: explicit vectors, compiled by LLVM for this CPU."""

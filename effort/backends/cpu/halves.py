@@ -1,16 +1,19 @@
-"""fp16 on vectors, as uint16 bit patterns: numba has no half type."""
+"""fp16 on vectors, as uint16 bit patterns."""
 
-from numba import types
+import numpy as np
 
 from effort.backends.cpu import simd
-from effort.backends.cpu.simd import Pointer, Vec
+from effort.backends.cpu.emit import has_feature
+from effort.backends.cpu.flow import Pointer
+from effort.backends.cpu.simd import Vec
+from effort.io.arrays import F16, is_bf16
 
 SIGN, MAGNITUDE = 0x8000, 0x7FFF
 
 
 def _in_hardware() -> bool:
-    """Elsewhere LLVM would call a runtime library that numba does not link."""
-    return any(map(simd.has_feature, ("f16c", "aarch64", "arm64")))
+    """Elsewhere LLVM would call a runtime library that is not linked."""
+    return has_feature("f16c") or has_feature("neon")
 
 
 def widen(bits: Vec) -> Vec:
@@ -44,14 +47,17 @@ def round_once(values: Vec) -> Vec:
     return narrow(_to_half_precision(values).to("f4"))
 
 
+def as_source(weights: np.ndarray) -> np.ndarray:
+    """Weights for a kernel: bf16 goes in as uint16, and fp16 as int16."""
+    weights = np.require(weights, requirements="C")
+    if is_bf16(weights):
+        return weights.view(np.uint16)
+    return weights.view(np.int16) if weights.dtype == F16 else weights.astype("f4", copy=False)
+
+
 def load_weights(source: Pointer, lanes: int) -> Vec:
     """Source weights as halves. The array's type tells them apart: see `as_source`."""
     values = source.load(lanes)
     if source.dtype == "i2":
         return values.view("u2")
     return narrow((values.to("u4") << 16).view("f4") if source.dtype == "u2" else values)
-
-
-@simd.kernel(types.float32)
-def half_value(bits: Vec) -> Vec:
-    return widen(bits)

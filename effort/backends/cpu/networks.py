@@ -52,14 +52,7 @@ def merge_largest(kept: list[Vec], new: list[Vec]) -> tuple[list[Vec], Vec]:
 
 
 def transpose(vectors: list[Vec]) -> list[Vec]:
-    """8 vectors of 16 halves into 16 vectors of 8.
-
-    Lanes are interleaved within 128-bit blocks, which is one instruction on AVX2 and on NEON.
-    """
-    low = [block + i + side for block in (0, 8) for i in range(4) for side in (0, 16)]
-    high = [pick + 4 for pick in low]
+    """8 vectors of 16 halves into 16 vectors of 8."""
     for _ in range(3):
-        vectors = [
-            vectors[i].shuffle(vectors[i + 4], picks) for i in range(4) for picks in (low, high)
-        ]
+        vectors = [half for i in range(4) for half in simd.interleave(vectors[i], vectors[i + 4])]
     return [vector.part(start, 8) for start in (0, 8) for vector in vectors]

@@ -1,45 +1,28 @@
-"""Explicit vectors for numba, whose own vectorizer gives up on sorting networks and transposes.
-
-A `@kernel` function runs once, while numba compiles its caller, and its operators emit LLVM
-vector instructions. So a Python loop in it unrolls, and `loop` makes a real one. LLVM maps the
-vectors onto AVX2, NEON or whatever the machine has.
-"""
+"""Explicit vectors. LLVM maps them onto AVX-512, AVX2, NEON or whatever the machine has."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils, types
-from numba.core.types.containers import StarArgTuple
-from numba.extending import intrinsic
 
-# numba compiles under a lock, so one function is being emitted at a time.
-_builder: Any = None
-_features = ""
+from effort.backends.cpu.emit import call, current, has_feature
 
 _FLOATS = {2: ir.HalfType(), 4: ir.FloatType(), 8: ir.DoubleType()}
 
 
-def _type(dtype: np.dtype, lanes: int = 0) -> Any:
+def llvm_type(dtype: Any, lanes: int = 0) -> Any:
+    dtype = np.dtype(dtype)
     element = _FLOATS[dtype.itemsize] if dtype.kind == "f" else ir.IntType(8 * dtype.itemsize)
     element = ir.IntType(1) if dtype.kind == "b" else element
     return ir.VectorType(element, lanes) if lanes else element
 
 
-def _call(name: str, result: Any, *arguments: Any) -> Any:
-    signature = ir.FunctionType(result, [argument.type for argument in arguments])
-    return _builder.call(
-        cgutils.get_or_insert_function(_builder.module, signature, name), arguments
-    )
-
-
 def _binary(integer: str, floating: str = "") -> Callable[[Vec, Any], Vec]:
     def apply(left: Vec, right: Any) -> Vec:
-        emit = getattr(_builder, floating if left.dtype.kind == "f" else integer)
+        emit = getattr(current.builder, floating if left.dtype.kind == "f" else integer)
         return Vec(emit(left.value, left.like(right).value), left.dtype)
 
     return apply
@@ -48,7 +31,8 @@ def _binary(integer: str, floating: str = "") -> Callable[[Vec, Any], Vec]:
 def _compare(operator: str) -> Callable[[Vec, Any], Vec]:
     def apply(left: Vec, right: Any) -> Vec:
         name = {"f": "fcmp_ordered", "i": "icmp_signed", "u": "icmp_unsigned"}[left.dtype.kind]
-        return Vec(getattr(_builder, name)(operator, left.value, left.like(right).value), "?")
+        emit = getattr(current.builder, name)
+        return Vec(emit(operator, left.value, left.like(right).value), "?")
 
     return apply
 
@@ -61,13 +45,21 @@ class Vec:
         self.lanes = value.type.count if isinstance(value.type, ir.VectorType) else 0
 
     __add__, __sub__ = _binary("add", "fadd"), _binary("sub", "fsub")
-    __mul__, __truediv__ = _binary("mul", "fmul"), _binary("sdiv", "fdiv")
+    __mul__, __truediv__ = _binary("mul", "fmul"), _binary("", "fdiv")
+    __floordiv__, __mod__ = _binary("udiv"), _binary("urem")  # of counts, never negative
     __and__, __or__, __xor__ = _binary("and_"), _binary("or_"), _binary("xor")
     __lshift__ = _binary("shl")
-    __lt__, __gt__, equals = _compare("<"), _compare(">"), _compare("==")
+    __lt__, __gt__, __le__, __ge__ = map(_compare, ("<", ">", "<=", ">="))
+    equals = _compare("==")
 
-    def __rshift__(self, count: int) -> Vec:
+    def __rshift__(self, count: Any) -> Vec:
         return _binary("ashr" if self.dtype.kind == "i" else "lshr")(self, count)
+
+    def __abs__(self) -> Vec:
+        return _math("fabs", self)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a value is known only when the kernel runs: use `when` or `where`")
 
     def like(self, other: Any) -> Vec:
         if isinstance(other, Vec) and other.lanes == self.lanes:
@@ -75,47 +67,76 @@ class Vec:
         return full(self.lanes, other, self.dtype)
 
     def to(self, dtype: Any) -> Vec:
-        """Convert each lane's value, as C does."""
+        """Convert each lane's value, as C does. Floats come from and go to signed integers."""
         old, new = self.dtype, np.dtype(dtype)
         if (old.kind == "f") != (new.kind == "f"):
             name = "fptosi" if old.kind == "f" else "sitofp"
+        elif old.kind == "b" and new.kind != "b":
+            name = "zext"
         elif new.itemsize == old.itemsize:
             return Vec(self.value, new)
         elif new.itemsize < old.itemsize:
             name = "fptrunc" if old.kind == "f" else "trunc"
         else:
             name = {"f": "fpext", "i": "sext", "u": "zext"}[old.kind]
-        return Vec(getattr(_builder, name)(self.value, _type(new, self.lanes)), new)
+        return Vec(getattr(current.builder, name)(self.value, llvm_type(new, self.lanes)), new)
 
     def view(self, dtype: Any) -> Vec:
         lanes = self.lanes * self.dtype.itemsize // np.dtype(dtype).itemsize
-        return Vec(_builder.bitcast(self.value, _type(np.dtype(dtype), lanes)), dtype)
+        return Vec(current.builder.bitcast(self.value, llvm_type(dtype, lanes)), dtype)
 
     def shuffle(self, other: Vec, picks: Sequence[int]) -> Vec:
         """The chosen lanes of this vector followed by the other."""
         mask = ir.Constant(ir.VectorType(ir.IntType(32), len(picks)), list(picks))
-        return Vec(_builder.shuffle_vector(self.value, other.value, mask), self.dtype)
+        return Vec(current.builder.shuffle_vector(self.value, other.value, mask), self.dtype)
+
+    def pick(self, picks: Sequence[int]) -> Vec:
+        return self.shuffle(self, picks)
 
     def part(self, start: int, count: int) -> Vec:
-        return self.shuffle(self, range(start, start + count))
+        return self.pick(range(start, start + count))
 
     def lane(self, index: int) -> Vec:
-        return Vec(_builder.extract_element(self.value, ir.IntType(32)(index)), self.dtype)
+        return Vec(current.builder.extract_element(self.value, ir.IntType(32)(index)), self.dtype)
 
 
 def full(lanes: int, value: Any, dtype: Any) -> Vec:
-    dtype = np.dtype(dtype)
     if not isinstance(value, Vec):
-        return Vec(ir.Constant(_type(dtype, lanes), [value] * lanes if lanes else value), dtype)
+        return constant([value] * lanes, dtype) if lanes else Vec(llvm_type(dtype)(value), dtype)
     if not lanes:
         return value.to(dtype)
-    empty = ir.Constant(_type(dtype, 1), None)
-    single = Vec(_builder.insert_element(empty, value.to(dtype).value, ir.IntType(32)(0)), dtype)
-    return single.shuffle(single, [0] * lanes)
+    empty, first = llvm_type(dtype, 1)(None), ir.IntType(32)(0)
+    single = current.builder.insert_element(empty, value.to(dtype).value, first)
+    return Vec(single, dtype).pick([0] * lanes)
+
+
+def constant(values: Sequence[Any] | np.ndarray, dtype: Any) -> Vec:
+    listed = values.tolist() if isinstance(values, np.ndarray) else list(values)
+    return Vec(llvm_type(dtype, len(listed))(listed), dtype)
+
+
+def concatenate(parts: Sequence[Vec]) -> Vec:
+    """Of a power of two of equally long vectors."""
+    while len(parts) > 1:
+        pairs = zip(parts[::2], parts[1::2], strict=True)
+        parts = [a.shuffle(b, range(2 * a.lanes)) for a, b in pairs]
+    return parts[0]
+
+
+def interleave(a: Vec, b: Vec) -> list[Vec]:
+    """The low and the high halves of each 128 bits: one instruction each on x86 and on NEON."""
+    block = 16 // a.dtype.itemsize
+    low = [
+        start + i + side
+        for start in range(0, a.lanes, block)
+        for i in range(block // 2)
+        for side in (0, a.lanes)
+    ]
+    return [a.shuffle(b, low), a.shuffle(b, [pick + block // 2 for pick in low])]
 
 
 def where(condition: Vec, yes: Vec, no: Any) -> Vec:
-    return Vec(_builder.select(condition.value, yes.value, yes.like(no).value), yes.dtype)
+    return Vec(current.builder.select(condition.value, yes.value, yes.like(no).value), yes.dtype)
 
 
 def minimum(a: Vec, b: Any) -> Vec:
@@ -132,119 +153,57 @@ def saturate(vector: Vec, dtype: Any) -> Vec:
     return maximum(minimum(vector, limits.max), limits.min).to(dtype)
 
 
+def intrinsic(name: str, *arguments: Vec, like: Vec | None = None) -> Vec:
+    """The result has the type of `like`, or else of the first argument."""
+    result = arguments[0] if like is None else like
+    return Vec(call(name, result.value.type, *(a.value for a in arguments)), result.dtype)
+
+
+def _math(name: str, first: Vec, *others: Any) -> Vec:
+    suffix = f"{f'v{first.lanes}' if first.lanes else ''}f{8 * first.dtype.itemsize}"
+    return intrinsic(f"llvm.{name}.{suffix}", first, *map(first.like, others))
+
+
 def multiply_add(a: Vec, b: Any, c: Any) -> Vec:
-    """fp32 `a * b + c`, fused where the CPU can."""
-    return target_intrinsic(f"llvm.fmuladd.v{a.lanes}f32", a, a.like(b), a.like(c))
+    """`a * b + c`, fused where the CPU can."""
+    return _math("fmuladd", a, b, c)
 
 
-def largest_lane(vector: Vec) -> Vec:
+def sqrt(values: Vec) -> Vec:
+    return _math("sqrt", values)
+
+
+def floor(values: Vec) -> Vec:
+    return _math("floor", values)
+
+
+# Added to a smaller fp32, this leaves the nearest integer in the low bits, in two's complement.
+ROUNDER = 1.5 * 2.0**23
+
+
+def nearest(values: Vec, factor: Any) -> Vec:
+    """`values * factor`, below 2^22, as the nearest int32."""
+    return multiply_add(values, factor, ROUNDER).view("i4") - int(np.float32(ROUNDER).view("i4"))
+
+
+def fold(vector: Vec, combine: Callable[[Vec, Vec], Vec]) -> Vec:
     while vector.lanes > 1:
         half = vector.lanes // 2
-        vector = maximum(vector.part(0, half), vector.part(half, half))
+        vector = combine(vector.part(0, half), vector.part(half, half))
     return vector.lane(0)
 
 
-def has_feature(name: str) -> bool:
-    """Whether the CPU being compiled for has this LLVM feature."""
-    return f"+{name}" in _features.split(",")
+def largest_lane(vector: Vec) -> Vec:
+    return fold(vector, maximum)
 
 
-def target_intrinsic(name: str, *arguments: Vec) -> Vec:
-    first = arguments[0]
-    return Vec(_call(name, first.value.type, *(a.value for a in arguments)), first.dtype)
+def lane_sum(vector: Vec) -> Vec:
+    return fold(vector, Vec.__add__)
 
 
-class Pointer:
-    """An array's first element, or a place in it. Offsets count elements."""
-
-    def __init__(self, address: Any, dtype: Any) -> None:
-        self.address, self.dtype = address, np.dtype(dtype)
-
-    def __add__(self, offset: Any) -> Pointer:
-        address = _builder.gep(self._as(0), [full(0, offset, "i8").value])
-        return Pointer(address, self.dtype)
-
-    def _as(self, lanes: int) -> Any:
-        return _builder.bitcast(self.address, _type(self.dtype, lanes).as_pointer())
-
-    def view(self, dtype: Any) -> Pointer:
-        return Pointer(self.address, dtype)
-
-    def load(self, lanes: int = 0) -> Vec:
-        return Vec(_builder.load(self._as(lanes), align=1), self.dtype)
-
-    def store(self, vector: Vec) -> None:
-        _builder.store(vector.value, self.view(vector.dtype)._as(vector.lanes), align=1)
-
-    def prefetch(self) -> None:
-        """Never faults, even past the array's end."""
-        read, keep, data = (ir.IntType(32)(n) for n in (0, 2, 1))
-        _call("llvm.prefetch.p0", ir.VoidType(), self.view("u1")._as(0), read, keep, data)
+def register_bytes() -> int:
+    return 64 if has_feature("avx512bw") else 32 if has_feature("avx2") else 16
 
 
-def stack(count: int, dtype: Any) -> Pointer:
-    return Pointer(cgutils.alloca_once(_builder, _type(np.dtype(dtype), count)), dtype)
-
-
-class Variable:
-    """A value that changes from one turn of a `loop` to the next. It lives in a register."""
-
-    def __init__(self, initial: Vec) -> None:
-        self._slot = cgutils.alloca_once(_builder, initial.value.type)
-        self._dtype = initial.dtype
-        self.value = initial
-
-    @property
-    def value(self) -> Vec:
-        return Vec(_builder.load(self._slot), self._dtype)
-
-    @value.setter
-    def value(self, new: Vec) -> None:
-        _builder.store(new.value, self._slot)
-
-
-def loop(stop: Any, step: int = 1) -> Iterator[Vec]:
-    """`for i in loop(n)` emits its body once, and runs it for `i` in `range(0, n, step)`."""
-    start, end, stride = (full(0, bound, "i8").value for bound in (0, stop, step))
-    with cgutils.for_range_slice(_builder, start, end, stride) as (index, _):
-        yield Vec(index, "i8")
-
-
-@contextlib.contextmanager
-def _emitting(context: Any, builder: Any) -> Iterator[None]:
-    global _builder, _features
-    triple, _, features = context.codegen().magic_tuple()
-    _builder, _features = builder, f"{features},+{triple.split('-')[0]}"
-    try:
-        yield
-    finally:
-        _builder = None
-
-
-def kernel(returns: Any = types.void) -> Callable[[Callable[..., Any]], Any]:
-    """Make a function callable from numba: arrays arrive as `Pointer`s, numbers as scalars.
-
-    A literal int arrives as a Python int, so it can shape the code.
-    """
-
-    def decorate(function: Callable[..., Any]) -> Any:
-        def typed(typing_context: Any, *kinds: Any) -> Any:
-            def generate(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
-                def wrap(kind: Any, value: Any) -> Any:
-                    if isinstance(kind, types.Array):
-                        data = context.make_array(kind)(context, builder, value).data
-                        return Pointer(data, kind.dtype.name)
-                    if isinstance(kind, types.IntegerLiteral):
-                        return kind.literal_value
-                    return Vec(value, kind.name)
-
-                with _emitting(context, builder):
-                    result = function(*map(wrap, kinds, cgutils.unpack_tuple(builder, packed[0])))
-                return context.get_dummy_value() if result is None else result.value
-
-            return returns(StarArgTuple(kinds)), generate
-
-        typed.__name__ = function.__name__
-        return intrinsic(prefer_literal=True)(typed)
-
-    return decorate
+def register_count() -> int:
+    return 32 if has_feature("avx512bw") or has_feature("neon") else 16

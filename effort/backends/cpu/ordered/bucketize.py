@@ -1,4 +1,4 @@
-"""The encoding kernels.
+"""The kernel that encodes FP16 and Q8.
 
 A vector's 16 lanes are 16 input columns, and they stay so until the last store. Ranking is then
 a sorting network between registers, and the stats and outliers of 16 bucket rows come out side
@@ -8,36 +8,33 @@ that fits the cache, `[column group, rank, bucket, lane]`, and finished from the
 
 from collections.abc import Callable
 
-import numpy as np
-from numba import njit, types
-
 from effort.backends.cpu import halves, networks, simd
+from effort.backends.cpu.flow import Pointer, Variable, loop, stack
 from effort.backends.cpu.halves import MAGNITUDE, SIGN
-from effort.backends.cpu.simd import Pointer, Variable, Vec
+from effort.backends.cpu.native import Kernel, Task
+from effort.backends.cpu.simd import Vec
+from effort.formats import Q8
 from effort.io.arrays import INFINITY
 
 LANES = 16
 LEAST_BUCKETS = 16  # what one transposed store covers; shorter rows get padded output
 SCRATCH_PADDING = 10  # a block of zeros, and an offset that spreads ranks over cache sets
-Q8_MAGNITUDE = 0x7FF8
-PREFETCH_ROWS = 16
+Q8_MAGNITUDE = 0x7FF8  # without the position bits
+PREFETCH_ROWS = 16  # about as far ahead as memory is slow
 
 
-@simd.kernel(types.uint16)
 def _rank(
     source: Pointer, inputs: Vec, first: Vec, groups: Vec, n: Vec, scratch: Pointer, size: int
 ) -> Vec:
     """Rank every bucket of a strip. Returns the largest magnitude, to tell a NaN or overflow."""
     largest = Variable(simd.full(LANES, 0, "u2"))
-    for bucket in simd.loop(n):
-        for group in simd.loop(groups):
+    for bucket in loop(n):
+        for group in loop(groups):
             column = simd.minimum(first + group * LANES, inputs - LANES)
             keys = []
             for position in range(size):
                 row = source + (bucket * size + position) * inputs + column
-                (
-                    row + inputs * PREFETCH_ROWS
-                ).prefetch()  # no hardware prefetcher follows this stride
+                (row + inputs * PREFETCH_ROWS).prefetch()  # no hardware follows this stride
                 bits = halves.load_weights(row, LANES)
                 # Above: the magnitude. Below: what is stored, rotated to put the sign last and
                 # with the position inverted, so that among equals the lowest comes first.
@@ -74,7 +71,7 @@ def _mean_and_least(line: Pointer, n: Vec, mask: int, out: Pointer) -> tuple[Vec
     """fp64 holds the sum of 8,192 halves exactly. Meanwhile `out` is brought into the cache."""
     total = Variable(simd.full(LANES, 0.0, "f8"))
     least = Variable(simd.full(LANES, mask, "u2"))
-    for bucket in simd.loop(n):
+    for bucket in loop(n):
         (out + bucket * LANES).prefetch()
         sizes = (line + bucket * LANES).load(LANES) & mask
         total.value += halves.widen(sizes).to("f8")
@@ -91,14 +88,13 @@ def _store_rows(out: Pointer, width: Vec, pair_or_half: Callable[[Vec], Vec]) ->
     """Transpose 16 rows of `width` buckets into place. The last block may overlap the others."""
     per_lane = 2 // out.dtype.itemsize
     block = 8 * per_lane
-    for start in simd.loop(width, block):
+    for start in loop(width, block):
         start = simd.minimum(start, width - block)
         vectors = [pair_or_half(start + i * per_lane) for i in range(8)]
         for lane, row in enumerate(networks.transpose(vectors)):
             (out + width * lane + start).store(row)
 
 
-@simd.kernel()
 def _finish_halves(line: Pointer, n: Vec, buckets: Pointer, stats: Pointer, mask: int) -> None:
     mean, _ = _mean_and_least(line, n, mask, buckets)
     _store_stats(stats, [mean] * 4)
@@ -110,10 +106,10 @@ def _nine_largest(line: Pointer, n: Vec) -> Pointer:
     """Each row's top keys, `[9, LANES]`: magnitude, inverted bucket, sign, position."""
     for extra in range(7):  # zeros in later buckets lose every tie
         (line + (n + extra) * LANES).store(simd.full(LANES, 0, "u2"))
-    top = simd.stack(9 * LANES, "u4")
-    for side in simd.loop(LANES, 8):  # 8 lanes at a time, so that the keys stay in registers
+    top = stack(9 * LANES, "u4")
+    for side in loop(LANES, 8):  # 8 lanes at a time, so that the keys stay in registers
         kept = [Variable(simd.full(8, 0, "u4")) for _ in range(9)]
-        for start in simd.loop(n, 8):
+        for start in loop(n, 8):
             inverted = simd.full(8, (start ^ 0x3FFF) << 4, "u4")
             keys = []
             for i in range(8):
@@ -133,7 +129,6 @@ def _nine_largest(line: Pointer, n: Vec) -> Pointer:
     return top
 
 
-@simd.kernel()
 def _finish_q8(
     line: Pointer, n: Vec, buckets: Pointer, stats: Pointer, outliers: Pointer, pairs: Vec
 ) -> None:
@@ -161,7 +156,7 @@ def _finish_q8(
         level = simd.multiply_add(size - low, per_step, 0.5 + 2.0**-14)
         return simd.minimum(simd.saturate(level.to("i4"), "i2"), 15).view("u2")
 
-    for pair in simd.loop(pairs):
+    for pair in loop(pairs):
         keys = (top + pair * LANES).load(LANES)
         size = size_of(keys)
         lost = size.to("f8") - low - step.to("f8") * code_of((keys >> 16).to("u2"))
@@ -179,81 +174,33 @@ def _finish_q8(
     _store_rows(buckets, width, lambda bucket: byte(bucket) | byte(bucket + 1) << 8)
 
 
-@njit(inline="always")
-def _place(inputs: int, n: int, size: int, first: int, group: int, rank: int) -> tuple[int, int]:
-    """Where a group's rank starts in the scratch, and its first bucket row."""
-    column = min(first + group * LANES, inputs - LANES)
-    return (group * size + rank) * (n + SCRATCH_PADDING) * LANES, rank * inputs + column
-
-
-@njit(nogil=True, cache=True)
-def fp16_strip(
-    source: np.ndarray,
-    first: int,
-    groups: int,
-    scratch: np.ndarray,
-    buckets: np.ndarray,
-    stats: np.ndarray,
-) -> int:
-    n, inputs = source.shape[0] // 16, source.shape[1]
-    largest = _rank(source, inputs, first, groups, n, scratch, 16)
-    for rank in range(16):
-        for group in range(groups):
-            line, row = _place(inputs, n, 16, first, group, rank)
-            _finish_halves(scratch[line:], n, buckets[row], stats[row], MAGNITUDE)
-    return largest
-
-
-@njit(nogil=True, cache=True)
-def q8_strip(
-    source: np.ndarray,
-    first: int,
-    groups: int,
-    scratch: np.ndarray,
-    buckets: np.ndarray,
-    stats: np.ndarray,
-    outliers: np.ndarray,
-) -> int:
-    n, inputs, pairs = source.shape[0] // 8, source.shape[1], outliers.shape[1] // 2
-    largest = _rank(source, inputs, first, groups, n, scratch, 8)
-    for rank in range(8):
-        for group in range(groups):
-            line, row = _place(inputs, n, 8, first, group, rank)
-            _finish_q8(scratch[line:], n, buckets[row], stats[row], outliers[row], pairs)
-    return largest
-
-
-@njit(nogil=True, cache=True)
-def unquantized_q8_strip(
-    source: np.ndarray,
-    first: int,
-    groups: int,
-    scratch: np.ndarray,
-    buckets: np.ndarray,
-    stats: np.ndarray,
-) -> int:
-    """Q8's bucket rows as halves, with their means: where slice ranges start from."""
-    n, inputs = source.shape[0] // 8, source.shape[1]
-    largest = _rank(source, inputs, first, groups, n, scratch, 8)
-    for rank in range(8):
-        for group in range(groups):
-            line, row = _place(inputs, n, 8, first, group, rank)
-            _finish_halves(scratch[line:], n, buckets[row], stats[row], Q8_MAGNITUDE)
-    return largest
-
-
-@simd.kernel(types.uint16)
-def _to_half(source: Pointer, count: Vec, out: Pointer) -> Vec:
-    largest = Variable(simd.full(LANES, 0, "u2"))
-    for start in simd.loop(count, LANES):
-        start = simd.minimum(start, count - LANES)
-        bits = halves.load_weights(source + start, LANES)
-        largest.value = simd.maximum(largest.value, bits & MAGNITUDE)
-        (out + start).store(bits)
-    return simd.largest_lane(largest.value)
-
-
-@njit(nogil=True, cache=True)
-def to_half(source: np.ndarray, out: np.ndarray) -> int:
-    """For at least `LANES` weights. Returns the largest magnitude."""
-    return _to_half(source, len(source), out)
+@Kernel
+def strip(
+    task: Task,
+    source: Pointer,
+    inputs: Vec,
+    n: Vec,
+    width: Vec,
+    scratches: Pointer,
+    scratch_length: Vec,
+    buckets: Pointer,
+    stats: Pointer,
+    outliers: Pointer,
+    pairs: Vec,
+    peaks: Pointer,
+    *,
+    size: int,
+) -> None:
+    """Encode `width` columns. Bytes are Q8's, and halves FP16's or Q8's before quantizing."""
+    first, scratch = task.number * width, scratches + task.thread * scratch_length
+    groups = (simd.minimum(width, inputs - first) + (LANES - 1)) // LANES
+    peaks[task.number] = _rank(source, inputs, first, groups, n, scratch, size)
+    for rank in loop(size):
+        for group in loop(groups):
+            line = scratch + (group * size + rank) * (n + SCRATCH_PADDING) * LANES
+            row = rank * inputs + simd.minimum(first + group * LANES, inputs - LANES)
+            places = buckets + row * simd.maximum(n, LEAST_BUCKETS), stats + row * 4
+            if buckets.dtype == "u1":
+                _finish_q8(line, n, *places, outliers + row * pairs * 2, pairs)
+            else:
+                _finish_halves(line, n, *places, Q8_MAGNITUDE if size == Q8.size else MAGNITUDE)

@@ -1,24 +1,28 @@
 """Q8 with slice ranges, from bucket rows of halves. It has to be right, not fast."""
 
 import numpy as np
-from numba import njit
 
+from effort.backends.cpu.flow import Pointer, Variable, loop, when
+from effort.backends.cpu.native import Kernel, Task
+from effort.backends.cpu.simd import Vec
 from effort.formats import Q8
 from effort.io.arrays import F32, INFINITY, Tensors
 
 _MAGNITUDES = (np.arange(INFINITY >> 3, dtype=np.uint16) << 3).view(np.float16).astype(np.float64)
 
 
-@njit(nogil=True, cache=True)
-def _pick_outliers(rows: np.ndarray, above: int, below: int, columns: np.ndarray) -> None:
-    for row in range(len(rows)):
-        taken = 0
+@Kernel
+def _pick_outliers(
+    _: Task, rows: Pointer, count: Vec, n: Vec, above: Vec, below: Vec, columns: Pointer, pairs: Vec
+) -> None:
+    for row in loop(count):
+        taken = Variable(0)
         for high in (True, False):
-            for column in range(rows.shape[1]):
-                size = (rows[row, column] & 0x7FFF) >> 3
-                if taken < columns.shape[1] and (size > above if high else size < below):
-                    columns[row, taken] = column
-                    taken += 1
+            for column in loop(n):
+                size = (rows[row * n + column] & 0x7FFF) >> 3
+                with when((taken.value < pairs) & (size > above if high else size < below)):
+                    columns[row * pairs + taken.value] = column
+                    taken.value += 1
 
 
 def quantize(rows: np.ndarray, out: Tensors) -> None:
@@ -37,7 +41,7 @@ def quantize(rows: np.ndarray, out: Tensors) -> None:
         out["bucket.stats"][span, :2] = out["sliceStats"][rank] = np.array([low, step], F32)
 
         columns = np.full((per_slice, out["outliers"].shape[1] // 2), -1)
-        _pick_outliers(bits, p98, p1, columns)
+        _pick_outliers(bits, *bits.shape, p98, p1, columns, columns.shape[1]).run()
         picked = np.take_along_axis(bits, columns, 1)
         lost = (_MAGNITUDES - low - step * codes)[(picked & 0x7FFF) >> 3]
         residuals = (np.where(picked & 0x8000, -lost, lost) + 0.0).astype(np.float16)

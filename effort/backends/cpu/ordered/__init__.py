@@ -1,0 +1,1 @@
+"""FP16 and Q8 on the CPU."""

@@ -1,0 +1,1 @@
+"""Planes on the CPU."""

@@ -1,0 +1,47 @@
+"""The integer dot products that each CPU has, for two-bit fields times signed bytes."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from effort.backends.cpu import simd
+from effort.backends.cpu.emit import has_feature
+from effort.backends.cpu.simd import Vec
+
+
+class Dots(NamedTuple):
+    ways: int  # the rows that one lane of a total adds at once
+    group: int  # the most rows whose sum cannot overflow a lane
+    fields: tuple[tuple[int, int], ...]  # the shift and the mask that leave each of the four
+    add: Callable[[Vec, Vec, Vec], Vec]  # total, fields, coefficients
+
+    @property
+    def total_type(self) -> str:
+        return f"i{self.ways}"
+
+
+_IN_PLACE = ((0, 3), (0, 12), (0, 48), (0, 192))
+_ONE_SHIFT = ((0, 3), (0, 12), (4, 3), (4, 12))
+
+
+def _vnni(total: Vec, fields: Vec, coefficients: Vec) -> Vec:
+    return simd.intrinsic("llvm.x86.avx512.vpdpbusd.512", total, fields, coefficients)
+
+
+def _sdot(total: Vec, fields: Vec, coefficients: Vec) -> Vec:
+    return simd.intrinsic("llvm.aarch64.neon.sdot.v4i32.v16i8", total, fields, coefficients)
+
+
+def _pairs(total: Vec, fields: Vec, coefficients: Vec) -> Vec:
+    if has_feature("avx2"):
+        name = "avx512.pmaddubs.w.512" if fields.lanes == 64 else "avx2.pmadd.ub.sw"
+        return total + simd.intrinsic(f"llvm.x86.{name}", fields, coefficients, like=total)
+    a, b = fields.view("i2"), coefficients.view("i2")
+    return total + (a & 0xFF) * (b << 8 >> 8) + (a >> 8) * (b >> 8)
+
+
+def best() -> Dots:
+    if has_feature("avx512bw") and has_feature("avx512vnni"):
+        return Dots(4, 32, _IN_PLACE, _vnni)
+    if has_feature("neon") and has_feature("dotprod"):
+        return Dots(4, 32, _ONE_SHIFT, _sdot)
+    return Dots(2, 16, _ONE_SHIFT, _pairs)

@@ -1,0 +1,217 @@
+"""The product of one vector, from its chosen rows. It is bound by the speed of memory.
+
+A group of columns becomes int8 coefficients, input times scale, with one fp32 unit per bucket.
+All its ranks share them. Rows are interleaved so that one instruction multiplies and adds several
+of them, and the sums stay in that shuffled order, still rotated, until `finish`.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from effort.backends.cpu import simd
+from effort.backends.cpu.flow import LINE, Pointer, Variable, loop, stack
+from effort.backends.cpu.native import Kernel, Task
+from effort.backends.cpu.planes import bits, dots
+from effort.backends.cpu.planes.bits import BUCKET, BUCKET_BYTES
+from effort.backends.cpu.planes.choose import Choice
+from effort.backends.cpu.planes.dots import Dots
+from effort.backends.cpu.planes.layout import TILE_BUCKETS, Layout
+from effort.backends.cpu.simd import Vec
+
+# A task's sums: one per output of a tile, then for each bucket what its fields' middles add.
+_MIDDLES = TILE_BUCKETS * BUCKET
+SUMS = _MIDDLES + TILE_BUCKETS
+FINISH_BUCKETS = 16  # for each task
+_ROWS_AT_ONCE = 4
+
+
+class _Group(NamedTuple):
+    offsets: Pointer  # of its columns' records, padded to whole turns with repeats
+    length: Vec  # with the padding
+    ranks: Vec
+
+
+def _stage(choice: Choice, number: Vec, layout: Layout, x: Pointer, factors: Pointer) -> _Group:
+    start, end = choice.starts[number], choice.starts[number + 1]
+    offsets, length = stack(dots.best().group, "i8"), end - start + 3 & -_ROWS_AT_ONCE
+    for j in loop(length):
+        column = choice.order[simd.minimum(start + j, end - 1)]
+        offsets[j], factors[j] = column * layout.record, simd.where(start + j < end, x[column], 0.0)
+    return _Group(offsets, length, choice.ranks[number])
+
+
+def _quantize(
+    tile: Pointer, buckets: Vec, group: _Group, factors: Pointer, middles: Pointer, how: Dots
+) -> tuple[Pointer, Pointer]:
+    """The coefficients, `[rows / ways, bucket]` words, and each bucket's unit for rank 0."""
+    lanes = max(simd.register_bytes() // 4, 8)
+    words, units = stack(how.group // how.ways * TILE_BUCKETS, "u4"), stack(TILE_BUCKETS, "f4")
+    values = stack(how.group * lanes, "f4")
+    # A field counts from -1.5, at each rank a quarter as much as at the last.
+    offset = (group.ranks.like(256) - (group.ranks.like(256) >> group.ranks * 2)).to("f4") / -128.0
+    for bucket in loop(buckets, lanes):
+        peak = Variable(simd.full(lanes, 1, "i4"))
+        for four in loop(group.length, _ROWS_AT_ONCE):
+            for j in (four + i for i in range(_ROWS_AT_ONCE)):
+                value = bits.scale_of((tile + group.offsets[j] + bucket).load(lanes)) * factors[j]
+                (values + j * lanes).store(value)
+                # As integers, so that a NaN is the largest and reaches the result.
+                peak.value = simd.maximum(peak.value, abs(value).view("i4"))
+        unit = (peak.value.view("f4") + 1e-30) * (1 / 127)
+        inverse, total = unit.like(1.0) / unit, Variable(simd.full(lanes, 0, "i4"))
+        for j in loop(group.length, how.ways):
+            rows = [
+                simd.nearest((values + (j + i) * lanes).load(lanes), inverse)
+                for i in range(how.ways)
+            ]
+            total.value += sum(rows[1:], rows[0])
+            word = rows[0] & 0xFF
+            for byte in range(1, 4):
+                word |= (rows[byte % how.ways] & 0xFF) << 8 * byte
+            (words + j // how.ways * TILE_BUCKETS + bucket).store(word)
+        (units + bucket).store(unit * 0.5)
+        (middles + bucket).add(total.value.to("f4") * (unit * 0.5 * offset))
+    return words, units
+
+
+class _Prefetcher:
+    """Walks the next group's records in the order of memory, at the pace of this group's work."""
+
+    def __init__(self, tile: Pointer, layout: Layout, choice: Choice, number: Vec) -> None:
+        self._tile, self._record, self._order = tile, layout.record, choice.order
+        self._last = choice.starts[number + 1] - 1
+        self._run = layout.first_row + choice.ranks[number] * layout.row
+        self._place, self._byte = Variable(choice.starts[number]), Variable(0)
+
+    def advance(self, lines: int) -> None:
+        place, byte = self._place.value, self._byte.value
+        start = self._tile + self._order[place] * self._record
+        # The last step of a run ends with it, so that nothing unchosen is fetched.
+        at = simd.maximum(simd.minimum(byte, self._run - lines * LINE), 0)
+        for line in range(lines):
+            (start + at + line * LINE).prefetch()
+        more = byte + lines * LINE < self._run
+        self._place.value = simd.where(more, place, simd.minimum(place + 1, self._last))
+        self._byte.value = simd.where(more, byte + lines * LINE, 0)
+
+
+def _interleaved(rows: list[Vec]) -> list[Vec]:
+    """Two or four rows' bytes side by side. Vector `t` has the `t`-th part of each bucket."""
+    if len(rows) == 2:
+        return simd.interleave(*rows)
+    pairs = zip(simd.interleave(*rows[:2]), simd.interleave(*rows[2:]), strict=True)
+    return [v.view("u1") for a, b in pairs for v in simd.interleave(a.view("u2"), b.view("u2"))]
+
+
+def _add_rank(
+    rows: Pointer, row_bytes: Vec, group: _Group, words: Pointer, units: Pointer, weight: Vec,
+    sums: Pointer, ahead: _Prefetcher, how: Dots,
+) -> None:  # fmt: skip
+    width = simd.register_bytes()
+    buckets, lanes = width // BUCKET_BYTES, width // how.ways
+    for byte in loop(row_bytes, width):
+        bucket = byte // BUCKET_BYTES
+        totals = [Variable(simd.full(lanes, 0, how.total_type)) for _ in range(4 * how.ways)]
+        for four in loop(group.length, _ROWS_AT_ONCE):
+            ahead.advance(_ROWS_AT_ONCE * width // LINE + 1)
+            for j in (four + i for i in range(0, _ROWS_AT_ONCE, how.ways)):
+                word = (words + j // how.ways * TILE_BUCKETS + bucket).load(buckets)
+                coefficients = word.pick([i // 4 for i in range(4 * buckets)]).view("i1")
+                loaded = [(rows + byte + group.offsets[j + i]).load(width) for i in range(how.ways)]
+                fields = [
+                    (vector.view("u2") >> shift).view("u1") & mask
+                    for vector in _interleaved(loaded)
+                    for shift, mask in how.fields
+                ]
+                for total, field in zip(totals, fields, strict=True):
+                    total.value = how.add(total.value, field, coefficients)
+        unit = ((units + bucket).load(buckets) * weight).pick(
+            [i * buckets // lanes for i in range(lanes)]
+        )
+        for n, total in enumerate(totals):
+            place = sums + byte * 4 + n * lanes
+            place.store(simd.multiply_add(total.value.to("f4"), unit, place.load(lanes)))
+
+
+@Kernel
+def add_rows(
+    task: Task,
+    shape: Pointer,
+    records: Pointer,
+    xs: Pointer,
+    x_stride: Vec,
+    choices: Pointer,
+    vectors: Vec,
+    parts: Vec,
+    all_sums: Pointer,
+) -> None:
+    """Tasks go by tile, vector and part. A part is every `parts`-th group."""
+    layout, how, vector = Layout.read(shape), dots.best(), task.number // parts % vectors
+    tile, choice = (
+        layout.tile(records, task.number // parts // vectors),
+        Choice.at(choices, layout.inputs, vector),
+    )
+    sums, factors = all_sums + task.number * SUMS, stack(how.group, "f4")
+    sums.clear((layout.buckets + 3 & -4) * BUCKET)
+    (sums + _MIDDLES).clear(TILE_BUCKETS)
+    groups = choice.group_count[0]
+    for number in loop(groups, parts, task.number % parts):
+        group = _stage(choice, number, layout, xs + vector * x_stride, factors)
+        words, units = _quantize(tile, layout.buckets, group, factors, sums + _MIDDLES, how)
+        following = simd.where(number + parts < groups, number + parts, number)
+        ahead, weight = (
+            _Prefetcher(tile, layout, choice, following),
+            Variable(simd.full(0, 1.0, "f4")),
+        )
+        for rank in loop(group.ranks):
+            rows = tile + layout.first_row + rank * layout.row
+            _add_rank(rows, layout.row, group, words, units, weight.value, sums, ahead, how)
+            weight.value *= 0.25
+
+
+@Kernel
+def finish(
+    task: Task,
+    shape: Pointer,
+    all_sums: Pointer,
+    vectors: Vec,
+    parts: Vec,
+    factors: Pointer,
+    bias: Pointer,
+    ys: Pointer,
+    y_stride: Vec,
+) -> None:
+    """Add up the parts, and turn them back. Tasks go by tile, vector and run of buckets."""
+    layout, how = Layout.read(shape), dots.best()
+    runs = (layout.buckets + (FINISH_BUCKETS - 1)) // FINISH_BUCKETS
+    first, sums = task.number % runs * FINISH_BUCKETS, all_sums + task.number // runs * parts * SUMS
+    count, tile = (
+        simd.minimum(layout.buckets - first, FINISH_BUCKETS),
+        task.number // runs // vectors,
+    )
+    total, middles = (
+        stack(FINISH_BUCKETS * BUCKET, "f4"),
+        Variable(simd.full(FINISH_BUCKETS, 0.0, "f4")),
+    )
+    total.clear(FINISH_BUCKETS * BUCKET)
+    for part in loop(parts):
+        middles.value += (sums + part * SUMS + _MIDDLES + first).load(FINISH_BUCKETS)
+        for at in loop((count + 3 & -4) * BUCKET, BUCKET):
+            (total + at).add((sums + part * SUMS + first * BUCKET + at).load(BUCKET))
+    offsets = stack(FINISH_BUCKETS, "f4")
+    offsets.store(middles.value)
+
+    side, piece = simd.register_bytes() // BUCKET_BYTES, BUCKET_BYTES // how.ways
+    byte, field = np.divmod(np.arange(BUCKET), 4)
+    order = (byte // piece * 4 + field) * piece + byte % piece
+    unshift = simd.constant([3 / how.fields[k][1] for k in field], "f4")
+    for bucket in loop(count):
+        start = total + bucket // side * (side * BUCKET) + bucket % side * piece
+        pieces = [(start + n * side * piece).load(piece) for n in range(4 * how.ways)]
+        rotated = simd.concatenate(pieces).pick(order.tolist()) * unshift + offsets[bucket]
+        at = (tile * layout.buckets + first + bucket) * BUCKET
+        y = simd.multiply_add(
+            bits.turn_back(rotated), (factors + at).load(BUCKET), (bias + at).load(BUCKET)
+        )
+        (ys + task.number // runs % vectors * y_stride + at).store(y)

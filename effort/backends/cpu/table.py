@@ -1,0 +1,39 @@
+"""What the CPU back end has for each format."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from effort.backends.cpu.ordered import decode as ordered_decode
+from effort.backends.cpu.ordered import encode as ordered_encode
+from effort.backends.cpu.ordered.resident import OrderedResident
+from effort.backends.cpu.planes.decode import decode_planes
+from effort.backends.cpu.planes.encode import encode_planes
+from effort.backends.cpu.planes.resident import PlanesResident
+from effort.backends.cpu.workspace import Workspace
+from effort.formats import FP16, Q8, Matrix, Planes, Table
+from effort.io.arrays import Tensors
+
+
+class Resident(Protocol):
+    """A matrix as its kernels take it."""
+
+    def __call__(self, x: np.ndarray, effort: float) -> tuple[np.ndarray, np.ndarray]:
+        """For fp32 `x[T, in]`: `y[T, out]`, and the rows read for each vector."""
+
+
+class Kernels(NamedTuple):
+    encode: Callable[[Workspace, np.ndarray, Any, Tensors], None]  # fills the tensors
+    decode: Callable[[Matrix], np.ndarray]  # to fp32 `[in, out]`
+    resident: Callable[[Workspace, Matrix], Resident]
+
+
+KERNELS = Table(
+    "the CPU back end",
+    {
+        FP16: Kernels(ordered_encode.fp16, ordered_decode.columns, OrderedResident),
+        Q8: Kernels(ordered_encode.q8, ordered_decode.columns, OrderedResident),
+        Planes: Kernels(encode_planes, decode_planes, PlanesResident),
+    },
+)
