@@ -1,9 +1,10 @@
 """The flags that the commands which run a model share."""
 
 import argparse
+import json
 import math
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from effort.backends import BACKENDS
 
@@ -27,6 +28,16 @@ def effort(text: str) -> float:
     return value
 
 
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"is not JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError('must be a JSON object, as {"enable_thinking": false} is')
+    return value
+
+
 def add_model(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", required=True, help="a bucket folder, its index file, or a Hub repository")
@@ -35,12 +46,37 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     add("--backend", choices=BACKENDS, default="auto", help="auto: Metal on a Mac, else cpu")
 
 
-def add_sampling(parser: argparse.ArgumentParser, max_tokens: int) -> None:
+def add_generation(parser: argparse.ArgumentParser, max_tokens: int) -> None:
+    add_model(parser)
+    count = bounded(int, 1)
     add = parser.add_argument
+    add("--threads", type=count, metavar="N", help="for the cpu back end")
+    add("--max-tokens", type=count, default=max_tokens, help="default: %(default)s")
+    add("--max-context", type=bounded(int, 2), metavar="N", help="default: the model's")
+    add("--chat-template-config", "--chat-template-args", type=_json_object, default={},
+        metavar="JSON", help="variables for the chat template")  # fmt: skip
+
+    add = parser.add_argument_group("the dial").add_argument
     add("--effort", type=effort, default=1.0, help="the share of rows to read (default: 1)")
-    add("--max-tokens", type=bounded(int, 1), default=max_tokens, help="default: %(default)s")
+    add("--prompt-effort", type=effort, default=1.0, help="the same for the prompt (default: 1)")
+    add("--draft-effort", type=effort, help="propose tokens at this effort, and check them")
+    add("--num-draft-tokens", type=count, default=3, metavar="N", help="per check (default: 3)")
+
+    add = parser.add_argument_group("sampling").add_argument
     add("--temp", type=bounded(float, 0), default=0.0, help="default: 0, the likeliest token")
     add("--top-p", type=bounded(float, 0, 1), default=1.0, help="default: 1")
+    add("--top-k", type=bounded(int, 0), default=0, help="default: 0, no limit")
+    add("--min-p", type=bounded(float, 0, 1), default=0.0, help="default: 0")
+    add("--repetition-penalty", type=bounded(float, 0, 1000), default=0.0, metavar="X",
+        help="above 1 discourages repeats (default: none)")  # fmt: skip
+    add("--repetition-context-size", type=bounded(int, 0, 2**31 - 1), default=20, metavar="N",
+        help="the tokens that it looks back over (default: 20)")  # fmt: skip
+
+    add = parser.add_argument_group("the KV cache").add_argument
+    add("--kv-bits", type=int, choices=(2, 4, 8), help="quantize it (default: no)")
+    add("--kv-group-size", type=int, choices=(32, 64, 128), default=64, help="default: 64")
+    add("--quantized-kv-start", type=bounded(int, 0), default=5000, metavar="N",
+        help="once it holds N tokens (default: 5000)")  # fmt: skip
 
 
 def add_conversation(parser: argparse.ArgumentParser) -> None:

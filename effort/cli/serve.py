@@ -1,28 +1,77 @@
 """`effort serve`: an OpenAI-compatible server."""
 
 import argparse
+import gc
+import logging
+import signal
+import sys
 
 from effort.cli import options
+from effort.io.terminal import one_line, warn
+
+_CACHED_PROMPTS = 16
+_SHARE_OF_MEMORY = 8  # the prompt cache takes at most one part in this many, unless told
+_UNITS = {"K": 10**3, "M": 10**6, "G": 10**9}
+
+
+def size(text: str) -> int:
+    """As mlx-lm reads one: `500M`, `2GB` or a number of bytes."""
+    number = text.upper().removesuffix("B")
+    scale = _UNITS.get(number[-1:], 1)
+    return int(options.bounded(float, 0, 10**15)(number[:-1] if scale > 1 else number) * scale)
+
+
+def key(text: str) -> str:
+    if not text.strip():  # as from a variable that is not set
+        raise argparse.ArgumentTypeError("is empty")
+    return text.strip()
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_model(parser)
-    parser.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
+    options.add_generation(parser, max_tokens=512)
+    add = parser.add_argument_group("the server").add_argument
+    add("--host", default="127.0.0.1", help="default: %(default)s")
     port = options.bounded(int, 0, 65535)
-    parser.add_argument("--port", type=port, default=8080, help="default: 8080; 0 picks a free one")
-    options.add_sampling(parser, max_tokens=512)
+    add("--port", type=port, default=8080, help="default: 8080; 0 picks a free one")
+    add("--api-key", type=key, metavar="KEY", help="refuse requests that do not bear it")
+    add("--allowed-origins", nargs="+", default=[], metavar="ORIGIN",
+        help="the web pages that may call the API, or * (default: none)")  # fmt: skip
+    add("--max-queue", type=options.bounded(int, 0), default=32, metavar="N",
+        help="the requests that may wait (default: 32)")  # fmt: skip
+    add("--max-body-bytes", type=size, default="4MB", metavar="SIZE", help="default: 4MB")
+    add("--prompt-cache-bytes", type=size, metavar="SIZE", help="default: an eighth of the memory")
 
 
 def run(args: argparse.Namespace) -> None:
-    from effort.runtime.loading import load
-    from effort.serve.server import Server
+    from effort.cli.session import Session, say
+    from effort.runtime import memory
+    from effort.runtime.prompts import PromptCache
+    from effort.serve import jobs, server
+    from effort.serve.app import Rules
+    from effort.serve.tasks import Service
 
-    loaded = load(args.model, ranks=args.ranks, backend=args.backend, revision=args.revision)
-    defaults = {
-        key: getattr(args, key) for key in ("model", "effort", "temp", "top_p", "max_tokens")
-    }
-    with Server(args.host, args.port, *loaded, **defaults) as server:
-        host = f"[{args.host}]" if ":" in args.host else args.host
-        print(loaded[0].description)
-        print(f"serving at http://{host}:{server.server_address[1]}/v1", flush=True)
-        server.serve_forever()
+    port = server.Port(args.host, args.port)
+    with port.socket:
+        if not (port.loopback or args.api_key):
+            warn(f"anyone who can reach {args.host} can use the model: set --api-key")
+        session = Session(args)
+        budget = args.prompt_cache_bytes
+        session.generator.prompt_cache = PromptCache(
+            memory.available() // _SHARE_OF_MEMORY if budget is None else budget, _CACHED_PROMPTS
+        )
+        print(one_line(session.model.description))
+        session.generator.warm_up(say)
+        origins = [o.strip(" /") for listed in args.allowed_origins for o in listed.split(",")]
+
+        jobs.log.addHandler(logging.StreamHandler())
+        jobs.log.setLevel(logging.INFO)
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        # A command collects garbage seldom, which suits a short life only.
+        gc.freeze()
+        gc.set_threshold(700)
+        server.serve(
+            port,
+            Service(args.model, session.generator, session.defaults, session.variables),
+            Rules(args.api_key, origins, args.max_body_bytes, args.max_queue),
+            lambda url: print(f"serving at {url}", flush=True),
+        )

@@ -1,64 +1,73 @@
-"""What `generate` and `chat` share: a loaded model that streams a reply to the terminal."""
+"""From the flags of `generate`, `chat` and `serve` to a model that is ready to reply."""
 
 import argparse
+import dataclasses
 import sys
 from typing import Any
 
-import jinja2
-import mlx.core as mx
-from mlx_lm import stream_generate
-from mlx_lm.sample_utils import make_sampler
+import numpy as np
 
 from effort.errors import EffortError
-from effort.io.files import size_text
-from effort.runtime import memory
-from effort.runtime.layers import Meter
+from effort.io.terminal import one_line, warn
+from effort.runtime import templates
+from effort.runtime.decoding import KVQuantization
+from effort.runtime.generation import Generator, Settings
 from effort.runtime.loading import load
+from effort.runtime.sampling import Sampling
+
+
+def say(message: str) -> None:
+    """Text goes to stdout, and everything about it to stderr."""
+    print(one_line(message), file=sys.stderr, flush=True)
 
 
 class Session:
-    """Text goes to stdout, and everything about it to stderr."""
-
     def __init__(self, args: argparse.Namespace) -> None:
-        self.args = args
+        self.variables: dict[str, Any] = args.chat_template_config
+        templates.check_variables(self.variables)
+        if args.draft_effort and args.draft_effort >= args.effort:
+            raise EffortError(f"--draft-effort must be below --effort, which is {args.effort:g}")
         self.model, self.tokenizer = load(
-            args.model, args.effort, ranks=args.ranks, backend=args.backend, revision=args.revision
+            args.model,
+            args.effort,
+            ranks=args.ranks,
+            backend=args.backend,
+            revision=args.revision,
         )
-        print(self.model.description, file=sys.stderr)
-        if args.seed is not None:
-            mx.random.seed(args.seed)
-        system = args.system_prompt
-        self.messages = [{"role": "system", "content": system}] if system else []
-
-    def templated(self, text: str) -> list[int]:
-        """The tokens of the conversation so far, and of the user then saying `text`."""
-        text.encode()  # undecodable arguments arrive as surrogates, which tokenizers chokes on
-        messages = [*self.messages, {"role": "user", "content": text}]
-        try:
-            return self.tokenizer.apply_chat_template(messages, add_generation_prompt=True)
-        except jinja2.TemplateError as error:
-            raise EffortError(f"the model's chat template refuses this: {error}") from None
-
-    def reply(self, prompt: list[int], cache: Any = None) -> tuple[str, list[int]]:
-        if not prompt:
-            raise EffortError("the prompt is empty")
-        if max(prompt) >= self.model.args.vocab_size:
-            raise EffortError(f"the prompt has token {max(prompt)}, for which the model has no row")
-        meter = self.model.dial.meter = Meter()
-        sampler = make_sampler(self.args.temp, self.args.top_p)
-        text, tokens = "", []
-        for last in stream_generate(
-            self.model, self.tokenizer, prompt, self.args.max_tokens, sampler=sampler,
-            prompt_cache=cache, prefill_step_size=512,
-        ):  # fmt: skip
-            print(last.text, end="", flush=True)
-            text += last.text
-            tokens.append(last.token)
-        print(flush=True)
-        print(
-            f"prompt: {last.prompt_tokens} tokens, {last.prompt_tps:.1f} tokens/s; "
-            f"reply: {last.generation_tokens} tokens, {last.generation_tps:.1f} tokens/s; "
-            f"share read: {meter.share:.3f}; peak memory: {size_text(memory.peak())}",
-            file=sys.stderr,
+        trained = self.model.context
+        if args.max_context and trained and args.max_context > trained:
+            warn(f"the model was made for a context of {trained} tokens, and may ramble past it")
+        kv = KVQuantization(args.kv_bits, args.kv_group_size, args.quantized_kv_start)
+        self.generator = Generator(
+            self.model,
+            self.tokenizer,
+            context=args.max_context or trained,
+            prompt_effort=args.prompt_effort,
+            draft_effort=args.draft_effort,
+            kv=kv if args.kv_bits else None,
         )
-        return text, tokens
+        sampling = Sampling(
+            temperature=args.temp,
+            top_p=args.top_p,
+            top_k=args.top_k,
+            min_p=args.min_p,
+            repetition_penalty=args.repetition_penalty,
+            repetition_context_size=args.repetition_context_size,
+        )
+        self.defaults = Settings(
+            args.effort, args.max_tokens, sampling, draft_tokens=args.num_draft_tokens
+        )
+        self._seeds = np.random.default_rng(getattr(args, "seed", None))
+
+    def settings(self, **changes: Any) -> Settings:
+        """For the next reply: each has a seed of its own, drawn from `--seed`."""
+        seed = int(self._seeds.integers(2**63))
+        sampling = dataclasses.replace(self.defaults.sampling, seed=seed)
+        return dataclasses.replace(self.defaults, sampling=sampling, **changes)
+
+    def templated(self, messages: list[dict[str, str]]) -> list[int]:
+        for message in messages:
+            message["content"].encode()  # undecodable arguments arrive as surrogates
+        return self.tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, **self.variables
+        )
