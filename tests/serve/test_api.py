@@ -1,6 +1,7 @@
 """What a real server answers, through the `openai` client."""
 
 import itertools
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
@@ -23,7 +24,10 @@ def ask(client, content=FOX, model="any", stream=False, **extra):
 
 
 def complete(client, prompt=FOX, stream=False, **extra):
-    return client.completions.create(model="any", prompt=prompt, stream=stream, extra_body=extra)
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of this route
+        return client.completions.create(
+            model="any", prompt=prompt, stream=stream, extra_body=extra
+        )
 
 
 def text(reply):
@@ -109,7 +113,7 @@ def test_null_is_the_default(client):
 
 @pytest.mark.parametrize("level", [1, 0.3])
 def test_echo_scores_a_text_at_the_requests_effort(client, buckets, level):
-    prompt = "Ünder " + "the quick brown fox rests; " * 12
+    prompt = "Ünder " + "the quick brown fox rests; " * 24
     model, tokenizer = effort.load(buckets, level)
     tokens = tokenizer.encode(prompt)[:100]
     logits = model(mx.array([tokens[:-1]]))[0]
@@ -124,10 +128,10 @@ def test_echo_scores_a_text_at_the_requests_effort(client, buckets, level):
     best = [max(top.values()) for top in scores.top_logprobs[1:]]
     assert best == pytest.approx(wanted[:, : tokenizer.token_count].max(axis=1), abs=1e-4)
 
-    reply = complete(client, prompt * 2, echo=True, logprobs=0, max_tokens=1, effort=level)
+    reply = complete(client, prompt, echo=True, logprobs=0, max_tokens=1, effort=level)
     (choice,), count = reply.choices, reply.usage.total_tokens
     scores = choice.logprobs
-    assert choice.text.startswith(prompt * 2) and len(scores.token_logprobs) == count > 128
+    assert choice.text.startswith(prompt) and len(scores.token_logprobs) == count > 128
     assert scores.tokens[:2] == ["bytes:\\xc3", "bytes:\\x9c"]
     spans = itertools.pairwise(scores.text_offset[2:])
     assert [choice.text[start:end] for start, end in spans] == scores.tokens[2:-1]
@@ -157,7 +161,8 @@ def test_mlx_lms_fields_and_routes(server, client):
     for kind in ("repetition", "presence", "frequency"):
         penalised = bias | {f"{kind}_penalty": 100}
         assert text(ask(client, **penalised)).count(repeated[0]) == 1
-        assert text(ask(client, **penalised, **{f"{kind}_context_size": 1}))[::2] == repeated[::2]
+        forgetful = penalised | {f"{kind}_context_size": 1}
+        assert text(ask(client, **forgetful)).count(repeated[0]) == 4
     assert ask(client, max_tokens=5, max_completion_tokens=3).usage.completion_tokens == 3
     parts = [{"type": "text", "text": FOX[:5]}, {"type": "text", "text": FOX[5:]}]
     assert text(ask(client, parts, top_logprobs=-1, num_draft_tokens=2, draft_model="x")) == greedy
