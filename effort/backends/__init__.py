@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import platform
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 from effort.errors import EffortError
@@ -112,13 +112,15 @@ def choose_encoder(backend: str, pipeline: str, warn: Warn) -> Encoder:
     return _cpu_encoder()
 
 
-def choose_multiplier(backend: str, warn: Warn, threads: int | None = None) -> Multiplier:
-    """As `choose_encoder`, for running a model."""
+def choose_multiplier(
+    backend: str, warn: Warn, threads: int | None = None, formats: Iterable[Format] = ()
+) -> Multiplier:
+    """As `choose_encoder`, for running a model. `formats` are tested now, and others when placed."""
     on_cpu = functools.partial(_cpu_multiplier, threads)
     if _wants_metal(backend):
         from effort.backends.metal.guard import guarded_multiplier
 
-        return guarded_multiplier(on_cpu if backend == "auto" else None, warn)
+        return guarded_multiplier(on_cpu if backend == "auto" else None, warn, formats)
     if backend == "reference":
         from effort.backends.plain import ReferenceMultiplier
 

@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> None:
     from effort.cli import plots
     from effort.io import files, sources
     from effort.io.progress import Progress
-    from effort.models import layout
+    from effort.models import identity
     from effort.quality import evaluation
     from effort.runtime.tokenizer import load_tokenizer
 
@@ -66,7 +66,8 @@ def run(args: argparse.Namespace) -> None:
         plots.check_path(args.plot)
     opened = store.open_store(args.model, args.revision)
     source = open_checkpoint(sources.locate(args.reference))
-    layout.check_same_model(opened.config, source.config, args.model, args.reference)
+    if found := identity.difference(opened.config, source.config, keys=()):
+        raise identity.different(args.model, args.reference, found)
     tokenizer = load_tokenizer(opened.folder, opened.config)
     windows = evaluation.token_windows(tokenizer, text, args.windows, args.window_tokens)
     if windows.max() >= opened.config["vocab_size"]:

@@ -8,23 +8,7 @@ import numpy as np
 from effort.formats import FP16, Q8, Format, Matrix, Planes, Table, selection
 from effort.io.arrays import Tensors
 from effort.reference import fp16, ordered, planes, q8
-from effort.reference.halves import MAGNITUDE, to_half  # noqa: F401
-from effort.reference.ordered import (  # noqa: F401
-    bucketize,
-    get_probes,
-    make_stats,
-    pre_bucketize,
-    prepare_vals_idxs,
-    sort_abs,
-)
-from effort.reference.q8 import (  # noqa: F401
-    Q8_MAGNITUDE,
-    extract,
-    find_percentile,
-    quantize,
-    row_ranges,
-    slice_ranges,
-)
+from effort.reference.halves import to_half
 
 __all__ = ["CODECS", "Codec", "bucket_mul", "decode", "encode", "select_rows", "to_half"]
 

@@ -12,7 +12,8 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.models import llama, qwen3
 
-from effort.runtime.layers import on_gpu
+from effort.models.config import FAMILIES
+from effort.runtime.layers import BucketLinear, on_gpu
 
 PROMPT_TOKENS = 16  # enough to take the path that prompts take
 _ATTENTIONS = (llama.Attention, qwen3.Attention)
@@ -62,7 +63,7 @@ def _attend(q: np.ndarray, k: np.ndarray, v: np.ndarray, mask: Any) -> np.ndarra
 
 def accelerate(model: Any) -> None:
     """On the CPU, give the blocks that are Llama's own their faster form."""
-    if on_gpu():
+    if on_gpu() or model.config["model_type"] not in FAMILIES:
         return
     rotations = Rotations()
     for block in model.layers:
@@ -83,7 +84,10 @@ def announcing_compiles(say: Callable[[str], None]) -> Iterator[None]:
 
 class HostBlock(llama.TransformerBlock):
     def __call__(self, x: mx.array, mask: Any = None, cache: Any = None) -> mx.array:
-        if hasattr(cache, "bits"):  # a quantized cache needs mlx-lm's attention
+        # A quantized cache needs mlx-lm's attention, and an adapter's layers need MLX's arrays.
+        linears = [*self.self_attn.items(), *self.mlp.items()]
+        adapted = any(type(m) is not BucketLinear for name, m in linears if name.endswith("_proj"))
+        if adapted or hasattr(cache, "bits"):
             return super().__call__(x, mask, cache)
         h = np.asarray(x)
         h = h + self._attention(_norm(self.input_layernorm, h), mask, cache)

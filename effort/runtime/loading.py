@@ -16,8 +16,8 @@ from effort.formats.base import check_count
 from effort.io import sources
 from effort.io.folders import PathLike
 from effort.io.terminal import warn
-from effort.runtime import dense, host, memory
-from effort.runtime.layers import Cost, Projection, Siblings
+from effort.runtime import adapters, dense, graphs, host, kvcache, memory
+from effort.runtime.layers import Cost, Projection, Siblings, on_gpu
 from effort.runtime.matrices import check_ranks
 from effort.runtime.model import Model
 from effort.runtime.tokenizer import load_tokenizer
@@ -33,19 +33,25 @@ def load(
     backend: str = "auto",
     revision: str | None = None,
     threads: int | None = None,
+    verify: bool = True,
+    adapter_path: PathLike | None = None,
 ) -> tuple[Model, Any]:
     """The model and tokenizer of a bucket folder, index file or Hub repository, for mlx-lm.
 
     `model.effort` can be set at any time. `ranks` loads only the first ranks of each matrix.
-    `threads` is for the CPU back end.
+    `threads` is for the CPU back end. `verify=False` skips the checksums. `adapter_path` is a
+    folder with one of mlx-lm's LoRA adapters.
     """
     selection.check_effort(effort)
     check_ranks(ranks)
     if threads is not None:
         threads = check_count(threads, 1, MAX_THREADS, "threads")
-    opened = store.open_store(path, revision)
+    adapter = None if adapter_path is None else adapters.read(adapter_path)
+    opened = store.open_store(path, revision, verify)
     tokenizer = load_tokenizer(opened.folder, opened.config)
     model = load_buckets(opened, ranks, backend, threads)
+    if adapter:
+        adapter.apply(model)
     model.effort = effort
     return model, tokenizer
 
@@ -59,7 +65,7 @@ def load_dense(path: PathLike) -> tuple[Model, Any]:
 def load_buckets(
     opened: store.Store, ranks: int | None, backend: str, threads: int | None = None
 ) -> Model:
-    multiplier = choose_multiplier(backend, warn, threads)
+    multiplier = choose_multiplier(backend, warn, threads, opened.formats.values())
     on_metal = multiplier.name.startswith("metal")
     # With the products on the CPU, a graph on the GPU would wait for every one of them.
     with mx.stream(mx.default_device() if on_metal else mx.cpu):
@@ -67,7 +73,7 @@ def load_buckets(
             if ranks is None:
                 raise EffortError(problem)
             warn(problem)  # asked for by number, so let it try
-        model = Model(
+        model = graphs.build(
             opened.config,
             lambda slot: opened.tensors[slot.name].read(),
             lambda slots: _project(multiplier, [opened.matrix(slot, ranks) for slot in slots]),
@@ -75,8 +81,10 @@ def load_buckets(
         )
         if multiplier.name == "cpu":
             host.accelerate(model)
-        elif hasattr(multiplier, "together"):
+        else:
             Siblings.link(model, multiplier)
+        if on_gpu():
+            kvcache.narrow(model)
     model.description = f"{opened.kind} buckets from {opened.index_path}, on {multiplier.name}"
     return model
 
@@ -89,17 +97,20 @@ def _cost(matrix: Matrix) -> Cost:
 
 def _as_head(multiplier: Multiplier, matrix: Matrix) -> Projection:
     cost = _cost(matrix)._replace(in_head=True)
-    return Projection(multiplier.place([matrix]), cost, matrix.format.head_effort_bonus)
+    shape = matrix.outputs, matrix.inputs
+    return Projection(multiplier.place([matrix]), cost, matrix.format.head_effort_bonus, shape)
 
 
 def _project(multiplier: Multiplier, matrices: Sequence[Matrix]) -> Projection:
-    cost = _cost(matrices[0])
+    first = matrices[0]
+    experts = (len(matrices),) if len(matrices) > 1 else ()
+    cost, shape = _cost(first), (*experts, first.outputs, first.inputs)
     groups: dict[Format, list[int]] = {}
     for expert, matrix in enumerate(matrices):
         groups.setdefault(matrix.format, []).append(expert)
     if len(groups) == 1:
-        return Projection(multiplier.place(matrices), cost)
-    return Projection(_across_formats(multiplier, matrices, groups), cost)
+        return Projection(multiplier.place(matrices), cost, shape=shape)
+    return Projection(_across_formats(multiplier, matrices, groups), cost, shape=shape)
 
 
 def _across_formats(
