@@ -19,7 +19,8 @@ from effort.runtime.mistral_chat import MistralChat
 
 # Inside a control token's name, this noncharacter makes it plain text. The normalizer drops it.
 _BREAK = "\ufdd0"
-_THINKING = ("[THINK]", "[/THINK]")  # a model's replies hold these, and come back as messages
+# Tokens that a message can hold: SentencePiece matches references, and replies bring back thoughts.
+_IN_TEXT = ("[REF", "[/REF]", "[THINK]", "[/THINK]")
 _TOOL_CALLS = "[TOOL_CALLS]"
 
 
@@ -64,7 +65,7 @@ class Tokenizer(tokenizer_utils.TokenizerWrapper):
         """There a control token's name in a message is only text."""
         backend = self._inner.backend_tokenizer
         added = backend.get_added_tokens_decoder().values()
-        control = [t.content for t in added if t.special and t.content not in _THINKING]
+        control = [t.content for t in added if t.special and not t.content.startswith(_IN_TEXT)]
         self._control = re.compile("|".join(map(re.escape, control)) or "(?!)")
         backend.normalizer = normalizers.Replace(_BREAK, "")
         self._adds_space = backend.pre_tokenizer.pre_tokenize_str("a")[0][0] == "▁a"
@@ -90,7 +91,7 @@ class Tokenizer(tokenizer_utils.TokenizerWrapper):
 
     def encode(self, text: Any, *args: Any, **options: Any) -> Any:
         # SentencePiece adds its space even before a space. The tokenizers library does not.
-        if self._adds_space and isinstance(text, str) and text.startswith(" "):
+        if self._adds_space and isinstance(text, str) and text.startswith((" ", "▁")):
             text = " " + text
         options.setdefault("verbose", False)  # the model's config sets the limit on length
         return self._inner.encode(text, *args, **options)

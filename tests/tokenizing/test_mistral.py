@@ -21,7 +21,7 @@ from tests.exchange.vocabularies import LLAMA3, MIXED
 WORDS = [
     "Hello", "there", " ", "  ", " " * 19, "\n", "\n\n", "\t", "def f():\n    return 1", "x's",
     "12345", "Привет, мир", "नमस्ते दुनिया", "你好", "مرحبا", "🦊", "naïve", "[INST]", "</s>",
-    "<s>", "[TOOL_CALLS]", "a/b//", "HTTPServer", "====", "\r\n", "{{ x }}", "\0",
+    "<s>", "[TOOL_CALLS]", "a/b//", "HTTPServer", "====", "\r\n", "{{ x }}", "\0", "▁",
 ]  # fmt: skip
 TEXTS = st.lists(
     st.sampled_from(WORDS) | st.text(st.characters(categories="LMNPZ"), min_size=1, max_size=4),
