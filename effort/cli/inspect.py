@@ -80,10 +80,8 @@ def _model(config: Config) -> dict[str, Any]:
     from effort.models.config import FAMILIES, expert_count
 
     dimensions = {name: config.get(key) for name, key in _DIMENSIONS.items()}
-    if config["model_type"] in FAMILIES:
-        experts = expert_count(config)
-    else:
-        experts = next(filter(None, map(config.get, _EXPERTS)), None)
+    known = config["model_type"] in FAMILIES
+    experts = expert_count(config) if known else next(filter(None, map(config.get, _EXPERTS)), None)
     return {"type": config["model_type"], **dimensions, "experts": experts}
 
 

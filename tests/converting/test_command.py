@@ -11,13 +11,13 @@ import numpy as np
 import pytest
 from safetensors.torch import load_file
 
-from effort import __version__, reference
+from effort import __version__, reference, store
 from effort.convert import convert
-from effort.formats import FP16, Q8
+from effort.formats import FP16, Q8, Planes
 from effort.pipeline import plan
 from tests import cases, models
-from tests.converting.helpers import index, python, stored
-from tests.running import refuses, succeeds
+from tests.converting.helpers import index, python, stored, unseal
+from tests.running import refuses, run, succeeds
 
 
 def test_fp16_is_the_default_and_has_what_the_original_engine_opens(capsys, source, out):
@@ -52,6 +52,8 @@ def test_fp16_is_the_default_and_has_what_the_original_engine_opens(capsys, sour
         (["--q8"], Q8(), False),
         (["--q8", "--core", "--outliers", "0"], Q8(outliers=0), True),
         (["--q8", "--q8-ranges", "slice"], Q8("slice"), False),
+        (["--planes"], Planes(), False),
+        (["--planes", "--ranks", "2", "--core"], Planes(2), True),
         (["--no-core"], FP16(), False),
     ],
 )
@@ -65,16 +67,43 @@ def test_flags_reach_the_bytes(capsys, source, out, flags, fmt, core):
     succeeds(capsys, "verify", out)
 
 
-def test_both_formats_at_once_in_pieces_equal_the_reference_one_by_one(
-    source, tmp_path, monkeypatch
-):
-    for flag in ("fp16", "q8"):
+@pytest.mark.parametrize("tied", [False, True])
+def test_all_formats_at_once_in_pieces_equal_the_reference_one_by_one(tmp_path, monkeypatch, tied):
+    source = models.save(tmp_path / "source", tie_word_embeddings=tied)
+    flags = dict.fromkeys(("fp16", "q8", "planes"), True)
+    for flag in flags:
         convert(source, tmp_path / "apart", backend="reference", quiet=True, **{flag: True})
     monkeypatch.setattr(plan, "PIECE_BYTES", 900)
-    indexes = convert(source, tmp_path / "both", fp16=True, q8=True, quiet=True)
-    assert [path.name.split(".")[0] for path in indexes] == ["buckets-FP16", "buckets-Q8"]
-    for kind in ("FP16", "Q8"):
-        cases.assert_same_bytes(stored(tmp_path / "both", kind), stored(tmp_path / "apart", kind))
+    indexes = convert(source, tmp_path / "all", quiet=True, **flags)
+    kinds = "FP16", "Q8", "Planes"
+    assert [path.name.split(".")[0] for path in indexes] == [f"buckets-{kind}" for kind in kinds]
+    for kind, version in zip(kinds, (1, 1, 2), strict=True):
+        cases.assert_same_bytes(stored(tmp_path / "all", kind), stored(tmp_path / "apart", kind))
+        assert index(tmp_path / "all", kind)["metadata"]["format_version"] == version
+    assert store.open_store(tmp_path / "all").kind == "Planes"
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_fewer_ranks_are_the_first_of_all_four(capsys, source, tmp_path, out, ranks):
+    whole = store.open_store(convert(source, tmp_path / "whole", planes=True, quiet=True)[0])
+    command = "convert", "--model", source, "--out", out, "--planes"
+    said = succeeds(capsys, *command, "--ranks", ranks)
+    assert len(re.findall(r"^layer \d/3: .*B in .* s.*ETA", said, re.MULTILINE)) == 3
+    cut = store.open_store(out)
+    for slot, fmt in cut.formats.items():
+        assert fmt == Planes(3 if slot == cut.head else ranks)
+        cases.assert_same_bytes(cut.matrix(slot).tensors, whole.matrix(slot, ranks).tensors)
+    assert "other settings" in refuses(capsys, *command)
+    succeeds(capsys, *command, "--force")
+    assert models.snapshot(out) == models.snapshot(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("name", ["lm_head.weight", "model.layers.1.mlp.up_proj.weight"])
+@pytest.mark.parametrize("value", ["nan", "1e9"])
+def test_planes_names_a_value_that_does_not_fit(capsys, source, out, name, value):
+    models.edit_tensors(source, lambda tensors: tensors[name][3, 4].fill_(float(value)))
+    assert name in refuses(capsys, "convert", "--model", source, "--out", out, "--planes")
+    assert not list(out.glob("*.json")) and not list(out.glob(".*"))
 
 
 def test_presets_write_beside_their_checkpoints(capsys, source, tmp_path, monkeypatch):
@@ -90,10 +119,11 @@ def test_presets_write_beside_their_checkpoints(capsys, source, tmp_path, monkey
     assert (tmp_path / "models/source/buckets-FP16.safetensors.index.json").exists()
 
 
-def test_a_dry_run_prints_the_true_size_and_writes_nothing(capsys, source, out):
-    plan = succeeds(capsys, "convert", "--model", source, "--out", out, "--q8", "--dry-run")
+@pytest.mark.parametrize("flags", [["--q8"], ["--planes"], ["--planes", "--ranks", "2"]])
+def test_a_dry_run_prints_the_true_size_and_writes_nothing(capsys, source, out, flags):
+    plan = succeeds(capsys, "convert", "--model", source, "--out", out, *flags, "--dry-run")
     assert not out.exists()
-    convert(source, out, q8=True, quiet=True)
+    succeeds(capsys, "convert", "--model", source, "--out", out, *flags)
     size = sum(path.stat().st_size for path in out.glob("*.safetensors"))
     assert f"3 shards, {size / 1000:.1f} kB" in plan
 
@@ -107,6 +137,9 @@ def test_a_dry_run_prints_the_true_size_and_writes_nothing(capsys, source, out):
         (["--mistral", "--mixtral", "--out", "x"], "one source"),
         (["--model", ".", "--outliers", "3"], "add --q8"),
         (["--model", ".", "--q8", "--outliers", "9"], "0 to 8"),
+        (["--model", ".", "--ranks", "2"], "add --planes"),
+        (["--model", ".", "--planes", "--ranks", "5"], "1 to 4"),
+        (["--model", ".", "--planes", "--ranks", "0"], "1 to 4"),
         (["--model", ".", "--layers", "5-2"], "rising range"),
         (["--model", ".", "--layers", "2-3"], "layers 0-2"),
         (["--model", ".", "--revision", "main"], "is a folder"),
@@ -117,6 +150,47 @@ def test_a_dry_run_prints_the_true_size_and_writes_nothing(capsys, source, out):
 def test_bad_flags(capsys, source, monkeypatch, flags, cause):
     monkeypatch.chdir(source)
     assert cause in refuses(capsys, "convert", *flags)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "convert --model . --out @",
+        "convert --model @",
+        "verify @",
+        "verify . --model @",
+        "inspect . --plot @.png",
+        "merge --base . --out @",
+        "merge --base . --take * @ --out ../merged",
+        "split --activations @ --counts 1 --out ../table",
+        "split --activations . --counts @ --out ../table",
+        "split --activations . --counts 1 --out @",
+        "export --model . --format hf --out @",
+        "export --model @ --format hf --out ../hf",
+        "generate --model @ --prompt The",
+    ],
+)
+def test_the_home_folder_of_nobody(capsys, buckets, monkeypatch, command):
+    monkeypatch.chdir(buckets)
+    words = command.replace("@", "~no-such-user/x").split()
+    assert "~no-such-user is not a home folder" in refuses(capsys, *words)
+
+
+def test_a_checkpoints_terminal_escapes_are_shown_as_text(capsys, source, out):
+    escape, folder = "\x1b]0;\x9b2J\n", source.rename(source.with_name("a\x1b[2Jb"))
+    models.edit_json(folder / "config.json", note=escape)
+    said = [run(capsys, "convert", "--model", folder, "--out", out, "--q8")]
+    path = unseal(out / store.index_name("Q8"))
+    odd = {"source": {escape: escape}, "effort_version": escape}
+    models.edit_json(path, metadata=index(out)["metadata"] | odd)
+    said += [run(capsys, "inspect", out), run(capsys, "inspect", out, "--json")]
+    models.edit_json(folder / "config.json", note=escape * 2, **{escape: 1})
+    said.append(run(capsys, "convert", "--model", folder, "--out", out, "--q8"))
+    models.edit_tensors(folder, lambda t: t.update({escape: t["model.norm.weight"].clone()}))
+    said.append(run(capsys, "convert", "--model", folder, "--out", out, "--q8"))
+    for result in said:
+        text = result.out + result.err
+        assert re.search(r"\\(x|u00)1b", text) and text.replace("\n", "").isprintable()
 
 
 @pytest.mark.parametrize("entry", [["effort.convert"], ["effort", "convert"], ["effort"]])

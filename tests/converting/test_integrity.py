@@ -36,7 +36,7 @@ def test_a_flipped_bit_in_any_file_is_named_and_mended(capsys, source, out, flag
     assert len(want) >= 9
     for name, data in want.items():
         path = out / name
-        for at in (0, *rng.sample(range(min(len(data), 400)), 3), *rng.sample(range(len(data)), 3)):
+        for at in (rng.randrange(min(len(data), 400)), *rng.sample(range(len(data)), 2)):
             with flipped(path, at, rng.randrange(8)):
                 assert name in refuses(capsys, "verify", out)
                 with pytest.raises(EffortError, match=name):

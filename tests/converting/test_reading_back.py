@@ -28,6 +28,37 @@ def test_verify_lists_errors_worst_first(capsys, source, out):
     assert errors[0] == pytest.approx(2, abs=0.01) and 0.001 < errors[1] < 0.03
 
 
+@pytest.mark.parametrize("tied", [False, True])
+def test_verify_measures_planes_with_its_head_by_rank(capsys, tmp_path, out, tied):
+    source = models.save(tmp_path / "source", tie_word_embeddings=tied)
+    convert(source, out, planes=True, quiet=True)
+    for ranks, layers, head in ((4, 0.006, 0.006), (2, 0.1, 0.025)):
+        lines = succeeds(capsys, "verify", out, "--model", source, "--ranks", ranks).splitlines()
+        errors = {name: float(error) for error, name in map(str.split, lines[1:-1])}
+        assert errors.pop("output") == pytest.approx(head, rel=0.2)
+        assert list(errors.values()) == pytest.approx([layers] * 14, rel=0.2)
+    assert "add --model" in refuses(capsys, "verify", out, "--ranks", 2)
+
+
+def test_inspect_planes(capsys, source, out, tmp_path):
+    def facts(folder, *flags):
+        return json.loads(succeeds(capsys, "inspect", folder, "--json", *flags))
+
+    convert(source, out, planes=True, quiet=True)
+    convert(source, tmp_path / "two", planes=True, ranks=2, quiet=True)
+    whole, two = facts(out, "--plot", tmp_path / "a.svg"), facts(tmp_path / "two")
+    assert (whole["format"], whole["format_version"]) == ("Planes", 2)
+    assert (whole["head"]["ranks"], two["head"]["ranks"]) == (4, 3)
+    assert whole["bucketed_weights"] == 3 * 30720
+    assert whole["bytes"]["dense"] == 2 * (320 * 64 + 7 * 64)  # the embeddings and the norms
+    loaded = facts(out, "--ranks", 2)
+    assert loaded["bits_per_weight"] == two["bits_per_weight"] < 0.6 * whole["bits_per_weight"]
+    assert (loaded["head"], loaded["bytes"]["buckets"]) == (two["head"], two["bytes"]["buckets"])
+    assert "output, Planes" in (tmp_path / "a.svg").read_text()
+    sizes = analysis.magnitude_by_rank(store.open_store(out))["wq, Planes"]
+    assert np.divide(sizes[:-1], sizes[1:]) == pytest.approx([4, 4, 4])
+
+
 def test_inspect(capsys, source, out, tmp_path):
     convert(source, out, fp16=True, q8=True, quiet=True)
     facts = json.loads(succeeds(capsys, "inspect", out, "--json", "--plot", tmp_path / "a.png"))
@@ -39,13 +70,14 @@ def test_inspect(capsys, source, out, tmp_path):
     assert "ends in" in refuses(capsys, "inspect", out, "--plot", tmp_path / "a.txt")
 
 
-@pytest.mark.parametrize("flag", ["fp16", "q8"])
+@pytest.mark.parametrize("flag", ["fp16", "q8", "planes"])
 def test_estimated_errors_are_near_the_measured_ones(tmp_path, out, flag):
     source = models.save(tmp_path / "wide", hidden_size=256, intermediate_size=512)
     opened = store.open_store(convert(source, out, quiet=True, **{flag: True})[0])
-    measured = analysis.decoding_errors(opened, analysis.source_of(opened, str(source)))
-    estimated = analysis.estimated_errors(opened)
-    assert analysis.pooled(estimated) == pytest.approx(analysis.pooled(measured), rel=0.15)
+    for ranks in (None, 2):
+        measured = analysis.decoding_errors(opened, analysis.source_of(opened, str(source)), ranks)
+        estimated = analysis.estimated_errors(opened, ranks)
+        assert analysis.pooled(estimated) == pytest.approx(analysis.pooled(measured), rel=0.15)
 
 
 def test_folders_that_cannot_be_read(capsys, source, out):

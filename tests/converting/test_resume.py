@@ -21,10 +21,11 @@ from tests.converting.helpers import python, refusal, unseal
 from tests.running import refuses, succeeds
 
 CRASHING = Path(__file__).with_name("crashing.py")
+both_formats = pytest.mark.parametrize("flag", ["q8", "planes"])
 
 
-def finished(source, folder, **settings):
-    convert(source, folder, q8=True, quiet=True, **settings)
+def finished(source, folder, flag="q8", **settings):
+    convert(source, folder, quiet=True, **{flag: True}, **settings)
     return models.snapshot(folder)
 
 
@@ -41,7 +42,9 @@ def fine_tune(source):
 
 
 def crash(signal, operation, source, out, *flags):
-    return python(CRASHING, signal, operation, "--model", source, "--out", out, "--q8", *flags)
+    return python(
+        CRASHING, signal, operation, "--model", source, "--out", out, "--q8", "--planes", *flags
+    )
 
 
 def test_killed_at_random_points(source, tmp_path):
@@ -55,7 +58,7 @@ def test_killed_at_random_points(source, tmp_path):
         assert result.returncode in (-9, 130) and "Traceback" not in result.stderr
         assert signal == "SIGKILL" or not list(out.glob(".*"))
         kept = {n: i for n, i in identities(out).items() if n.endswith(".safetensors")}
-        assert finished(source, out) == want
+        assert finished(source, out, planes=True) == want
         assert kept.items() <= identities(out).items()
         survivors += len(kept)
     assert survivors
@@ -142,28 +145,30 @@ def test_a_write_that_the_system_refuses(source, tmp_path, out):
     assert finished(source, out) == finished(source, tmp_path / "whole")
 
 
-def test_a_finished_conversion_is_left_alone_and_a_damaged_one_repaired(source, out):
-    want, before = finished(source, out), identities(out)
-    finished(source, out)
+@both_formats
+def test_a_finished_conversion_is_left_alone_and_a_damaged_one_repaired(source, out, flag):
+    want, before = finished(source, out, flag), identities(out)
+    finished(source, out, flag)
     assert identities(out) == before
     first, second, _ = sorted(out.glob("*.safetensors"))
     first.write_bytes(first.read_bytes()[:-1] + b"?")
     second.unlink()
-    assert finished(source, out) == want
+    assert finished(source, out, flag) == want
 
 
-def test_a_fine_tune_over_the_old_files_is_never_mixed_in(capsys, source, tmp_path, out):
-    convert(source, tmp_path / "partial", q8=True, layers=range(2), quiet=True)
-    old = finished(source, out)
+@both_formats
+def test_a_fine_tune_over_the_old_files_is_never_mixed_in(capsys, source, tmp_path, out, flag):
+    convert(source, tmp_path / "partial", layers=range(2), quiet=True, **{flag: True})
+    old = finished(source, out, flag)
     fine_tune(source)
-    want = finished(source, tmp_path / "fresh")
+    want = finished(source, tmp_path / "fresh", flag)
     assert want != old
-    assert finished(source, tmp_path / "partial") == want
+    assert finished(source, tmp_path / "partial", flag) == want
     command = "convert", "--model", source, "--out", out
-    assert "other weights" in refuses(capsys, *command, "--q8")
+    assert "other weights" in refuses(capsys, *command, f"--{flag}")
     assert "other weights" in refuses(capsys, *command, "--fp16", "--force")
     assert models.snapshot(out) == old
-    assert finished(source, out, force=True) == want
+    assert finished(source, out, flag, force=True) == want
 
 
 def test_shards_of_other_settings_or_another_encoder_are_redone(source, tmp_path, out, monkeypatch):
@@ -182,15 +187,20 @@ def test_a_failed_replacement_leaves_the_old_conversion(capsys, source, out):
     succeeds(capsys, "verify", out)
 
 
-def test_a_folder_that_holds_another_model(capsys, source, tmp_path, out):
+@both_formats
+def test_a_folder_that_holds_another_model(capsys, source, tmp_path, out, flag):
     other = models.save(tmp_path / "other", "qwen2")
-    old = finished(source, out)
-    for folder, flags in ((out, ["--q8"]), (out, ["--fp16", "--force"]), (source, ["--force"])):
+    old = finished(source, out, flag)
+    for folder, flags in (
+        (out, [f"--{flag}"]),
+        (out, ["--fp16", "--force"]),
+        (source, ["--force"]),
+    ):
         assert "another model" in refuses(
             capsys, "convert", "--model", other, "--out", folder, *flags
         )
     assert models.snapshot(out) == old
-    assert finished(other, out, force=True) == finished(other, tmp_path / "fresh")
+    assert finished(other, out, flag, force=True) == finished(other, tmp_path / "fresh", flag)
 
     (tmp_path / "app").mkdir()
     (tmp_path / "app/config.json").write_text('{"port": 80}')
@@ -202,14 +212,19 @@ def test_a_second_run_into_the_folder_is_refused(capsys, source, out):
         assert "another run" in refusal(capsys, source, out)
 
 
-def test_layers_from_several_machines(capsys, source, tmp_path, out):
+@both_formats
+def test_layers_from_several_machines(capsys, source, tmp_path, out, flag):
     for part in ("0", "1-2"):
         folder = tmp_path / part
-        succeeds(capsys, "convert", "--model", source, "--out", folder, "--q8", "--layers", part)
+        succeeds(
+            capsys, "convert", "--model", source, "--out", folder, f"--{flag}", "--layers", part
+        )
         assert not list(folder.glob("*.json"))
         shutil.copytree(folder, out, dirs_exist_ok=True)
-    assert "kept 3 of 3" in succeeds(capsys, "convert", "--model", source, "--out", out, "--q8")
-    assert models.snapshot(out) == finished(source, tmp_path / "whole")
+    assert "kept 3 of 3" in succeeds(
+        capsys, "convert", "--model", source, "--out", out, f"--{flag}"
+    )
+    assert models.snapshot(out) == finished(source, tmp_path / "whole", flag)
 
 
 def test_memory_does_not_grow_with_the_experts(tmp_path):

@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 
+from effort.convert import convert
 from tests import models
 from tests.running import refuses, succeeds
 
@@ -138,11 +139,14 @@ def test_a_missing_layer_and_an_input_as_the_output(tmp_path, capsys):
     assert "activation_1.pt is missing" in refuses(capsys, *command)
 
 
-@pytest.mark.parametrize(("folder", "agreeing"), [("source", 1.0), ("fp16", 0.9)])
+@pytest.mark.parametrize(("folder", "agreeing"), [("source", 1.0), ("fp16", 0.9), ("planes", 0.9)])
 def test_measured_activity_is_what_transformers_shows(folder, agreeing, made, tmp_path, capsys):
+    path = tmp_path / folder if folder == "planes" else made / folder
+    if folder == "planes":
+        convert(made / "source", path, planes=True, quiet=True)
     (tmp_path / "text").write_text(models.TEXT)
     flags = "--text", tmp_path / "text", "--max-tokens", 600, "--counts", "20,30"
-    said = succeeds(capsys, "split", "--model", made / folder, *flags, "--out", tmp_path / "table")
+    said = succeeds(capsys, "split", "--model", path, *flags, "--out", tmp_path / "table")
     assert "measured 600 tokens" in said
 
     model, activity = models.build().float(), torch.zeros(2, 96)
@@ -161,7 +165,20 @@ def test_measured_activity_is_what_transformers_shows(folder, agreeing, made, tm
         assert len(set(chosen) & set(row.topk(count).indices.tolist())) >= agreeing * count
 
 
-def test_a_model_with_experts_is_refused(tmp_path, capsys):
-    (tmp_path / "config.json").write_text('{"model_type": "mixtral"}')
+def test_ranks_reach_the_measurement(made, tmp_path, capsys):
+    (tmp_path / "text").write_text(models.TEXT)
+    command = "split", "--text", tmp_path / "text", "--max-tokens", 64, "--counts", "20,30"
+    for name, flags in (("all", []), ("one", ["--ranks", 1])):
+        succeeds(capsys, *command, "--model", made / "q8", *flags, "--out", tmp_path / name)
+    assert parse(tmp_path / "all") != parse(tmp_path / "one")
+    flags = "--model", made / "source", "--ranks", 1, "--out", tmp_path / "none"
+    assert "is a checkpoint" in refuses(capsys, *command, *flags)
+
+
+@pytest.mark.parametrize(
+    ("kind", "named"), [("mixtral", "has experts"), ("gpt2", "a 'gpt2' model")]
+)
+def test_a_model_that_the_table_cannot_describe(kind, named, tmp_path, capsys):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": kind}))
     flags = "--model", tmp_path, "--budget", "4GiB"
-    assert "has experts" in refuses(capsys, *profile(tmp_path, [[1]]), *flags)
+    assert named in refuses(capsys, *profile(tmp_path, [[1]]), *flags)
