@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from effort import store
     from effort.exchange import model, streams
     from effort.exchange.destination import Destination
     from effort.exchange.export import gguf_file, hf, replit
@@ -38,7 +39,7 @@ def run(args: argparse.Namespace) -> None:
     from effort.io.arrays import F16, F32
     from effort.io.progress import Progress
 
-    folder, index = model.locate(args.model, args.revision)
+    folder, index = store.locate(args.model, args.revision)
     out = Destination(files.expand(args.out), args.force, [folder.path])
     # Before the model is opened, which can start a download.
     problems = _flag_problems(args, index is not None)

@@ -1,20 +1,18 @@
 """A model's dense weights, whether they lie in bucket files or in a checkpoint."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 
 from effort import store
-from effort.checkpoint import Checkpoint, discovery, open_checkpoint
+from effort.checkpoint import Checkpoint, open_checkpoint
 from effort.errors import EffortError, NonFiniteError
 from effort.exchange import streams
 from effort.formats import Matrix, Planes
-from effort.io import sources
 from effort.io.arrays import F32
 from effort.io.folders import Folder
 from effort.io.progress import Progress
-from effort.models import filenames, layout
+from effort.models import layout
 from effort.models.config import FAMILIES, Config
 from effort.models.layout import Slot
 
@@ -22,21 +20,16 @@ from effort.models.layout import Slot
 class Buckets:
     def __init__(self, opened: store.Store, ranks: int | None = None) -> None:
         self._store, self._ranks = opened, ranks
-        self._unchecked = {header.path: header for header in opened.shards.values()}
         self.folder, self.config = opened.folder, opened.config
 
     def pieces(self, slot: Slot, dtype: np.dtype) -> Iterator[np.ndarray]:
         """Whole rows in Hugging Face's order; q and k come in one piece."""
         if slot.name == layout.HEAD:
             slot = self._store.head or slot
-        parts = self._store.parts(slot) if slot.bucketed else {"": self._store.tensors[slot.name]}
-        tensor = next(iter(parts.values()))
-        if header := self._unchecked.pop(tensor.path, None):
-            streams.check_shard(header)
         if slot.bucketed:
             pieces = _bands(self._store.matrix(slot, self._ranks), _spans(slot))
         else:
-            pieces = (tensor.rows(*span).read() for span in _spans(slot))
+            pieces = (self._store.tensors[slot.name].rows(*span).read() for span in _spans(slot))
         for piece in pieces:
             yield _cast(piece, dtype, slot.name)
 
@@ -65,32 +58,29 @@ def _cast(piece: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
 
 def _bands(matrix: Matrix, spans: Iterator[tuple[int, int]]) -> Iterator[np.ndarray]:
     """Copies, since a view in the caller's hands would keep the whole matrix alive."""
-    from effort.backends.cpu import decoder, planes_decoder
+    from effort.backends.cpu.decoder import decode
 
-    if isinstance(matrix.format, Planes):
-        return (planes_decoder.decode_band(matrix, *span).copy() for span in spans)
-    whole = decoder.decode(matrix)
-    return (whole[start:stop].copy() for start, stop in spans)
+    if not isinstance(matrix.format, Planes):
+        whole = decode(matrix)
+        yield from (whole[start:stop].copy() for start, stop in spans)
+        return
+    # Only the buckets that hold the band, since a dense head can take gigabytes.
+    size, tensors = matrix.format.size, matrix.tensors
+    for start, stop in spans:
+        first, last = start // size, -(-stop // size)
+        band = tensors | {
+            "planes": tensors["planes"][:, first * size // 4 : last * size // 4],
+            "scales": tensors["scales"][:, first:last],
+            "gains": tensors["gains"][first * size : stop],
+        }
+        decoded = decode(Matrix(matrix.format, len(band["gains"]), matrix.inputs, band))
+        yield decoded[start % size :].copy()
 
 
 def _spans(slot: Slot) -> Iterator[tuple[int, int]]:
     if slot.rope_heads:
         return iter([(0, slot.shape[0])])
     return streams.spans(slot.shape)
-
-
-def locate(model: str, revision: str | None = None) -> tuple[Folder, str | None]:
-    """The folder, and the bucket index that `model` stands for, if there is one."""
-    if Path(model).expanduser().is_file():
-        return store.find_index(model, revision)
-    folder = sources.locate(model, revision)
-    if kinds := store.kinds_in(folder):
-        return folder, store.index_name(kinds[0])
-    if any(map(filenames.is_bucket_file, folder.names)) and not discovery.weight_files(
-        folder.names
-    ):
-        return store.find_index(model, revision)  # which says that it is unfinished
-    return folder, None
 
 
 def open_model(folder: Folder, index: str | None, ranks: int | None, progress: Progress) -> Model:

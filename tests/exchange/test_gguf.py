@@ -99,6 +99,15 @@ def test_converted_mixtral_with_sentencepiece(tmp_path, capsys, monkeypatch):
     assert distance(path, tmp_path / "hf") < 0.005
 
 
+def test_planes_run_as_their_source_does(source, capsys):
+    convert(source, source.with_name("planes"), planes=True, quiet=True)
+    errors = [
+        distance(export(capsys, source.with_name("planes"), "--force", *flags), source)
+        for flags in ([], ["--ranks", 2])
+    ]
+    assert errors[0] < 0.03 < errors[1] < 0.5
+
+
 def test_mistrals_own_layout_already_has_llama_cpps_row_order(tmp_path, capsys):
     params = {"dim": 64, "hidden_dim": 96, "n_layers": 1, "n_heads": 4, "n_kv_heads": 2}
     params["vocab_size"] = 320

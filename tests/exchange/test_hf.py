@@ -108,3 +108,10 @@ def test_one_refusal_names_every_flag_to_change(flags, named, made, tmp_path, ca
     (out := tmp_path / "model.gguf").write_text("mine")
     error = refuses(capsys, "export", "--model", made / "source", "--out", out, *flags)
     assert all(flag in error for flag in named) and out.read_text() == "mine"
+
+
+def test_a_value_past_fp16_names_the_type_that_holds_it(source, capsys):
+    models.edit_tensors(source, lambda tensors: tensors["lm_head.weight"][0].fill_(1e6))
+    flags = "export", "--model", source, "--format", "hf", "--out", source.with_name("hf")
+    assert "add --dtype f32" in refuses(capsys, *flags)
+    succeeds(capsys, *flags, "--dtype", "f32")
