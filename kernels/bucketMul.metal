@@ -1,35 +1,36 @@
 // Multiplies vectors by the bucket rows whose scores reach the cutoff. No other row is loaded.
 //
-// A group takes 1024 outputs and one part of the rows. Parts interleave in runs of 32 rows, so each
-// gets as many of the first ranks, which are chosen most. The group scores 256 rows and lists the
-// chosen ones; then its SIMD groups take turns at the list, each reading 128 adjacent bytes of a
-// row, a word a lane, into 32 sums a lane.
+// A group takes 1024 outputs of one matrix and one part of the rows. Parts interleave in runs of 32
+// rows, so each gets as many of the first ranks, which are chosen most. The group scores 256 rows
+// and lists the chosen ones; then its SIMD groups take turns at the list, each reading 128 adjacent
+// bytes of a row, a word per lane, into 32 sums per lane.
 //
 // Outliers land on any output, so they meet in threadgroup memory. They are added as integers,
 // scaled to the batch's largest: unlike floats, these give the same sum in any order.
 //
 // Inputs
-//   x         float32 [T, in]
-//   experts   uint32 [T or more]
-//   reached   uint32 [T, shares, 4096], from scoreRows; not read when shares is 0
-//   buckets   uint32 [E, ranks * in, words]: rows padded to whole words
-//   means     uint16 [E, ranks * in]
-//   ranges    uint32 [E, ranks * in]: min and step; not read for FP16
-//   outliers  uint32 [E, ranks * in, pairs]: residual and output; not read when pairs is 0
+//   x                                float32 [T, in]
+//   experts                          uint32 [T or more]
+//   reached                          uint32 [T, members, shares, 4096], from scoreRows
+//   buckets0, buckets1, buckets2     uint32 [E, ranks * in, words]: rows padded to whole words
+//   means0, means1, means2           uint16 [E, ranks * in]
+//   ranges0, ranges1, ranges2        uint32 [E, ranks * in]: min and step; not read for FP16
+//   outliers0, outliers1, outliers2  uint32 [E, ranks * in, pairs]: residual and output
 // Sizes
-//   inputs, outputs, expert_count, parts
-//   rows    ranks * in
-//   shares  0 takes every row
-//   wanted  rows to read
-//   pairs   outlier pairs stored for a row
+//   inputs, outputs0, outputs1, outputs2, expert_count, members, parts
+//   pairs0, pairs1, pairs2  outlier pairs stored for a row; with 0, `outliers` is not read
+//   rows                    ranks * in
+//   shares                  0 takes every row, and `reached` is not read
+//   wanted                  rows to read
 // Outputs
-//   partial   float32 [T, parts, out]
-//   counts    int32 [T, parts]: the rows read
+//   partial                          float32 [T, parts, outputs0 + outputs1 + outputs2]
+//   counts                           int32 [T, members, parts]: the rows read
 // Grid: groups of 256 threads; x runs along the vectors, y along the outputs, z along the parts.
 // Template: BUCKET_SIZE.
 #include "common.h"
 #include "histogram.h"
 #include "score.h"
+#include "members.h"
 #include "tile.h"
 #include "product.h"
 
@@ -46,7 +47,17 @@ const uint t = thread_index_in_threadgroup;
 const uint lane = thread_index_in_simdgroup;
 const uint simd_id = simdgroup_index_in_threadgroup;
 const uint token = threadgroup_position_in_grid.x;
-const uint tile = threadgroup_position_in_grid.y;
+const EfMember member = ef_member(
+    threadgroup_position_in_grid.y, (outputs0 + EF_TILE - 1u) / EF_TILE,
+    (outputs1 + EF_TILE - 1u) / EF_TILE);
+const uint tile = threadgroup_position_in_grid.y - member.before;
+const uint product = token * members + member.index;
+const uint outputs = ef_pick(member.index, outputs0, outputs1, outputs2);
+const uint pairs = ef_pick(member.index, pairs0, pairs1, pairs2);
+const auto buckets = ef_pick(member.index, buckets0, buckets1, buckets2);
+const auto means = ef_pick(member.index, means0, means1, means2);
+const auto ranges = ef_pick(member.index, ranges0, ranges1, ranges2);
+const auto outliers = ef_pick(member.index, outliers0, outliers1, outliers2);
 const uint part = threadgroup_position_in_grid.z;
 const ulong first_row = ulong(min(uint(experts[token]), expert_count - 1u)) * rows;
 const uint words = (outputs + 31u) / 32u;
@@ -56,7 +67,7 @@ const auto column = buckets + (first_row * words + min(tile * EF_LANES + lane, w
 const uint own = lane * uint(EF_SUMS) + simd_id * own_outputs;
 
 if (simd_id == 0u) {
-  const uint lowest = ef_cutoff(reached + token * shares * EF_BINS, shares, wanted, lane);
+  const uint lowest = ef_cutoff(reached + product * shares * EF_BINS, shares, wanted, lane);
   if (lane == 0u) {
     found_cutoff[0] = lowest;
   }
@@ -150,12 +161,14 @@ for (uint run = part; run * EF_LANES < rows; run += EF_SIMDS * parts) {
 
 threadgroup_barrier(mem_flags::mem_threadgroup);
 ef_add_across<2u>(sums, results, listed, lane, simd_id);
+const uint first = (token * parts + part) * (outputs0 + outputs1 + outputs2) +
+                   ef_pick(member.index, 0u, outputs0, outputs0 + outputs1);
 EF_UNROLL
 for (uint k = 0u; k < own_outputs; k++) {
   if (tile * EF_TILE + own + k < outputs) {
-    partial[(token * parts + part) * outputs + tile * EF_TILE + own + k] = results[k];
+    partial[first + tile * EF_TILE + own + k] = results[k];
   }
 }
 if (tile == 0u && t == 0u) {
-  counts[token * parts + part] = int(rows_read);
+  counts[product * parts + part] = int(rows_read);
 }

@@ -17,6 +17,7 @@
 #include "common.h"
 #include "histogram.h"
 #include "score.h"
+#include "members.h"
 #include "planes.h"
 #include "choice.h"
 

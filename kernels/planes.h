@@ -33,26 +33,6 @@ METAL_FUNC void ef_join_ranks(thread const uint* words, thread uint* codes) {
   ef_zip<4u>(upper[1], lower[1], codes[1], codes[3]);
 }
 
-// A product's launches serve up to three matrices with one input. Their outputs, each padded to
-// whole buckets, lie side by side.
-struct EfMember {
-  uint index;   // which of the three
-  uint before;  // units of the matrices before it
-};
-
-// Whose `unit` is, when the first two matrices have `count0` and `count1` units.
-METAL_FUNC EfMember ef_member(uint unit, uint count0, uint count1) {
-  EfMember member;
-  member.index = unit < count0 ? 0u : unit < count0 + count1 ? 1u : 2u;
-  member.before = member.index == 0u ? 0u : member.index == 1u ? count0 : count0 + count1;
-  return member;
-}
-
-template <typename T>
-METAL_FUNC T ef_pick(uint index, T first, T second, T third) {
-  return index == 0u ? first : index == 1u ? second : third;
-}
-
 METAL_FUNC uint ef_buckets(uint outputs) {
   return (outputs + EF_BUCKET - 1u) / EF_BUCKET;
 }

@@ -19,6 +19,7 @@
 // Grid: groups of 256 threads; x runs along the vectors, y along the outputs, z along the parts.
 #include "common.h"
 #include "tile.h"
+#include "members.h"
 #include "planes.h"
 #include "columns.h"
 

@@ -2,12 +2,13 @@
 //
 // Inputs
 //   partial    float32 [T, parts, out]
-//   counts     int32 [T, parts]
+//   counts     int32 [T, members, parts]
 // Sizes
-//   outputs, parts
+//   members, parts, vectors
+//   outputs  of all the members
 // Outputs
 //   y          float32 [T, out]
-//   rows_read  int32 [T]
+//   rows_read  int32 [members, T]
 // Grid: groups of 256 threads; x runs along the outputs, 32 to a group, and y along the vectors.
 // The SIMD groups share out the parts.
 #include "common.h"
@@ -32,13 +33,13 @@ if (simd_id == 0u && output < outputs) {
   }
   y[token * outputs + output] = sum;
 }
-if (simd_id == 1u && threadgroup_position_in_grid.x == 0u) {
+if (simd_id < members && threadgroup_position_in_grid.x == 0u) {
   int count = 0;
   for (uint part = lane; part < parts; part += EF_LANES) {
-    count += counts[token * parts + part];
+    count += counts[(token * members + simd_id) * parts + part];
   }
   count = simd_sum(count);
   if (lane == 0u) {
-    rows_read[token] = count;
+    rows_read[simd_id * vectors + token] = count;
   }
 }

@@ -12,6 +12,7 @@
 //   y                             float32 [T, outputs0 + outputs1 + outputs2]
 // Grid: a group of 32 threads per bucket; x runs along the buckets, y along the vectors.
 #include "common.h"
+#include "members.h"
 #include "planes.h"
 
 constexpr uint in_flight = 4u;  // parts that a lane loads before it adds the first

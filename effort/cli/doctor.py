@@ -17,7 +17,7 @@ from effort.version import __version__
 if TYPE_CHECKING:
     from effort.quality.speed import Bench
 
-PACKAGES = ("mlx", "mlx-lm", "numpy", "numba", "transformers")
+PACKAGES = ("mlx", "mlx-lm", "numpy", "llvmlite", "transformers")
 SIDE = 4096  # of the square bf16 matrix that is timed
 PRODUCTS = 16  # copies of it, so that together they are too large for any cache
 EFFORTS = (1.0, 0.5, 0.25)

@@ -24,7 +24,7 @@ def check_ranks(ranks: int | None) -> None:
 def load_matrix(path: PathLike, name: str, ranks: int | None = None) -> Matrix:
     """A bucket folder's matrix by its stored name, such as `layers.0.attention.wq`."""
     check_ranks(ranks)
-    opened = store.open_store(path)
+    opened = store.open_store(path, small_files=False)
     for slot in opened.formats:
         if slot.name == name:
             return opened.matrix(slot, ranks)

@@ -4,6 +4,7 @@ A kernel that the workloads below never launch fails here, so a new one cannot g
 """
 
 import itertools
+import math
 import re
 
 import mlx.core as mx
@@ -93,7 +94,10 @@ def launch_ordered(outputs, inputs):
         # One more than a launch ever gets, so that the last group has little to do.
         x = mx.zeros((products.MAX_VECTORS + 1, inputs))
         product.batch_mul(
-            x, product.mark_rows(x, product.score_rows(x, mx.zeros(len(x), mx.uint32)), 1)[0]
+            x,
+            product.mark_rows(
+                x, ordered.SharedOrdered([product]).score_rows(x, mx.zeros(len(x), mx.uint32)), 1
+            )[0],
         )
         product.decode(product.buckets, outputs - 64, 64)
 
@@ -122,9 +126,12 @@ def test_no_index_wraps_at_the_largest_matrix(rig, name):
 
 
 @pytest.mark.parametrize(("fmt", "inputs"), [(FP16(), 300), (Q8(), 300), (Planes(), 2100)], ids=str)
-def test_many_turns_in_one_group_run_clean(rig, fmt, inputs):
-    Case(fmt, (48, inputs), vectors=1).run(MetalMultiplier(groups=1), 0.7, routed=True)
-    assert {launch.groups for launch in rig.launches} == {(1, 1, 1)}
+def test_three_members_and_many_turns_in_one_group_run_clean(rig, fmt, inputs):
+    siblings, metal = [Case(fmt, (n, inputs), 1) for n in (48, 16, 32)], MetalMultiplier(groups=1)
+    together = metal.together([metal.place(case.matrices) for case in siblings])
+    for case, result in zip(siblings, together(mx.array(siblings[0].x), None, 0.7), strict=True):
+        case.check(result, 0.7, routed=False)
+    assert {math.prod(launch.groups) for launch in rig.launches} == {3}
     for launch in rig.launches:
         rig.runner.sanitize(launch)
 

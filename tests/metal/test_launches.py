@@ -20,7 +20,18 @@ from effort.formats import FP16, Q8, Planes
 from tests import cases
 
 # Of one vector or of whole rows, so they launch nothing.
-VIEWS = {"Slice", "Squeeze", "ExpandDims", "Reshape", "Split", "View", "Depends", "Broadcast"}
+VIEWS = {
+    "Slice",
+    "Squeeze",
+    "ExpandDims",
+    "Reshape",
+    "Split",
+    "View",
+    "Depends",
+    "Broadcast",
+    "Transpose",
+    "Flatten",
+}
 each_format = pytest.mark.parametrize("fmt", [Q8(), Planes()], ids=lambda fmt: fmt.name)
 
 
@@ -79,8 +90,11 @@ def test_launches_a_product(fmt, effort, names):
     assert names_of(fmt, 1, effort) == names
 
 
-def test_a_planes_layer_takes_twelve_launches():
-    assert [metal_traffic.layer_launches(Planes(), effort) for effort in (0.5, 1.0)] == [12, 12]
+@pytest.mark.parametrize(
+    ("fmt", "counts"), [(Planes(), [12, 12]), (Q8(), [12, 8]), (FP16(), [12, 8])]
+)
+def test_launches_per_layer(fmt, counts):
+    assert [metal_traffic.layer_launches(fmt, effort) for effort in (0.5, 1.0)] == counts
 
 
 @pytest.mark.parametrize("depth", [1, 2, 3, 4])

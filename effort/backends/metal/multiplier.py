@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from effort.backends import Product, Products, one_by_one
-from effort.backends.metal import planes, products
+from effort.backends.metal import products, shared
 from effort.backends.metal.table import KERNELS
 from effort.formats import Matrix
 
@@ -21,4 +21,6 @@ class MetalMultiplier:
         return KERNELS[matrices[0].format].place(matrices, self.groups)
 
     def together(self, members: Sequence[Any]) -> Products:
-        return planes.Together(members) if planes.can_share(members) else one_by_one(members)
+        return (
+            members[0].form.sharing(members) if shared.can_share(members) else one_by_one(members)
+        )

@@ -1,8 +1,7 @@
 """What FP16 and Q8 share: ranking the buckets, and a product of at most three launches."""
 
 from collections.abc import Sequence
-from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -10,6 +9,7 @@ import numpy as np
 from effort.backends.metal import products, stages
 from effort.backends.metal.kernel import LANES, THREADS, ceil_div, launch
 from effort.backends.metal.products import TILE, Result, zeros
+from effort.backends.metal.shared import Form, Shared
 from effort.backends.metal.stages import Weights
 from effort.formats import Matrix, selection
 
@@ -43,70 +43,36 @@ class OrderedProduct(NamedTuple):
     pairs: int
     groups: int = products.GROUPS
 
-    def __call__(self, x: mx.array, experts: mx.array | None, effort: float) -> Result:
-        wanted = selection.rows_wanted(effort, self.bucket_size * self.inputs)
-        x, experts = products.checked(x, experts, self.inputs)
-        if not len(x):
-            return products.nothing(self.outputs)
-        expert_count, rows = self.means.shape
-        if wanted >= rows and products.suits_matmul(len(x), experts, expert_count):
-            y = products.through_matmul(self.decode, self.buckets, self.outputs, x, experts)
-            return y, mx.full(len(x), rows, mx.int32)
-        most = products.vectors_per_launch(self.outputs, self.inputs)
-        most = most // BLOCK_VECTORS * BLOCK_VECTORS or most
-        y, rows_read = products.in_pieces(partial(self._piece, wanted), x, experts, most)
-        return y, rows_read
-
-    def _piece(self, wanted: int, x: mx.array, experts: mx.array | None) -> list[mx.array]:
-        rows = self.means.shape[1]
-        in_blocks = len(x) * wanted / rows >= BLOCK_COST * ceil_div(len(x), BLOCK_VECTORS)
-        routes = zeros() if experts is None else experts
-        reached = self.score_rows(x, routes) if wanted < rows else None
-        if in_blocks and experts is None and reached is not None:
-            masks, rows_read = self.mark_rows(x, reached, wanted)
-            return [self.batch_mul(x, masks), rows_read]
-        parts, counts = self.bucket_mul(x, routes, reached, wanted)
-        if parts.shape[1] == 1:
-            return [parts.squeeze(1), counts.squeeze(1)]
-        return sum_parts(parts, counts)
+    @property
+    def form(self) -> Form:
+        return Form(SharedOrdered, self.bucket_size, len(self.means), self._ranks, self.inputs)
 
     @property
     def _ranks(self) -> int:
         return self.means.shape[1] // self.inputs
 
     @property
-    def _template(self) -> list[tuple[str, int]]:
+    def template(self) -> list[tuple[str, int]]:
         return [("BUCKET_SIZE", self.bucket_size)]
 
-    def score_rows(self, x: mx.array, experts: mx.array) -> mx.array:
-        expert_count, rows = self.means.shape
-        shares = min(ceil_div(self.inputs, THREADS), ceil_div(self.groups, len(x)), MAX_SHARES)
-        return launch(
-            "scoreRows",
-            [x, experts, self.means],
-            [((len(x), shares, selection.BINS), mx.uint32)],
-            (len(x), shares),
-            inputs=self.inputs, rows=rows, expert_count=expert_count, shares=shares,
-        )[0]  # fmt: skip
+    def __call__(self, x: mx.array, experts: mx.array | None, effort: float) -> Result:
+        return SharedOrdered([self])(x, experts, effort)[0]
 
-    def bucket_mul(
-        self, x: mx.array, experts: mx.array, reached: mx.array | None, wanted: int
-    ) -> list[mx.array]:
-        """Partial sums and counts. Without `reached`, every row is read."""
-        expert_count, rows = self.means.shape
-        tiles, batches = ceil_div(self.outputs, TILE), ceil_div(rows, THREADS)
-        # Whole batches for each part, or the last pass of every group would be half empty.
-        parts = ceil_div(batches, ceil_div(batches, ceil_div(self.groups, len(x) * tiles)))
-        shares, tables = (0, zeros()) if reached is None else (reached.shape[1], reached)
-        return launch(
-            "bucketMul",
-            [x, experts, tables, self.buckets, self.means, self.ranges, self.outliers],
-            [((len(x), parts, self.outputs), mx.float32), ((len(x), parts), mx.int32)],
-            (len(x), tiles, parts),
-            template=self._template,
-            inputs=self.inputs, outputs=self.outputs, rows=rows, pairs=self.pairs,
-            expert_count=expert_count, shares=shares, wanted=wanted, parts=parts,
-        )  # fmt: skip
+    def every_row(self, x: mx.array, experts: mx.array | None) -> mx.array:
+        return products.through_matmul(self.decode, self.buckets, self.outputs, x, experts)
+
+    def in_blocks(self, x: mx.array, wanted: int) -> Result:
+        """Many vectors for the first expert, each with its own rows."""
+
+        def piece(x: mx.array, _: mx.array | None) -> list[mx.array]:
+            reached = SharedOrdered([self]).score_rows(x, zeros())
+            masks, rows_read = self.mark_rows(x, reached, wanted)
+            return [self.batch_mul(x, masks), rows_read]
+
+        most = products.vectors_per_launch(self.outputs, self.inputs)
+        whole_blocks = most // BLOCK_VECTORS * BLOCK_VECTORS
+        y, rows_read = products.in_pieces(piece, x, None, whole_blocks or most)
+        return y, rows_read
 
     def mark_rows(self, x: mx.array, reached: mx.array, wanted: int) -> list[mx.array]:
         """For each vector and input, the ranks to read; and each vector's count of rows."""
@@ -115,7 +81,7 @@ class OrderedProduct(NamedTuple):
             [x, reached, self.means],
             [(x.shape, mx.uint16), ((len(x),), mx.int32)],
             (len(x),),
-            inputs=self.inputs, ranks=self._ranks, shares=reached.shape[1], wanted=wanted,
+            inputs=self.inputs, ranks=self._ranks, shares=reached.shape[2], wanted=wanted,
         )  # fmt: skip
 
     def batch_mul(self, x: mx.array, masks: mx.array) -> mx.array:
@@ -124,7 +90,7 @@ class OrderedProduct(NamedTuple):
             [x, masks, self.buckets, self.ranges, self.outliers],
             [((len(x), self.outputs), mx.float32)],
             (ceil_div(len(x), BLOCK_VECTORS), ceil_div(self.outputs, BLOCK_OUTPUTS)),
-            template=self._template,
+            template=self.template,
             inputs=self.inputs, outputs=self.outputs, ranks=self._ranks, pairs=self.pairs,
             vectors=len(x),
         )[0]  # fmt: skip
@@ -135,17 +101,81 @@ class OrderedProduct(NamedTuple):
             [buckets, self.ranges, self.outliers],
             [((len(buckets), self.inputs, width), mx.float32)],
             (ceil_div(width, TILE), self.inputs, len(buckets)),
-            template=self._template,
+            template=self.template,
             inputs=self.inputs, outputs=self.outputs, ranks=self._ranks, pairs=self.pairs,
             first=first, width=width,
         )[0]  # fmt: skip
 
 
+class SharedOrdered(Shared[OrderedProduct]):
+    def chosen_rows(self, x: mx.array, experts: mx.array | None, wanted: int) -> list[Result]:
+        share = wanted / self.form.rows
+        cheaper = len(x) * share >= BLOCK_COST * ceil_div(len(x), BLOCK_VECTORS)
+        if experts is None and share < 1 and cheaper:
+            return [each.in_blocks(x, wanted) for each in self.members]
+        return super().chosen_rows(x, experts, wanted)
+
+    def launches(self, x: mx.array, experts: mx.array, wanted: int) -> Sequence[mx.array]:
+        reached = self.score_rows(x, experts) if wanted < self.form.rows else None
+        parts, counts = self.bucket_mul(x, experts, reached, wanted)
+        if parts.shape[1] == 1:
+            return parts.squeeze(1), counts.swapaxes(0, 1).flatten()
+        return sum_parts(parts, counts)
+
+    @property
+    def _sizes(self) -> dict[str, Any]:
+        form = self.form
+        return {
+            "inputs": form.inputs,
+            "rows": form.rows,
+            "expert_count": form.expert_count,
+            "members": len(self.members),
+        }
+
+    def score_rows(self, x: mx.array, experts: mx.array) -> mx.array:
+        groups = ceil_div(self.members[0].groups, len(x))
+        shares = min(ceil_div(self.form.inputs, THREADS), groups, MAX_SHARES)
+        return launch(
+            "scoreRows",
+            [x, experts, *self.three("means")],
+            [((len(x), len(self.members), shares, selection.BINS), mx.uint32)],
+            (len(x), shares, len(self.members)),
+            shares=shares,
+            **self._sizes,
+        )[0]
+
+    def bucket_mul(
+        self, x: mx.array, experts: mx.array, reached: mx.array | None, wanted: int
+    ) -> list[mx.array]:
+        """Partial sums and counts. Without `reached`, every row is read."""
+        batches = ceil_div(self.form.rows, THREADS)
+        most = ceil_div(self.members[0].groups, len(x) * self.tiles)
+        # Whole batches for each part, or the last pass of every group would be half empty.
+        parts = ceil_div(batches, ceil_div(batches, most))
+        shares, tables = (0, zeros()) if reached is None else (reached.shape[2], reached)
+        return launch(
+            "bucketMul",
+            [x, experts, tables, *self.three("buckets", "means", "ranges", "outliers")],
+            [
+                ((len(x), parts, sum(self.outputs)), mx.float32),
+                ((len(x), len(self.members), parts), mx.int32),
+            ],
+            (len(x), self.tiles, parts),
+            template=self.members[0].template,
+            shares=shares, wanted=wanted, parts=parts,
+            **self._sizes, **self.numbered("outputs"), **self.numbered("pairs"),
+        )  # fmt: skip
+
+
 def sum_parts(parts: mx.array, counts: mx.array) -> list[mx.array]:
-    vectors, count, outputs = parts.shape
-    results = [((vectors, outputs), mx.float32), ((vectors,), mx.int32)]
-    groups = (ceil_div(outputs, LANES), vectors)
-    return launch("sumParts", [parts, counts], results, groups, outputs=outputs, parts=count)
+    (vectors, count, outputs), members = parts.shape, counts.shape[1]
+    return launch(
+        "sumParts",
+        [parts, counts],
+        [((vectors, outputs), mx.float32), ((members * vectors,), mx.int32)],
+        (ceil_div(outputs, LANES), vectors),
+        outputs=outputs, parts=count, members=members, vectors=vectors,
+    )  # fmt: skip
 
 
 def stats_of(matrices: Sequence[Matrix], columns: slice) -> list[np.ndarray]:

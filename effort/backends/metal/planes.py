@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
-from functools import cache, partial
-from typing import Any, NamedTuple
+from functools import cache
+from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -14,18 +13,16 @@ from effort import reference
 from effort.backends.metal import products
 from effort.backends.metal.compare import expect_same, spread
 from effort.backends.metal.kernel import LANES, SIMDS, THREADS, ceil_div, launch
-from effort.backends.metal.products import TILE, Result, zeros
+from effort.backends.metal.products import Result
+from effort.backends.metal.shared import Form, Shared
 from effort.backends.metal.stages import Weights
-from effort.formats import MAX_WEIGHTS, Matrix, Planes, planes, selection
+from effort.formats import Matrix, Planes, planes
 from effort.io.arrays import Tensors
 
 BUCKET = Planes.size
 BUCKET_BYTES = BUCKET // 4  # of one row
 BITS_OF_ONE = int(np.float32(1).view(np.uint32))
 CHECKED_BUCKETS = 3
-MAX_MEMBERS = 3  # matrices in one launch
-# MLX hands a kernel an input of fewer items in another address space, and one pointer serves all.
-LEAST_SHARED_INPUTS = 8
 LEAST_TURNS = 16  # columns per SIMD group, or adding up the parts would cost as much as they do
 
 
@@ -88,8 +85,12 @@ class PlanesProduct(NamedTuple):
     outputs: int
     groups: int = products.GROUPS
 
+    @property
+    def form(self) -> Form:
+        return Form(SharedPlanes, Planes.all_ranks, *self.planes.shape[:3])
+
     def __call__(self, x: mx.array, experts: mx.array | None, effort: float) -> Result:
-        return Together([self])(x, experts, effort)[0]
+        return SharedPlanes([self])(x, experts, effort)[0]
 
     def decode(self, rows: mx.array, first: int, width: int) -> mx.array:
         expert_count, ranks, inputs, _ = rows.shape
@@ -101,13 +102,15 @@ class PlanesProduct(NamedTuple):
             inputs=inputs, ranks=ranks, n=self.scales.shape[2], first=first, width=width,
         )[0]  # fmt: skip
 
-    def every_row(self, x: mx.array, experts: mx.array | None) -> Result:
-        _, ranks, inputs, _ = self.planes.shape
+    def every_row(self, x: mx.array, experts: mx.array | None) -> mx.array:
         width = self.factors.shape[1]
-        rotated = products.through_matmul(self.decode, self.planes, width, x, experts)
-        routes = mx.zeros(len(x), mx.uint32) if experts is None else experts
-        y = Together([self]).turn_back(rotated[:, None], routes)
-        return y, mx.full(len(x), ranks * inputs, mx.int32)
+
+        def piece(x: mx.array, experts: mx.array | None) -> list[mx.array]:
+            rotated = products.through_matmul(self.decode, self.planes, width, x, experts)
+            routes = mx.zeros(len(x), mx.uint32) if experts is None else experts
+            return [SharedPlanes([self]).turn_back(rotated[:, None], routes)]
+
+        return products.in_pieces(piece, x, experts, max(products.MAX_RESULTS // width, 1))[0]
 
 
 def place(matrices: Sequence[Matrix], groups: int) -> PlanesProduct:
@@ -129,90 +132,49 @@ def place(matrices: Sequence[Matrix], groups: int) -> PlanesProduct:
     )
 
 
-def can_share(members: Sequence[Any]) -> bool:
-    if len(members) > MAX_MEMBERS or not all(isinstance(each, PlanesProduct) for each in members):
-        return False
-    inputs = members[0].planes.shape[2]
-    return (
-        len({each.planes.shape[:3] for each in members}) == 1
-        and inputs >= LEAST_SHARED_INPUTS
-        and inputs * sum(each.factors.shape[1] for each in members) <= MAX_WEIGHTS
-    )
-
-
-class Together:
-    """Matrices that take the same input and pass `can_share`. Each launch serves them all."""
-
+class SharedPlanes(Shared[PlanesProduct]):
     def __init__(self, members: Sequence[PlanesProduct]) -> None:
-        self.members = members
-        self.expert_count, self.ranks, self.inputs, _ = members[0].planes.shape
-        self.outputs = [each.outputs for each in members]
+        super().__init__(members)
         self.width = sum(each.factors.shape[1] for each in members)  # with whole buckets
-        # A kernel always takes three matrices. One that is not there has no outputs.
-        missing = MAX_MEMBERS - len(members)
-        self._three = [*members, *[members[0]] * missing]
-        self._sizes: dict[str, Any] = {
-            f"outputs{at}": outputs for at, outputs in enumerate(self.outputs + [0] * missing)
-        } | {"expert_count": self.expert_count}
+        self._sizes = self.numbered("outputs") | {"expert_count": self.form.expert_count}
 
-    def __call__(self, x: mx.array, experts: mx.array | None, effort: float) -> list[Result]:
-        wanted = selection.rows_wanted(effort, Planes.all_ranks * self.inputs)
-        x, experts = products.checked(x, experts, self.inputs)
-        if not len(x):
-            return [products.nothing(outputs) for outputs in self.outputs]
-        every_row = wanted >= self.ranks * self.inputs
-        if every_row and products.suits_matmul(len(x), experts, self.expert_count):
-            most = max(products.MAX_RESULTS // self.width, 1)
-            results = [products.in_pieces(m.every_row, x, experts, most) for m in self.members]
-            return [(y, rows_read) for y, rows_read in results]
-        most = products.vectors_per_launch(self.width, self.inputs)
-        y, *rows_read = products.in_pieces(partial(self._piece, wanted), x, experts, most)
-        if len(self.members) == 1:
-            return [(y, rows_read[0])]
-        ys = mx.split(y, list(itertools.accumulate(self.outputs[:-1])), axis=1)
-        return list(zip(ys, rows_read, strict=True))
-
-    def _piece(self, wanted: int, x: mx.array, experts: mx.array | None) -> list[mx.array]:
-        routes = zeros() if experts is None else experts
-        listed, ends, rows_read = self.choose_columns(x, routes, wanted)
-        y = self.turn_back(self.planes_mul(routes, listed, ends), routes)
-        count = len(self.members)
-        return [y, *(mx.split(rows_read, count) if count > 1 else [rows_read])]
+    def launches(self, x: mx.array, experts: mx.array, wanted: int) -> Sequence[mx.array]:
+        listed, ends, rows_read = self.choose_columns(x, experts, wanted)
+        return self.turn_back(self.planes_mul(experts, listed, ends), experts), rows_read
 
     def choose_columns(self, x: mx.array, experts: mx.array, wanted: int) -> list[mx.array]:
         lists = (len(x), len(self.members))
         return launch(
             "chooseColumns",
-            [x, experts, *(each.norms for each in self._three)],
+            [x, experts, *self.three("norms")],
             [
-                ((*lists, self.inputs), mx.uint64),
+                ((*lists, self.form.inputs), mx.uint64),
                 ((*lists, Planes.all_ranks), mx.uint32),
                 ((len(self.members) * len(x),), mx.int32),
             ],
             lists,
-            inputs=self.inputs, ranks=self.ranks, members=len(self.members), vectors=len(x),
-            wanted=wanted, **self._sizes,
+            inputs=self.form.inputs, ranks=self.form.ranks, members=len(self.members),
+            vectors=len(x), wanted=wanted, **self._sizes,
         )  # fmt: skip
 
     def planes_mul(self, experts: mx.array, listed: mx.array, ends: mx.array) -> mx.array:
-        vectors, tiles = len(listed), sum(ceil_div(outputs, TILE) for outputs in self.outputs)
-        parts = ceil_div(self.members[0].groups, vectors * tiles)
-        parts = min(parts, ceil_div(self.inputs, LEAST_TURNS * SIMDS))
-        weights = [each.planes for each in self._three] + [each.scales for each in self._three]
+        vectors = len(listed)
+        parts = ceil_div(self.members[0].groups, vectors * self.tiles)
+        parts = min(parts, ceil_div(self.form.inputs, LEAST_TURNS * SIMDS))
         return launch(
             "planesMul",
-            [experts, listed, ends, *weights],
+            [experts, listed, ends, *self.three("planes", "scales")],
             [((vectors, parts, self.width), mx.float32)],
-            (vectors, tiles, parts),
-            inputs=self.inputs, ranks=self.ranks, members=len(self.members), parts=parts,
-            one=BITS_OF_ONE, **self._sizes,
+            (vectors, self.tiles, parts),
+            inputs=self.form.inputs, ranks=self.form.ranks, members=len(self.members),
+            parts=parts, one=BITS_OF_ONE, **self._sizes,
         )[0]  # fmt: skip
 
     def turn_back(self, rotated: mx.array, experts: mx.array) -> mx.array:
         vectors, parts, _ = rotated.shape
         return launch(
             "turnBack",
-            [rotated, experts, *(each.factors for each in self._three)],
+            [rotated, experts, *self.three("factors")],
             [((vectors, sum(self.outputs)), mx.float32)],
             (self.width // BUCKET, vectors),
             LANES,

@@ -39,17 +39,6 @@ def stack(tensors: Sequence[np.ndarray], dtype: mx.Dtype, shape: Sequence[int]) 
     return stacked
 
 
-def checked(x: mx.array, experts: mx.array | None, inputs: int) -> tuple[mx.array, mx.array | None]:
-    """A kernel would read past the end of either."""
-    if x.shape[1:] != (inputs,) or (experts is not None and experts.shape != x.shape[:1]):
-        raise ValueError(f"expected x[T, {inputs}] and experts[T], got x{list(x.shape)}")
-    return x.astype(mx.float32), None if experts is None else experts.astype(mx.uint32)
-
-
-def nothing(outputs: int) -> Result:
-    return mx.zeros((0, outputs)), mx.zeros((0,), mx.int32)
-
-
 def vectors_per_launch(outputs: int, inputs: int) -> int:
     return max(min(MAX_WORK // (outputs * inputs), MAX_RESULTS // outputs, MAX_VECTORS), 1)
 
@@ -66,10 +55,6 @@ def in_pieces(
     cuts = [slice(at, at + most) for at in range(0, len(x), most)]
     pieces = [job(x[cut], None if experts is None else experts[cut]) for cut in cuts]
     return [mx.concatenate(list(arrays)) for arrays in zip(*pieces, strict=True)]
-
-
-def suits_matmul(vectors: int, experts: mx.array | None, expert_count: int) -> bool:
-    return vectors >= MATMUL_VECTORS * (1 if experts is None else expert_count)
 
 
 def through_matmul(

@@ -103,6 +103,7 @@ def check_kernels(fmt: Format) -> None:
 
 
 def check_stand_in(multiplier: Multiplier, fmt: Format) -> None:
-    """MLX has other kernels for a prompt than for one vector."""
-    for vectors, routed in itertools.product((1, 2 * MATMUL_VECTORS), (False, True)):
-        Case(fmt, SMALL, vectors).run(multiplier, 0.55, routed, MATMUL_TOLERANCE)
+    """MLX has kernels for a few vectors, for a few long ones, and for a prompt."""
+    sizes = ((SMALL, 1), (WIDE, 2), (SMALL, 2 * MATMUL_VECTORS))
+    for (shape, vectors), routed in itertools.product(sizes, (False, True)):
+        Case(fmt, shape, vectors).run(multiplier, 0.55, routed, MATMUL_TOLERANCE)

@@ -14,6 +14,7 @@ from effort.backends import Product, Products, one_by_one
 from effort.backends.metal import planes, products
 from effort.backends.metal.planes import BUCKET, PlanesProduct
 from effort.backends.metal.products import Result
+from effort.backends.metal.shared import checked
 from effort.formats import Matrix, Planes, Table, selection
 from effort.formats.planes import RANK_OFFSETS, SCALES
 
@@ -25,9 +26,9 @@ class StockProduct(NamedTuple):
         rows, scale_bytes, norms, factors, outputs, _ = self.resident
         _, ranks, inputs, _ = rows.shape
         wanted = selection.rows_wanted(effort, Planes.all_ranks * inputs)
-        x, experts = products.checked(x, experts, inputs)
+        x, experts = checked(x, experts, inputs)
         if not len(x):
-            return products.nothing(outputs)
+            return mx.zeros((0, outputs)), mx.zeros((0,), mx.int32)
         which = slice(1) if experts is None else mx.minimum(experts, len(rows) - 1)
         chosen = _chosen(x * norms[which], ranks, wanted)
         steps = mx.array(SCALES / 2)[scale_bytes]

@@ -56,27 +56,32 @@ class OrderedChecks:
 
     def _score_rows(self) -> None:
         for case, product in self._cases():
-            shares = product.score_rows(mx.array(case.x), mx.array(case.experts))
-            expect([shares.sum(axis=1)], reached=_reached(case))
+            shares = ordered.SharedOrdered([product]).score_rows(
+                mx.array(case.x), mx.array(case.experts)
+            )
+            expect([shares.sum(axis=(1, 2))], reached=_reached(case))
 
     def _bucket_mul(self) -> None:
         for case, product in self._cases():
-            x, experts, tables = map(mx.array, (case.x, case.experts, _reached(case)[:, None]))
-            results = product.bucket_mul(x, experts, tables, _wanted(product))
-            case.check([each.sum(axis=1) for each in results], EFFORT, routed=True)
+            x, experts, tables = map(
+                mx.array, (case.x, case.experts, _reached(case)[:, None, None])
+            )
+            alone = ordered.SharedOrdered([product])
+            parts, counts = alone.bucket_mul(x, experts, tables, _wanted(product))
+            case.check([parts.sum(axis=1), counts.sum(axis=(1, 2))], EFFORT, routed=True)
 
     def _sum_parts(self) -> None:
         parts = np.random.default_rng(2).integers(0, 99, (2, *self.shape[::-1]), np.int32)
         actual = ordered.sum_parts(
-            mx.array(parts.astype(np.float32)), mx.array(parts[..., 0].copy())
+            mx.array(parts.astype(np.float32)), mx.array(parts[..., :3].swapaxes(1, 2).copy())
         )
         sums = parts.sum(axis=1, dtype=np.int32)
-        expect(actual, y=sums.astype(np.float32), rows_read=sums[:, 0])
+        expect(actual, y=sums.astype(np.float32), rows_read=sums[:, :3].T.ravel())
 
     def _mark_rows(self) -> None:
         for case, product in self._cases():
             # The second vector is the one that the tables score with the first expert.
-            x, tables = mx.array(case.x[1:]), mx.array(_reached(case)[1:, None])
+            x, tables = mx.array(case.x[1:]), mx.array(_reached(case)[1:, None, None])
             masks = _masks(case, 1)[None]
             actual = product.mark_rows(x, tables, _wanted(product))
             expect(actual, masks=masks, rows_read=np.bitwise_count(masks).sum(1, np.int32))

@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 
 from effort import reference
-from effort.backends.metal import planes
+from effort.backends.metal import planes, shared
 from effort.backends.metal.compare import expect, expect_close, expect_same
 from effort.backends.metal.products import GROUPS
 from effort.backends.metal.selftest import Case
@@ -29,7 +29,7 @@ def _rotated(matrix: Matrix) -> np.ndarray:
 class PlanesChecks:
     def __init__(self, outputs: int, inputs: int) -> None:
         self.inputs = inputs
-        self.heights = (outputs, 70) if inputs >= planes.LEAST_SHARED_INPUTS else (outputs,)
+        self.heights = (outputs, 70) if inputs >= shared.LEAST_INPUTS else (outputs,)
 
     def checks(self) -> dict[str, Callable[[], None]]:
         return {
@@ -44,8 +44,8 @@ class PlanesChecks:
         return [Case(Planes(), (outputs, self.inputs), VECTORS) for outputs in self.heights]
 
     @cached_property
-    def _together(self) -> planes.Together:
-        return planes.Together([planes.place(case.matrices, GROUPS) for case in self._cases])
+    def _together(self) -> planes.SharedPlanes:
+        return planes.SharedPlanes([planes.place(case.matrices, GROUPS) for case in self._cases])
 
     @property
     def _experts(self) -> mx.array:

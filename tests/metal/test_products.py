@@ -1,4 +1,4 @@
-"""Planes on Metal, beyond the conformance suite: shared launches, prompts and MLX's own product."""
+"""Products on Metal, beyond the conformance suite: shared launches, prompts and MLX's own."""
 
 import mlx.core as mx
 import numpy as np
@@ -10,6 +10,7 @@ from effort.backends.metal.compare import expect_close
 from effort.backends.metal.encoder import MetalEncoder
 from effort.backends.metal.multiplier import MetalMultiplier
 from effort.backends.metal.selftest import SMALL, Case
+from effort.backends.metal.shared import Shared
 from effort.backends.metal.stock import StockMultiplier
 from effort.formats import FP16, Q8, Matrix, Planes
 from tests import cases
@@ -49,7 +50,7 @@ def test_the_cutoff_is_exact_wherever_it_falls():
     x = x.astype(np.float32)
     for ranks, effort in ((4, 0.002), (4, 0.3), (4, 0.55), (4, 0.99), (2, 0.4)):
         first = matrix.first_ranks(ranks)
-        together = planes.Together([MetalMultiplier().place([first])])
+        together = planes.SharedPlanes([MetalMultiplier().place([first])])
         wanted = int(np.ceil(effort * 4 * 300))
         rows_read = together.choose_columns(mx.array(x), products.zeros(), wanted)[2]
         assert rows_read.tolist() == [len(reference.select_rows(first, v, effort)) for v in x]
@@ -65,15 +66,21 @@ def test_rows_that_are_not_chosen_take_no_part():
     expect_close(MetalMultiplier().place([matrix])(mx.array(case.x), None, 0.5)[0], expected[None])
 
 
-@pytest.mark.parametrize(("vectors", "effort"), [(3, 0.5), (5, 1.0), (32, 1.0)])
-def test_shared_launches_in_pieces(monkeypatch, vectors, effort):
-    monkeypatch.setattr(products, "MAX_RESULTS", (vectors - 1) * (64 + 192))
-    siblings, metal = [Case(Planes(), (n, 21), vectors) for n in (7, 130)], MetalMultiplier()
+@pytest.mark.parametrize("fmt", [FP16(), Q8(), Planes()], ids=lambda fmt: fmt.name)
+@pytest.mark.parametrize(
+    ("vectors", "effort", "routed"),
+    [(3, 0.5, True), (5, 1.0, True), (32, 1.0, True), (30, 0.6, False)],
+)
+def test_shared_launches_in_pieces(monkeypatch, fmt, vectors, effort, routed):
+    monkeypatch.setattr(products, "MAX_RESULTS", (vectors - 1) * (16 + 144))
+    siblings, metal = [Case(fmt, (n, 21), vectors) for n in (16, 144)], MetalMultiplier()
     together = metal.together([metal.place(case.matrices) for case in siblings])
-    assert isinstance(together, planes.Together)
-    results = together(mx.array(siblings[0].x), mx.array(siblings[0].experts), effort)
-    for case, result in zip(siblings, results, strict=True):
-        case.check(result, effort, routed=True)
+    assert isinstance(together, Shared)
+    experts = mx.array(siblings[0].experts) if routed else None
+    for case, result in zip(
+        siblings, together(mx.array(siblings[0].x), experts, effort), strict=True
+    ):
+        case.check(result, effort, routed)
 
 
 @pytest.mark.parametrize(("other", "inputs"), [(Q8(), 21), (Planes(2), 21), (Planes(), 3)], ids=str)
@@ -81,7 +88,7 @@ def test_products_that_cannot_share_run_one_by_one(other, inputs):
     siblings = [Case(Planes(), (200, inputs), 1), Case(other, (16, inputs), 1)]
     metal = MetalMultiplier()
     together = metal.together([metal.place(case.matrices) for case in siblings])
-    assert not isinstance(together, planes.Together)
+    assert not isinstance(together, Shared)
     for case, result in zip(siblings, together(mx.array(siblings[0].x), None, 0.4), strict=True):
         case.check(result, 0.4, routed=False)
 
