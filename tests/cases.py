@@ -3,10 +3,10 @@
 import ml_dtypes
 import numpy as np
 
-from effort.formats import FP16, Q8
+from effort.formats import FP16, Q8, Planes
 
 DTYPES = {"bf16": ml_dtypes.bfloat16, "fp16": np.float16, "fp32": np.float32}
-FORMATS = {"fp16": FP16(), "q8-row": Q8(), "q8-slice": Q8("slice")}
+FORMATS = {"fp16": FP16(), "q8-row": Q8(), "q8-slice": Q8("slice"), "planes": Planes()}
 
 
 def _any_finite_half(rng, shape):

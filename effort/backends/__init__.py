@@ -115,7 +115,7 @@ def choose_encoder(backend: str, pipeline: str, warn: Warn) -> Encoder:
 def choose_multiplier(
     backend: str, warn: Warn, threads: int | None = None, formats: Iterable[Format] = ()
 ) -> Multiplier:
-    """As `choose_encoder`, for running a model. `formats` are tested now, and others when placed."""
+    """As `choose_encoder`, to run a model. `formats` are tested now, and others when placed."""
     on_cpu = functools.partial(_cpu_multiplier, threads)
     if _wants_metal(backend):
         from effort.backends.metal.guard import guarded_multiplier

@@ -62,13 +62,17 @@ def _attend(q: np.ndarray, k: np.ndarray, v: np.ndarray, mask: Any) -> np.ndarra
 
 
 def accelerate(model: Any) -> None:
-    """On the CPU, give the blocks that are Llama's own their faster form."""
+    """On the CPU, give the blocks that are Llama's own their faster forms."""
     if on_gpu() or model.config["model_type"] not in FAMILIES:
         return
     rotations = Rotations()
     for block in model.layers:
         if type(block) is llama.TransformerBlock and type(block.self_attn) in _ATTENTIONS:
             block.__class__, block._rotations = HostBlock, rotations
+
+    from effort.runtime import fused
+
+    fused.fuse(model.model)
 
 
 @contextlib.contextmanager

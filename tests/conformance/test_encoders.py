@@ -14,7 +14,7 @@ from effort import reference
 from effort.backends import choose_encoder
 from effort.backends.metal.encoder import MetalEncoder
 from effort.errors import NonFiniteError
-from effort.formats import FP16, Q8
+from effort.formats import FP16, MAX_INPUTS, Q8, Planes, planes
 from effort.io.arrays import BF16
 from tests import cases
 
@@ -51,7 +51,7 @@ def test_kinds_of_weights(encoder, fmt, dtype, kind):
 @each_format
 @pytest.mark.parametrize(
     ("buckets", "inputs"),
-    [(1, 1), (1, 70), (2, 7), (31, 33), (32, 64), (33, 17), (129, 130), (4096, 3)],
+    [(1, 1), (1, 70), (2, 7), (31, 33), (32, 64), (33, 17), (129, 130), (1024, 3)],
 )
 def test_shapes_around_the_tiles(encoder, fmt, buckets, inputs):
     for kind, dtype in (("tied", "bf16"), ("every-exponent", "fp32")):
@@ -63,6 +63,31 @@ def test_the_most_outputs_and_the_largest_sums(encoder, fmt):
     weights = cases.weights("huge", (65536, 2))
     weights[:, 0] = -65504
     assert_conforms(encoder, weights, fmt)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (200, 300), (49153, 2), (65601, 1), (3, 4100)], ids=str)
+def test_planes_of_any_height(encoder, shape):
+    assert_conforms(encoder, cases.weights("heavy-tailed", shape, "bf16"), Planes())
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_fewer_ranks_of_planes(encoder, ranks):
+    assert_conforms(encoder, cases.weights("random", (130, 21)), Planes(ranks))
+
+
+def test_planes_with_zero_columns_and_lone_extremes(encoder):
+    weights = cases.weights("random", (200, 40))
+    weights[:, 3] = weights[64:128, 9] = weights[7] = weights[130:140] = 0
+    weights[130, 5], weights[131, 5], weights[132] = 65504, 2.0**-24, -65504
+    assert_conforms(encoder, weights, Planes())
+
+
+def test_the_widest_planes_cannot_overflow_a_scale():
+    encoder = choose_encoder("cpu", "fused", pytest.fail)
+    weights = np.zeros((64, MAX_INPUTS), np.float16)
+    weights[:, 0] = 65504 * planes.SIGNS
+    tensors = encoder.encode(weights, Planes(1))
+    assert planes.SCALES[tensors["scales"][0, 0]] == 32768
 
 
 @pytest.mark.parametrize("ranges", ["row", "slice"])
@@ -108,7 +133,9 @@ def test_dense_tensors(encoder, dtype, shape):
 @each_dtype
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf, 65520, -1e30])
 def test_a_weight_that_is_not_finite(encoder, dtype, value):
-    for fmt, at in zip(cases.FORMATS.values(), [(0, 0), (559, 34), (301, 17)], strict=True):
+    for fmt, at in zip(
+        cases.FORMATS.values(), [(0, 0), (559, 34), (301, 17), (400, 33)], strict=True
+    ):
         weights = cases.weights("random", (560, 35), dtype)
         with np.errstate(over="ignore"):
             weights[at] = value

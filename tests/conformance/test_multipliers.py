@@ -11,7 +11,7 @@ from effort import reference
 from effort.backends import choose_multiplier
 from effort.backends.metal.multiplier import MetalMultiplier
 from effort.errors import EffortError
-from effort.formats import Q8, Matrix
+from effort.formats import FP16, Q8, Matrix, Planes
 from tests import cases
 
 FORMATS = {**cases.FORMATS, "q8-no-outliers": Q8("row", 0)}
@@ -33,12 +33,13 @@ def vectors(count, inputs=75):
 
 
 def assert_conforms(multiplier, matrices, x, efforts=(0.3, 1.0), experts=None):
-    # The CPU's Q8 kernel rounds to integers on the way.
-    coarse = multiplier.name.startswith("cpu") and isinstance(matrices[0].format, Q8)
-    tolerance = 2e-3 if coarse else 2e-5
+    # The CPU's kernels round to integers on the way.
+    on_cpu = {FP16: 2e-5, Q8: 2e-3, Planes: 8e-3}[type(matrices[0].format)]
+    tolerance = on_cpu if multiplier.name.startswith("cpu") else 2e-5
     copies = [copy.deepcopy(m) for m in matrices]
     product = multiplier.place(copies)
     chosen = [matrices[e] for e in experts or [0] * len(x)]
+    column_norms = np.linalg.norm(reference.decode(matrices[0]).astype(np.float64), axis=0)
     for effort in efforts:
         y, rows_read = product(mx.array(x), experts and mx.array(experts, mx.uint32), effort)
         assert (y.dtype, y.shape) == (mx.float32, (len(x), matrices[0].outputs))
@@ -46,7 +47,10 @@ def assert_conforms(multiplier, matrices, x, efforts=(0.3, 1.0), experts=None):
         assert rows_read.tolist() == [len(reference.select_rows(*job)) for job in jobs]
         expected = np.stack([reference.bucket_mul(*job) for job in jobs]).astype(np.float64)
         errors = np.linalg.norm(np.asarray(y) - expected, axis=1)
-        np.testing.assert_array_less(errors, tolerance * np.linalg.norm(expected, axis=1) + 1e-300)
+        sizes = np.linalg.norm(expected, axis=1)
+        if isinstance(matrices[0].format, Planes):  # terms are rounded, and then they may cancel
+            sizes = np.maximum(sizes, np.linalg.norm(x * column_norms, axis=1))
+        np.testing.assert_array_less(errors, tolerance * sizes + 1e-300)
 
 
 @each_format
@@ -73,7 +77,7 @@ def test_experts(multiplier, fmt, experts):
     assert_conforms(multiplier, matrices, vectors(len(experts)), experts=experts)
 
 
-@pytest.mark.parametrize("name", ["fp16", "q8-row"])
+@pytest.mark.parametrize("name", ["fp16", "q8-row", "planes"])
 def test_a_long_prompt(multiplier, name):
     matrices = [matrix(FORMATS[name], (48, 150), seed=seed) for seed in range(2)]
     experts = np.random.default_rng(0).integers(0, 2, 300).tolist()
@@ -105,6 +109,33 @@ def test_unusual_vectors(multiplier, fmt):
     x[4] *= 1e15
     x[5] = -1
     assert_conforms(multiplier, [matrix(fmt)], x)
+
+
+@pytest.mark.parametrize("shape", [(1, 5), (200, 300), (4100, 20), (9000, 3)], ids=str)
+def test_planes_of_any_height(multiplier, shape):
+    for count in (1, 7):
+        assert_conforms(multiplier, [matrix(Planes(), shape)], vectors(count, shape[1]))
+
+
+@pytest.mark.parametrize("count", [1, 20])
+def test_a_zero_column_or_output_of_planes_adds_nothing(multiplier, count):
+    weights, x = cases.weights("random", (130, 75)), vectors(count)
+    weights[:, 7] = weights[129] = 0
+    x[:, 7] = 1e9
+    zeroed = Matrix.whole(reference.encode(weights, Planes()))
+    assert_conforms(multiplier, [zeroed], x)
+    assert not np.asarray(multiplier.place([zeroed])(mx.array(x), None, 1.0)[0])[:, 129].any()
+
+
+@each_format
+@pytest.mark.parametrize(("count", "effort"), [(1, 0.5), (1, 1.0), (20, 1.0)])
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_an_input_that_is_not_finite_shows_in_the_result(multiplier, fmt, count, effort, value):
+    x = vectors(count)
+    x[0, 11] = value
+    with np.errstate(invalid="ignore"):
+        y, _ = multiplier.place([matrix(fmt, (272, 75))])(mx.array(x), None, effort)
+    assert not np.isfinite(np.asarray(y)[0]).all()
 
 
 @pytest.mark.parametrize("effort", [0, -0.5, 1.01, float("nan")])

@@ -54,7 +54,10 @@ class Job(NamedTuple):
 @functools.cache
 def target() -> Target:
     """This machine's CPU."""
-    features = binding.get_host_cpu_features().flatten()
+    try:
+        features = binding.get_host_cpu_features().flatten()
+    except RuntimeError:  # LLVM cannot list them on every system, and then goes by the CPU's name
+        features = ""
     return Target(binding.get_process_triple(), binding.get_host_cpu_name(), features)
 
 

@@ -63,7 +63,7 @@ def transpose_fields(vectors: Sequence[Vec]) -> list[Vec]:
 def codes_of(rows: Sequence[Vec], ranks: Vec) -> list[Vec]:
     """From the bytes of four ranks, of which only the first `ranks` count, to signed codes.
 
-    Lane `j` of vector `k` is output `4j + k`. A weight is `(code + middle / 256) / 128` of its scale.
+    Lane `j` of vector `k` is output `4j + k`: `(code + middle / 256) / 128` of its scale.
     """
     kept = ((ranks.like(0xFF00) >> ranks * 2 & 0xFF) * 0x01010101).to("u4")
     codes = transpose_fields([row.view("u4") for row in reversed(rows)])

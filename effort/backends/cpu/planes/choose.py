@@ -6,7 +6,7 @@ And neighbours in it are of like size, so a group of them can share the scale of
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from effort.backends.cpu import flow, scores, simd
 from effort.backends.cpu.flow import Pointer, Variable, as_long_as, loop, stack
@@ -33,7 +33,7 @@ class Choice(NamedTuple):
     bins: Pointer
 
     @staticmethod
-    def length(inputs: int | Vec) -> int | Vec:
+    def length(inputs: Any) -> Any:
         return (inputs // LANES + _SHORT_GROUPS) * 2 + (inputs + LANES) * 2 + 1
 
     @classmethod

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from effort.backends.cpu import simd
-from effort.backends.cpu.emit import has_feature
+from effort.backends.cpu.emit import current, has_feature
 from effort.backends.cpu.simd import Vec
 
 
@@ -39,9 +39,14 @@ def _pairs(total: Vec, fields: Vec, coefficients: Vec) -> Vec:
     return total + (a & 0xFF) * (b << 8 >> 8) + (a >> 8) * (b >> 8)
 
 
+VNNI = Dots(4, 32, _IN_PLACE, _vnni)
+NEON = Dots(4, 32, _ONE_SHIFT, _sdot)
+PAIRS = Dots(2, 16, _ONE_SHIFT, _pairs)
+
+
 def best() -> Dots:
     if has_feature("avx512bw") and has_feature("avx512vnni"):
-        return Dots(4, 32, _IN_PLACE, _vnni)
-    if has_feature("neon") and has_feature("dotprod"):
-        return Dots(4, 32, _ONE_SHIFT, _sdot)
-    return Dots(2, 16, _ONE_SHIFT, _pairs)
+        return VNNI
+    # LLVM may list no features for Apple's processors, which all have the dot product.
+    apple = has_feature("neon") and current.target.cpu.startswith("apple-m")
+    return NEON if apple or has_feature("dotprod") else PAIRS

@@ -78,18 +78,18 @@ def _pack(rotated: Pointer, reciprocal: Vec, lines: Pointer) -> None:
         return (simd.minimum(simd.maximum(level, -128), 127) + 128).view("u4")
 
     words = stack(16 * LANES, "u4")  # by rank and by word of the 16 bytes
-    for word in loop(4):
-        fours = [[code(word * 16 + 4 * byte + k) for byte in range(4)] for k in range(4)]
+    for at in loop(4):
+        fours = [[code(at * 16 + 4 * byte + k) for byte in range(4)] for k in range(4)]
         codes = [a | b << 8 | c << 16 | d << 24 for a, b, c, d in fours]
-        for rank, value in enumerate(reversed(bits.transpose_fields(codes))):
-            (words + (word + 4 * rank) * LANES).store(value)
+        for n, value in enumerate(reversed(bits.transpose_fields(codes))):
+            (words + (at + 4 * n) * LANES).store(value)
     for rank in loop(4):
         turned = [(words + (rank * 4 + word) * LANES).load(LANES) for word in range(4)]
         for _ in range(2):
             turned = [half for i in (0, 1) for half in simd.interleave(turned[i], turned[i + 2])]
-        for column in range(LANES):
-            line = lines + (rank * TILE_COLUMNS + column) * (TILE_BUCKETS * BUCKET_BYTES)
-            line.store(turned[column % 4].part(column & -4, 4))
+        for lane in range(LANES):
+            line = lines + (rank * TILE_COLUMNS + lane) * (TILE_BUCKETS * BUCKET_BYTES)
+            line.store(turned[lane % 4].part(lane & -4, 4))
 
 
 @Kernel

@@ -48,7 +48,7 @@ class PlanesResident:
         self._single: tuple[Program, Operands] | None = None
 
     def results(self, name: object, vectors: int) -> np.ndarray:
-        """Room for `y`. A line more than a power of two keeps rows out of each other's cache sets."""
+        """Room for `y`. One more line keeps its rows out of each other's cache sets."""
         shape = (_whole_turns(vectors), len(self._factors) + LINE // 4)
         return self.work.scratch(name, shape, np.float32)[:vectors]
 
@@ -58,16 +58,19 @@ class PlanesResident:
 
     def phases(self, given: Operands, as_prompt: bool) -> list[Phase]:
         """The product, as steps of a program."""
-        if given.bias is None:
-            given = given._replace(bias=self.work.scratch("zeros", given.y.shape[1], np.float32))
         if as_prompt:
             return self._prompt_phases(given)
         phases = []
         for start in range(0, len(given.x), _CHOOSING_VECTORS):
             some = slice(start, start + _CHOOSING_VECTORS)
-            parts = {"x": given.x[some], "y": given.y[some], "rows_read": given.rows_read[some]}
-            phases += self._reply_phases(given._replace(**parts))  # type: ignore[arg-type]
+            x, y, rows_read = given.x[some], given.y[some], given.rows_read[some]
+            phases += self._reply_phases(given._replace(x=x, y=y, rows_read=rows_read))
         return phases
+
+    def _after(self, given: Operands) -> tuple[np.ndarray, np.ndarray]:
+        """What each output is multiplied by at the end, and what is then added to it."""
+        zeros = self.work.scratch("zeros", given.y.shape[1], np.float32)
+        return self._factors, zeros if given.bias is None else given.bias
 
     def _reply_phases(self, given: Operands) -> list[Phase]:
         layout, scratch, vectors = self._layout, self.work.scratch, len(given.x)
@@ -78,7 +81,7 @@ class PlanesResident:
         x, y = (given.x, given.x.strides[0] // 4), (given.y, given.y.strides[0] // 4)
         chosen = choose(self._shape, self._norms, *x, given.effort, choices, given.rows_read)
         added = reply.add_rows(self._shape, self._records, *x, choices, vectors, parts, sums)
-        finished = reply.finish(self._shape, sums, vectors, parts, self._factors, given.bias, *y)
+        finished = reply.finish(self._shape, sums, vectors, parts, *self._after(given), *y)
         runs = -(-layout.buckets // reply.FINISH_BUCKETS)
         return [[(chosen, vectors)], [(added, spans * parts)], [(finished, spans * runs)]]
 
@@ -91,7 +94,7 @@ class PlanesResident:
         given.rows_read[:] = layout.ranks * self.inputs
         packing = prompt.pack(self.inputs, self._norms, *x, vectors, padded, packed, units)
         weights = self._shape, self._records, self._inverse_norms
-        product = prompt.multiply(*weights, packed, units, padded, self._factors, given.bias, *y)
+        product = prompt.multiply(*weights, packed, units, padded, *self._after(given), *y)
         runs = -(-layout.buckets // prompt.TASK_BUCKETS)
         return [[(packing, padded // prompt.VECTORS)], [(product, layout.tiles * runs)]]
 
