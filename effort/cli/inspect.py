@@ -115,5 +115,6 @@ def _plot(opened: Store, path: Path, model: str | None, ranks: int | None) -> No
     with plots.figure(path, 2) as (left, right):
         title = f"{opened.kind}: decoding error" + ("" if model else ", estimated")
         plots.lines(left, analysis.by_layer(errors), title, "layer", "relative error")
+        left.set_ylim(top=1.1 * left.get_ylim()[1])  # Planes errs alike everywhere
         magnitudes = analysis.magnitude_by_rank(opened, ranks)
         plots.lines(right, magnitudes, "magnitude by rank", "rank", "mean |weight|")
