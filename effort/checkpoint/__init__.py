@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -52,12 +53,23 @@ def open_checkpoint(folder: Folder) -> Checkpoint:
     path = folder.fetch(found.config)
     mistral_layout = found.config == "params.json"
     raw, where = files.read_json(path), str(path)
-    config = configs.from_params(raw, where) if mistral_layout else configs.complete(raw, where)
-    settings.check({} if mistral_layout else raw, config, where)
-    if any(not n.endswith(".safetensors") and folder.download_size(n) for n in found.shards):
-        return Checkpoint(folder, found.shards, config, {}, [])
+    if mistral_layout or configs.is_built_in(raw):
+        checkpoint = _open_built_in(folder, found.shards, raw, where, mistral_layout)
+    else:
+        checkpoint = _open_generic(folder, found.shards, raw, where)
+    if "adapter_config.json" in folder.names:
+        checkpoint.notes.append("left out the LoRA adapter beside the weights: merge it to use it")
+    return checkpoint
 
-    given, notes = sifting.sift(list_tensors(folder, found.shards))
+
+def _open_built_in(
+    folder: Folder, shards: list[str], raw: configs.Config, where: str, mistral_layout: bool
+) -> Checkpoint:
+    config = (configs.from_params if mistral_layout else configs.complete)(raw, where)
+    settings.check({} if mistral_layout else raw, config, where)
+    if _unlisted(folder, shards):
+        return Checkpoint(folder, shards, config, {}, [])
+    given, notes = sifting.sift(list_tensors(folder, shards))
     weights = names.match(config, given, mistral_layout)
     if config["tie_word_embeddings"] and layout.HEAD in weights:
         # As in transformers, a stored head that differs is used, whatever the config says. Until
@@ -67,9 +79,25 @@ def open_checkpoint(folder: Folder) -> Checkpoint:
             del weights[layout.HEAD]
         else:
             config["tie_word_embeddings"] = False
-    if "adapter_config.json" in folder.names:
-        notes.append("left out the LoRA adapter beside the weights: merge it first to include it")
-    return Checkpoint(folder, found.shards, config, weights, notes)
+    return Checkpoint(folder, shards, config, weights, notes)
+
+
+def _open_generic(folder: Folder, shards: list[str], raw: configs.Config, where: str) -> Checkpoint:
+    from effort.checkpoint import generic  # with mlx-lm, which is slow to import
+    from effort.models.generic import blueprint
+
+    configs.refuse_quantized(raw, where)
+    drawn = blueprint.draw(raw, where)
+    if _unlisted(folder, shards):
+        return Checkpoint(folder, shards, generic.unread(drawn, where), {}, [])
+    given, notes = sifting.sift(list_tensors(folder, shards))
+    matched = generic.match(drawn, given, functools.partial(_here, folder), where)
+    return Checkpoint(folder, shards, matched.config, matched.weights, notes + matched.notes)
+
+
+def _unlisted(folder: Folder, shards: list[str]) -> bool:
+    """A pickle on the Hub has no header to read ahead of the download."""
+    return any(not name.endswith(".safetensors") and folder.download_size(name) for name in shards)
 
 
 def list_tensors(folder: Folder, shards: list[str]) -> dict[str, Stored | Pickled]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -31,17 +31,25 @@ class Deferred:
     compute: Callable[..., np.ndarray] = np.asarray
     cut: Callable[[int, int], Deferred] | None = None
     stored: Stored | Pickled | None = None
+    origin: str | None = None  # the stored tensor's name
 
     __array_ufunc__ = None  # NumPy leaves `array * deferred` to this class
 
     @staticmethod
-    def of(tensor: Stored | Pickled | Deferred) -> Deferred:
+    def of(tensor: Stored | Pickled | Deferred, origin: str | None = None) -> Deferred:
         if isinstance(tensor, Deferred):
-            return tensor
-        return Deferred(tensor.spec, cut=lambda a, b: Deferred.of(tensor.rows(a, b)), stored=tensor)
+            return replace(tensor, origin=origin) if origin else tensor
+
+        def cut(start: int, stop: int) -> Deferred:
+            return Deferred.of(tensor.rows(start, stop), origin)
+
+        return Deferred(tensor.spec, cut=cut, stored=tensor, origin=origin)
 
     def sources(self) -> list[Stored | Pickled]:
         return [self.stored] if self.stored else [s for x in self.inputs for s in x.sources()]
+
+    def origins(self) -> list[str]:
+        return [self.origin] if self.origin else [o for x in self.inputs for o in x.origins()]
 
     def read(self, allocate: Allocate = np.empty, digest: Digest | None = None) -> np.ndarray:
         if self.stored:
@@ -103,7 +111,7 @@ class Deferred:
     def reshape(self, *shape: Any) -> Deferred:
         shape = np.broadcast_to(0, self.shape).reshape(*shape).shape
         if self.stored:
-            return Deferred.of(self.stored.reshaped(shape))
+            return Deferred.of(self.stored.reshaped(shape), self.origin)
         if self.compute is _with_axis and shape == self.inputs[0].shape:
             return self.inputs[0]
         if shape[:1] == self.shape[:1] and shape:

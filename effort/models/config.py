@@ -11,6 +11,7 @@ from effort.errors import EffortError
 from effort.formats import MAX_INPUTS
 from effort.models import params
 from effort.models import rope as ropes
+from effort.models.generic import manifest
 from effort.models.values import Config as Config
 from effort.models.values import mapping
 
@@ -92,10 +93,32 @@ LIMITS = {
 MAX_MATRICES = 65_536
 
 # Local paths, pointers to code, and what describes only the source's files.
-_DROPPED = (
+DROPPED = (
     "_name_or_path", "name_or_path", "auto_map", "model_file", "custom_pipelines",
     "transformers_version", "torch_dtype", "dtype",
 )  # fmt: skip
+
+
+def is_built_in(raw: Config) -> bool:
+    """Of a source's config. Any other family is generic: it runs in mlx-lm's own class."""
+    kind, text = raw.get("model_type"), raw.get("text_config")
+    if kind in WRAPPERS:
+        kind = text.get("model_type", "mistral") if isinstance(text, dict) else "mistral"
+    return isinstance(kind, str) and kind in FAMILIES
+
+
+def is_generic(config: Config) -> bool:
+    """Of a completed config."""
+    return config["model_type"] not in FAMILIES
+
+
+def refuse_quantized(raw: Config, where: str) -> None:
+    text = raw.get("text_config")
+    for each in (raw, text if isinstance(text, dict) else {}):
+        if each.get("quantization_config") or each.get("quantization"):
+            raise EffortError(
+                f"{where} describes quantized weights: use the full-precision checkpoint"
+            )
 
 
 def family_of(config: Config) -> Family:
@@ -104,6 +127,9 @@ def family_of(config: Config) -> Family:
 
 def expert_count(config: Config) -> int:
     """0 for a model without a router."""
+    if is_generic(config):
+        matrices = (e for e in manifest.entries(config) if e.kind == manifest.MATRIX)
+        return max((e.shape[0] for e in matrices if len(e.shape) == 3), default=0)
     return config["num_local_experts"] if "num_local_experts" in family_of(config).defaults else 0
 
 
@@ -124,8 +150,10 @@ def complete(raw: Config, where: str) -> Config:
 
     Indexes go through this too, so it must never refuse or alter what a release recorded.
     """
-    if raw.get("quantization_config") or raw.get("quantization"):
-        raise EffortError(f"{where} describes quantized weights: use the full-precision checkpoint")
+    refuse_quantized(raw, where)
+    if manifest.KEY in raw and not is_built_in(raw):
+        manifest.check(raw, where)
+        return raw
     if raw.get("model_type") in WRAPPERS:
         text = {"model_type": "mistral", **mapping(raw, "text_config", where)}
         # A wrapper ties by default. A stored head that differs unties it again.
@@ -134,7 +162,8 @@ def complete(raw: Config, where: str) -> Config:
     kind = raw.get("model_type")
     if not isinstance(kind, str) or kind not in FAMILIES:
         raise EffortError(
-            f"{where}: the model type {kind!r} is not supported, only {', '.join(FAMILIES)}"
+            f"{where}: the model type {kind!r:.60} is not supported here, only "
+            + ", ".join(FAMILIES)
         )
     if kind in ("mistral", "ministral") and isinstance(raw.get("sliding_window"), list):
         return complete(raw | _listed_windows(raw, where), where)
@@ -148,7 +177,7 @@ def complete(raw: Config, where: str) -> Config:
         raw = raw | {"rope_parameters": _MINISTRAL3_ROPE | {"max_position_embeddings": length}}
     if kind == "mixtral" and "num_experts" in raw:  # transformers takes either name
         raw = {"num_local_experts": raw["num_experts"]} | raw
-    config = family.defaults | {key: value for key, value in raw.items() if key not in _DROPPED}
+    config = family.defaults | {key: value for key, value in raw.items() if key not in DROPPED}
     config |= {"architectures": [family.architecture], **_rope(raw, family, where)}
     _check_values(config, family, where)
     heads = config["num_attention_heads"]

@@ -1,14 +1,15 @@
 """Every tensor that a model has: its shape, its layer, and its name in each layout."""
 
-import json
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-import xxhash
 
 from effort.errors import EffortError
 from effort.io.arrays import F16, Shape
-from effort.models.config import Config, expert_count, family_of
+from effort.io.tensorfile import DTYPES
+from effort.models.config import Config, expert_count, family_of, is_generic
+from effort.models.generic import manifest
 
 EMBEDDINGS, HEAD, FINAL_NORM = "tok_embeddings.core", "output.core", "model.norm"
 HEAD_MATRIX = "output"  # the head, in a format that stores it as buckets
@@ -55,8 +56,30 @@ def with_head_matrix(found: list[Slot]) -> list[Slot]:
 
 def layer_slots(config: Config, layer: int) -> list[Slot]:
     """One shard's worth: a layer, and with the first all that lies outside the layers."""
+    if is_generic(config):
+        return list(_recorded_slots(config, layer))
     found = _outer_slots(config) if layer == 0 else []
     return found + sorted(_inner_slots(config, layer), key=lambda slot: slot.bucketed)
+
+
+def matrix_names(entry: manifest.Entry) -> list[str]:
+    """A stack of experts is stored as one matrix for each."""
+    experts = range(entry.shape[0]) if len(entry.shape) == 3 else ()
+    return [expert_name(entry.name, expert) for expert in experts] or [entry.name]
+
+
+def expert_name(stack: str, expert: int) -> str:
+    return f"{stack}.experts.{expert}"
+
+
+def _recorded_slots(config: Config, layer: int) -> Iterator[Slot]:
+    """A generic family's tensors have mlx-lm's names."""
+    for entry in manifest.entries(config, layer):
+        name, shape = entry.name, tuple(entry.shape)
+        if entry.kind == manifest.MATRIX:
+            yield from (Slot(n, n, n, shape[-2:], layer, True) for n in matrix_names(entry))
+        else:
+            yield Slot(name, name, name, shape, layer, dtype=DTYPES[entry.kind])
 
 
 def _outer_slots(config: Config) -> list[Slot]:
@@ -116,13 +139,6 @@ def _inner_slots(config: Config, layer: int) -> list[Slot]:
             hf = f"block_sparse_moe.experts.{expert}.{w}" if experts else f"mlp.{role}_proj"
             matrix(name, hf, name if experts else f"feed_forward.{w}", shape, "mlp_bias")
     return found
-
-
-def shape_digest(config: Config) -> str:
-    """Equal for models whose layers have the same tensors."""
-    last = layer_slots(config, config["num_hidden_layers"] - 1)
-    shapes = [(slot.name, slot.shape) for slot in last if slot.name != HEAD]
-    return xxhash.xxh3_128(json.dumps([config["vocab_size"], shapes]).encode()).hexdigest()
 
 
 def check_same_model(one: Config, other: Config, one_name: object, other_name: object) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,15 +12,16 @@ from typing import Any, NamedTuple
 from effort import store
 from effort.checkpoint import Checkpoint
 from effort.checkpoint.weights import Weight
+from effort.errors import EffortError
 from effort.formats import Format
 from effort.io import tensorfile
 from effort.io.arrays import Allocate, Spec
 from effort.io.tensorfile import BLANK_DIGEST, Digest
 from effort.models import layout
-from effort.models.config import Config
+from effort.models.config import FAMILIES, Config, is_generic
 from effort.models.layout import Slot
 
-PIECE_BYTES = 16 << 20  # the embeddings and the head go through in pieces of this size
+PIECE_BYTES = 16 << 20  # dense tables, such as the embeddings, go through in pieces of this size
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,11 @@ class Target:
 
 
 def check_shapes(checkpoint: Checkpoint, target: Target) -> None:
+    if is_generic(target.config) and not target.format.any_family:
+        raise EffortError(
+            f"a {target.config['model_type']} converts only with --planes: {target.format.name} is "
+            f"for {', '.join(FAMILIES)}"
+        )
     for slot, fmt in target.matrices.items():
         weight = checkpoint.weights.get(slot.name)
         fmt.check_shape(
@@ -98,7 +105,7 @@ def check_shapes(checkpoint: Checkpoint, target: Target) -> None:
 
 
 class Piece(NamedTuple):
-    """What is read at once: a matrix, a vector, or some rows of the embeddings or the head."""
+    """What is read at once: a matrix, a vector, or some rows of a dense table."""
 
     slot: Slot
     weight: Weight
@@ -118,8 +125,8 @@ def pieces(checkpoint: Checkpoint, layer: int) -> Iterator[Piece]:
     head = layout.head_source(slots)
     for slot in slots:
         weight = checkpoint.weights[slot.name]
-        if slot.name in (layout.EMBEDDINGS, layout.HEAD):
-            rows = max(PIECE_BYTES // (2 * slot.shape[1]), 1)
+        if len(slot.shape) > 1 and not slot.bucketed:
+            rows = max(PIECE_BYTES // (2 * math.prod(slot.shape[1:])), 1)
             for start in range(0, slot.shape[0], rows):
                 yield Piece(slot, weight.rows(start, start + rows), slot is head)
         else:

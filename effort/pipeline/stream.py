@@ -19,9 +19,10 @@ import numpy as np
 from effort.backends import Encoder
 from effort.checkpoint import Checkpoint
 from effort.errors import NonFiniteError
-from effort.io.arrays import Tensors
+from effort.io.arrays import F16, Tensors, to_float32
 from effort.io.tensorfile import Digest, Writer
 from effort.models import layout
+from effort.models.layout import Slot
 from effort.pipeline.arena import Arena
 from effort.pipeline.bands import Bands
 from effort.pipeline.plan import PIECE_BYTES, Piece, Target, pieces
@@ -130,15 +131,15 @@ def _encode(
     encoder: Encoder, layer: Layer, piece: Piece, weights: np.ndarray, arena: Arena
 ) -> list[Tensors]:
     """The piece's tensors, for each of the layer's shards."""
-    slot, halves, encoded = piece.slot, None, []
+    slot, dense, encoded = piece.slot, None, []
     try:
         with layer.timing("compute"):
             for target, path in layer.shards:
                 parts = encoder.encode(weights, target.format, arena) if slot.bucketed else {}
                 tensors = {f"{slot.name}.{part}": array for part, array in parts.items()}
                 if name := target.dense_name(slot):
-                    halves = encoder.to_half(weights, arena) if halves is None else halves
-                    tensors[name] = halves
+                    dense = _dense(encoder, slot, weights, arena) if dense is None else dense
+                    tensors[name] = dense
                 if piece.in_head and (fmt := target.format.for_head()):
                     if path not in layer.heads:
                         layer.heads[path] = Bands(encoder, fmt, slot.shape)
@@ -148,6 +149,16 @@ def _encode(
     except NonFiniteError:
         raise NonFiniteError(piece.weight.source_name) from None
     return encoded
+
+
+def _dense(encoder: Encoder, slot: Slot, weights: np.ndarray, arena: Arena) -> np.ndarray:
+    if slot.dtype == F16:
+        return encoder.to_half(weights.reshape(-1, *weights.shape[1:][-1:]), arena)
+    if np.isnan(to_float32(weights)).any():
+        raise NonFiniteError
+    kept = arena(weights.shape, weights.dtype)  # the source's memory is used again sooner
+    kept[...] = weights
+    return kept
 
 
 def _write(layer: Layer, encoded: list[Tensors]) -> None:

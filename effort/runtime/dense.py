@@ -16,7 +16,8 @@ from effort import reference
 from effort.checkpoint import Checkpoint
 from effort.checkpoint.weights import Weight
 from effort.errors import NonFiniteError
-from effort.io.arrays import is_bf16, to_float32
+from effort.io.arrays import F16, is_bf16, to_float32
+from effort.models.config import is_generic
 from effort.models.layout import Slot
 from effort.runtime import graphs, host
 from effort.runtime.layers import Cost, Projection
@@ -61,6 +62,8 @@ def _quantize(weight: Weight, bits: int) -> Held:
 def _model(checkpoint: Checkpoint, hold: Callable[[Weight], Held]) -> Model:
     def dense(slot: Slot) -> np.ndarray:
         weight = checkpoint.weights[slot.name]
+        if slot.dtype != F16:
+            return weight.read()
         try:
             return reference.to_half(weight.read())
         except NonFiniteError:
@@ -82,5 +85,6 @@ def _model(checkpoint: Checkpoint, hold: Callable[[Weight], Held]) -> Model:
         return Projection(product, Cost(outputs * inputs, 1, held[0][1], 0, held[0][1]))
 
     model = graphs.build(checkpoint.config, dense, project)
-    host.accelerate(model)
+    if not is_generic(checkpoint.config):
+        host.accelerate(model)
     return model

@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-
-import numpy as np
-
-from effort.models.config import Config
-from effort.models.layout import Slot
+from effort.models.config import Config, is_generic
+from effort.runtime.controls import Dense, Project
 from effort.runtime.layers import Projection
 from effort.runtime.model import Model
 
 
 def build(
     config: Config,
-    dense: Callable[[Slot], np.ndarray],
-    project: Callable[[Sequence[Slot]], Projection],
+    dense: Dense,
+    project: Project,
     head: Projection | None = None,
 ) -> Model:
     """`dense` gives a slot's values; `project` a projection from its slots, one per expert.
 
     `head` is the output head, where it is stored as buckets.
     """
+    if is_generic(config):
+        from effort.runtime.generic import GenericModel
+
+        return GenericModel(config, dense, project, head)  # type: ignore[return-value]
     return Model(config, dense, project, head)

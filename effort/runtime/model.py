@@ -1,23 +1,20 @@
-"""Every family as one graph: mlx-lm's Llama, with Qwen3's attention or Mixtral's experts in it.
+"""The built-in families: mlx-lm's Llama, with another attention or Mixtral's experts in it.
 
 mlx-lm's own Mixtral ignores `head_dim` and rope scaling, and its Qwen graphs sliding windows.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import mlx.core as mx
-import numpy as np
 from mlx_lm.models import llama, mixtral, qwen3
 
-from effort.formats import selection
 from effort.models import layout, rope
 from effort.models.config import Config, expert_count, family_of, windows
-from effort.models.layout import Slot
-from effort.runtime import host
-from effort.runtime.layers import BucketLinear, Dial, Head, Projection, Table
+from effort.runtime.controls import Controls, Dense, Project
+from effort.runtime.layers import BucketLinear, Head, Projection, Table
 from effort.runtime.rope import GrowingAttention, Rope
 
 _ATTENTION = {"wq": "q_proj", "wk": "k_proj", "wv": "v_proj", "wo": "o_proj"}
@@ -31,7 +28,7 @@ def _give_experts(block: Any, config: Config) -> None:
     vars(block)["mlp"] = block.block_sparse_moe
 
 
-class Model(llama.Model):
+class Model(Controls, llama.Model):
     """`dense` gives a slot's values; `project` a projection from its slots, one an expert.
 
     `head` is the output head, where it is stored as buckets.
@@ -40,17 +37,14 @@ class Model(llama.Model):
     def __init__(
         self,
         config: Config,
-        dense: Callable[[Slot], np.ndarray],
-        project: Callable[[Sequence[Slot]], Projection],
+        dense: Dense,
+        project: Project,
         head: Projection | None = None,
     ) -> None:
         args = llama.ModelArgs.from_dict(config | {"layer_types": None, "rope_scaling": None})
         super().__init__(args)  # its random weights are lazy, and never computed
-        self.device = mx.default_device()
+        self.set_up(config)
         rotation = rope.of_whole_heads(config, "the model's config")
-        self.config, self.dial = config, Dial()
-        self.vocabulary: int = config["vocab_size"]
-        self.context: int | None = config["max_position_embeddings"]
         self._set_windows(config)
         slots = {slot.name: slot for slot in layout.layer_slots(config, 0)}
         bucketed = None if head is None else BucketLinear(head, self.dial)
@@ -75,26 +69,8 @@ class Model(llama.Model):
         with mx.stream(self.device):
             return super().__call__(*args, **options)
 
-    @property
-    def effort(self) -> float:
-        """The share of the bucket rows that each product reads. It can change between tokens."""
-        return self.dial.effort
-
-    @effort.setter
-    def effort(self, value: float) -> None:
-        self.dial.effort = selection.check_effort(value)
-
-    def prefill(self, tokens: Sequence[int], cache: Sequence[Any], effort: float = 1.0) -> None:
-        """Read tokens into the cache at their own effort. The head and the meter take no part."""
-        with self.dial.turned(effort), mx.stream(self.device):
-            self.model(mx.array([tokens]), cache)
-            mx.eval([layer.state for layer in cache])
-
-    def warm_up(self, say: Callable[[str], None]) -> None:
-        """Compile the kernels now, so that no figure of speed includes it."""
-        with self.dial.turned(self.effort), host.announcing_compiles(say):
-            for length in (1, host.PROMPT_TOKENS):
-                mx.eval(self(mx.zeros((1, length), mx.int32)))
+    def read(self, tokens: mx.array, cache: Sequence[Any]) -> None:
+        self.model(tokens, cache)
 
     def _set_windows(self, config: Config) -> None:
         """After the fact, since Llama's constructor insists on one layer without a window."""
@@ -109,8 +85,8 @@ class Model(llama.Model):
         block: Any,
         config: Config,
         number: int,
-        dense: Callable[[Slot], np.ndarray],
-        project: Callable[[Sequence[Slot]], Projection],
+        dense: Dense,
+        project: Project,
     ) -> None:
         slots = {
             s.name.removeprefix(f"layers.{number}."): s for s in layout.layer_slots(config, number)

@@ -94,7 +94,7 @@ BEFORE_ANY_WORK = {
     "empty": (only(), ["no checkpoint"]),
     "no config": (lambda folder: (folder / "config.json").unlink(), ["no config.json"]),
     "broken config": (write("config.json", b'{"a": 1,}'), ["config.json", "JSON"]),
-    "other family": (configure(model_type="gpt2"), ["gpt2", "not supported"]),
+    "other family": (configure(model_type="gpt9"), ["gpt9", "not supported"]),
     "other activation": (configure(hidden_act="gelu"), ["gelu"]),
     "fewer layers": (configure(num_hidden_layers=2), ["2 layers", "has 3"]),
     "more layers": (configure(num_hidden_layers=5), ["5 layers", "has 3"]),

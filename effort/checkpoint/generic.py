@@ -1,0 +1,170 @@
+"""Matching a checkpoint's tensors to the parameters of mlx-lm's class for its family."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from effort.checkpoint import names, sanitizing
+from effort.checkpoint.deferred import Deferred
+from effort.checkpoint.weights import Weight, same_values
+from effort.errors import EffortError
+from effort.io.arrays import F16, to_float32
+from effort.io.tensorfile import DTYPE_NAMES
+from effort.models import layout
+from effort.models.generic import classes, manifest
+from effort.models.generic.blueprint import Blueprint, Part
+from effort.models.values import Config
+
+_HEAD = re.compile(r"(.*\.)?lm_head\.weight")
+# How far fp16 may move a value, as a share of the tensor's largest. Rounding fp32 is fine for a
+# table. In a vector, such as a router's bias, it can change which expert is chosen.
+_TABLE_ERROR, _VECTOR_ERROR = 2**-10, 2**-14
+
+
+@dataclass(frozen=True)
+class Matched:
+    config: Config
+    weights: dict[str, Weight]
+    notes: list[str]
+
+
+def unread(blueprint: Blueprint, where: str) -> Config:
+    """The config as far as it can be known with no tensor at hand."""
+    return _config(blueprint, blueprint.config["tie_word_embeddings"], {}, where)
+
+
+def match(
+    blueprint: Blueprint, given: Mapping[str, Weight], here: Callable[..., bool], where: str
+) -> Matched:
+    """`here` tells whether weights are on this machine, so that their values can be looked at."""
+    found = _fit(blueprint, given)
+    used = {source for weight in found.values() for source in Deferred.of(weight.tensor).origins()}
+    dropped = [weight.source_name for name, weight in given.items() if name not in used]
+
+    tied = blueprint.config["tie_word_embeddings"]
+    if layout.HEAD in found:
+        pair = found[layout.HEAD], found[layout.EMBEDDINGS]
+        tied = tied and here(*pair) and same_values(*pair)
+    elif not tied:
+        raise EffortError("the checkpoint has no lm_head.weight, and its embeddings are not tied")
+
+    weights, kinds = {}, {}
+    for part in blueprint.parts:
+        if part.name == layout.HEAD and tied:
+            continue
+        weight = found[part.name]
+        if part.bucketed and len(part.shape) == 3:
+            for expert in range(part.shape[0]):
+                one = Deferred.of(weight.tensor)[expert]
+                weights[layout.expert_name(part.name, expert)] = _named(one, given, part.parameter)
+            continue
+        weights[part.name] = weight
+        if not part.bucketed and part.name != layout.HEAD and here(weight):
+            kinds[part.name] = _type_to_store(weight)
+    config = _config(blueprint, tied, kinds, where)
+    return Matched(config, weights, [*[_left_out(dropped)] * bool(dropped), _dense_share(config)])
+
+
+def _fit(blueprint: Blueprint, given: Mapping[str, Weight]) -> dict[str, Weight]:
+    """By part. The first spelling that fits is taken, and otherwise the nearest is blamed."""
+    tensors = {name: Deferred.of(weight.tensor, name) for name, weight in given.items()}
+    kind = blueprint.config["model_type"]
+    failures: list[tuple[int, EffortError]] = []
+    for spelled in sanitizing.spellings(tensors):
+        nearness = -1
+        try:
+            with classes.blaming(f"mlx-lm's {kind} cannot take this checkpoint's tensors"):
+                clean = sanitizing.sanitize(blueprint.graph, spelled)
+                weights = {name: _named(tensor, given, name) for name, tensor in clean.items()}
+            nearness = sum(part.parameter in weights for part in blueprint.parts)
+            head = next((name for name in spelled if _HEAD.fullmatch(name)), None)
+            return _place(blueprint, weights, _named(spelled[head], given, head) if head else None)
+        except EffortError as error:
+            failures.append((nearness if nearness > 1 else -(nearness >= 0), error))
+    if not failures:
+        raise EffortError("the checkpoint has no tensors of a language model")
+    raise max(failures, key=lambda failure: failure[0])[1]
+
+
+def _place(
+    blueprint: Blueprint, weights: dict[str, Weight], stored_head: Weight | None
+) -> dict[str, Weight]:
+    *others, embeddings, head = blueprint.parts
+    # A class without a head of its own may drop a stored one, or leave it under any prefix.
+    spare = [name for name in weights if _HEAD.fullmatch(name) and name != head.parameter]
+    for candidate in [*map(weights.pop, spare), stored_head]:
+        if candidate is not None:
+            weights.setdefault(head.parameter, candidate)
+    if blueprint.config["tie_word_embeddings"] and head.parameter in weights:
+        weights.setdefault(embeddings.parameter, weights[head.parameter])
+
+    found = {}
+    for part in (embeddings, *others, head):
+        if part.parameter in weights:
+            found[part.name] = weights.pop(part.parameter)
+            names.check_shape(found[part.name], part.shape)
+        elif part is not head:
+            kind = blueprint.config["model_type"]
+            raise EffortError(
+                f"the checkpoint has no {part.parameter}, which mlx-lm's {kind} needs"
+            )
+    for weight in weights.values():
+        kind = blueprint.config["model_type"]
+        raise EffortError(f"mlx-lm's {kind} has no place for the tensor {weight.source_name}")
+    return found
+
+
+def _named(tensor: Deferred, given: Mapping[str, Weight], otherwise: str) -> Weight:
+    """Messages name a tensor as the checkpoint does."""
+    origins = tensor.origins()
+    return Weight(given[origins[0]].source_name if origins else otherwise, tensor)
+
+
+def _type_to_store(weight: Weight) -> str:
+    dtype, shape = weight.tensor.spec
+    if dtype == F16:
+        return "F16"
+    largest = error = 0.0
+    with np.errstate(over="ignore", invalid="ignore"):
+        for values in map(to_float32, weight.scan()):
+            largest = max(largest, values.max(), -values.min())
+            if values.size == weight.tensor.spec.nbytes // dtype.itemsize:  # small: look at all
+                error = np.abs(values.astype(F16) - values).max()
+        error = max(error, abs(np.float32(largest).astype(F16) - largest))
+    fits = error <= largest * (_TABLE_ERROR if len(shape) > 1 else _VECTOR_ERROR)
+    return "F16" if fits else DTYPE_NAMES[dtype]
+
+
+def _config(blueprint: Blueprint, tied: bool, kinds: Mapping[str, str], where: str) -> Config:
+    def entry(part: Part) -> list[object]:
+        kind = manifest.MATRIX if part.bucketed else kinds.get(part.name, "F16")
+        return [part.name, kind, list(part.shape)]
+
+    *others, embeddings, head = blueprint.parts
+    shards: list[list[object]] = [[] for _ in blueprint.graph.layers]
+    for part in [embeddings, *[head] * (not tied), *sorted(others, key=lambda p: p.bucketed)]:
+        shards[part.layer].append(entry(part))
+    recorded = {**manifest.of(blueprint.config), "tensors": shards}
+    config = blueprint.config | {"tie_word_embeddings": tied, manifest.KEY: recorded}
+    manifest.check(config, where)
+    return config
+
+
+def _dense_share(config: Config) -> str:
+    sizes = [(math.prod(slot.shape), slot.bucketed) for slot in layout.slots(config)]
+    dense = sum(size for size, bucketed in sizes if not bucketed)
+    if not config["tie_word_embeddings"]:  # the head becomes a matrix
+        dense -= config["vocab_size"] * config["hidden_size"]
+    share = dense / sum(size for size, _ in sizes)
+    return f"{share:.1%} of the weights stay dense: embeddings, norms, routers and small matrices"
+
+
+def _left_out(dropped: list[str]) -> str:
+    groups = sorted({".".join(name.split(".")[:3]) for name in dropped})
+    listed = ", ".join(groups[:4]) + (", ..." if groups[4:] else "")
+    return f"left out {len(dropped)} tensors that mlx-lm does not use: {listed}"

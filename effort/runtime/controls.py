@@ -1,0 +1,55 @@
+"""What a loaded model of any family offers, besides what mlx-lm expects of one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+
+from effort.formats import selection
+from effort.models.config import Config
+from effort.models.layout import Slot
+from effort.runtime import host
+from effort.runtime.layers import Dial, Projection
+
+Dense = Callable[[Slot], np.ndarray]  # a slot's values
+Project = Callable[[Sequence[Slot]], Projection]  # from its slots, one per expert
+
+
+class Controls(nn.Module):
+    config: Config
+
+    def set_up(self, config: Config) -> None:
+        vars(self)["config"] = config  # MLX would search a dict attribute for parameters
+        self.dial, self.device = Dial(), mx.default_device()
+        self.model_type: str = config["model_type"]
+        self.vocabulary: int = config["vocab_size"]
+        self.context: int | None = config["max_position_embeddings"]
+
+    @property
+    def effort(self) -> float:
+        """The share of the bucket rows that each product reads. It can change between tokens."""
+        return self.dial.effort
+
+    @effort.setter
+    def effort(self, value: float) -> None:
+        self.dial.effort = selection.check_effort(value)
+
+    def read(self, tokens: mx.array, cache: Sequence[Any]) -> None:
+        """Run all but the head."""
+        raise NotImplementedError
+
+    def prefill(self, tokens: Sequence[int], cache: Sequence[Any], effort: float = 1.0) -> None:
+        """Read tokens into the cache at their own effort. The head and the meter take no part."""
+        with self.dial.turned(effort), mx.stream(self.device):
+            self.read(mx.array([tokens]), cache)
+            mx.eval([layer.state for layer in cache])
+
+    def warm_up(self, say: Callable[[str], None]) -> None:
+        """Compile the kernels now, so that no figure of speed includes it."""
+        with self.dial.turned(self.effort), host.announcing_compiles(say):
+            for length in (1, host.PROMPT_TOKENS):
+                mx.eval(self(mx.zeros((1, length), mx.int32)))

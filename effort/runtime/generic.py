@@ -1,0 +1,188 @@
+"""A generic family's model: mlx-lm's own graph, with its linear layers and ropes replaced.
+
+Embeddings and parameters enter it as fp32, so every activation is fp32 too.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+from mlx.utils import tree_flatten
+from mlx_lm.models.base import create_attention_mask
+from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.models.switch_layers import SwitchLinear
+
+from effort.errors import EffortError
+from effort.io.arrays import F16, U16, is_bf16, to_float32
+from effort.models import layout
+from effort.models.config import Config
+from effort.models.generic import classes, manifest
+from effort.models.layout import Slot
+from effort.models.rope import Rotation
+from effort.runtime.controls import Controls, Dense, Project
+from effort.runtime.layers import BucketLinear, Head, Projection, Table
+from effort.runtime.rope import Rope
+
+_WHERE = "the model's config"
+
+
+class GenericModel(Controls):
+    """It shares the graph's children, so that modules have the paths that adapters name."""
+
+    def __init__(
+        self, config: Config, dense: Dense, project: Project, head: Projection | None = None
+    ) -> None:
+        super().__init__()
+        self.set_up(config)
+        recorded = manifest.of(config)
+        graph = classes.build(recorded["arguments"], _WHERE)
+        _check_fit(graph, config)
+        vars(self)["graph"] = graph  # not a child, which would add its name to every path
+        slots = {slot.name: slot for slot in layout.slots(config)}
+        self._place_ends(graph, slots, dense, head)
+        self._place_tensors(graph, slots, dense, project)
+        for layer, rope, window in zip(
+            graph.layers, recorded["ropes"], recorded["windows"], strict=True
+        ):
+            for path, module in classes.ropes_in(layer).items() if rope else ():
+                rotation = Rotation(rope or {}, classes.rope_size(module), _WHERE)
+                classes.replace(layer, path, Rope(rotation, getattr(module, "traditional", False)))
+            if window:
+                layer.__class__, layer.imposed_window = _windowed(type(layer)), window
+        dict.update(self, {name: graph[name] for name, part in graph.children().items() if part})
+        self.eval()
+        # Constants too, such as a rope's frequencies: the model may run in another thread.
+        mx.eval([x for module in graph.modules() for x in module.values() if type(x) is mx.array])
+
+    def _place_ends(
+        self, graph: Any, slots: Mapping[str, Slot], dense: Dense, head: Projection | None
+    ) -> None:
+        recorded, table = manifest.of(self.config), _table(dense(slots[layout.EMBEDDINGS]))
+        logits: Any
+        if head is not None:
+            logits = _BucketHead(head, self.dial)
+        elif layout.HEAD in slots:
+            logits = _DenseHead(dense(slots[layout.HEAD]))
+        else:
+            logits = _DenseHead(table.weight)
+        vars(self)["_logits"] = logits
+        classes.replace(graph, recorded["embeddings"], table)
+        if recorded["head"]:
+            classes.replace(graph, recorded["head"], logits)
+        else:
+            table.head = logits
+
+    def _place_tensors(
+        self, graph: Any, slots: Mapping[str, Slot], dense: Dense, project: Project
+    ) -> None:
+        modules, entries = dict(graph.named_modules()), list(manifest.entries(self.config))
+        for entry in (each for each in entries if each.kind == manifest.MATRIX):
+            projection = project([slots[name] for name in layout.matrix_names(entry)])
+            kind = BucketLinear if len(entry.shape) == 2 else _Experts
+            classes.replace(graph, entry.name, kind(projection, self.dial))
+        for name, kind_of_entry, _ in entries:
+            if kind_of_entry == manifest.MATRIX or name in (layout.EMBEDDINGS, layout.HEAD):
+                continue
+            values, path = dense(slots[name]), name.rpartition(".")[0]
+            if type(modules.get(path)) is nn.Embedding:
+                classes.replace(graph, path, _table(values))
+            elif isinstance(modules.get(path), SwitchLinear) and f"{path}.weight" not in slots:
+                classes.replace(graph, f"{path}.biases_by_expert", mx.array(to_float32(values)))
+            else:
+                classes.replace(graph, name, mx.array(to_float32(values)))
+
+    @property
+    def layers(self) -> list[Any]:
+        return self.graph.layers
+
+    @property
+    def args(self) -> Any:
+        return self.graph.args
+
+    def make_cache(self) -> list[Any]:
+        return make_prompt_cache(self.graph)
+
+    def update_modules(self, modules: Any, strict: bool = True) -> Any:
+        self.graph.update_modules(modules, strict)
+        return super().update_modules(modules, strict)
+
+    def __call__(self, inputs: mx.array, cache: Any = None, **options: Any) -> mx.array:
+        with mx.stream(self.device):
+            arguments = manifest.of(self.config)["arguments"]
+            return classes.run(self.graph, arguments, inputs, cache, **options).astype(mx.float32)
+
+    def read(self, tokens: mx.array, cache: Sequence[Any]) -> None:
+        self._logits.wanted = False
+        try:
+            with contextlib.suppress(_ReachedHead):
+                self(tokens, cache)
+        finally:
+            self._logits.wanted = True
+
+
+def _check_fit(graph: Any, config: Config) -> None:
+    """A parameter that the folder does not fill would keep its random values."""
+    recorded, entries = manifest.of(config), list(manifest.entries(config))
+    stored = {e.name + ".weight" * (e.kind == manifest.MATRIX): tuple(e.shape) for e in entries}
+    table, _ = stored.pop(layout.EMBEDDINGS, None), stored.pop(layout.HEAD, None)
+    stored |= {
+        f"{path}.weight": table for path in (recorded["embeddings"], recorded["head"]) if path
+    }
+    needed = {name: array.shape for name, array in dict(tree_flatten(graph.parameters())).items()}
+    for name in stored.keys() | needed.keys():
+        if stored.get(name) != needed.get(name):
+            raise EffortError(
+                f"the installed mlx-lm's {config['model_type']} and these files disagree about "
+                f"{name}: convert the model again"
+            )
+
+
+def _table(values: np.ndarray) -> Table:
+    if values.dtype == F16:
+        return Table(values)
+    wide: Any = (
+        mx.array(values.view(U16)).view(mx.bfloat16) if is_bf16(values) else mx.array(values)
+    )
+    return Table(wide)
+
+
+class _ReachedHead(Exception):
+    """No class can be asked to stop before its head, so the head stops it."""
+
+
+class _BucketHead(BucketLinear):
+    wanted = True
+
+    def __call__(self, x: Any, *_: Any, **__: Any) -> Any:
+        if not self.wanted:
+            raise _ReachedHead
+        return super().__call__(x)
+
+
+class _DenseHead(Head):
+    def __call__(self, x: mx.array) -> mx.array:  # type: ignore[override]
+        return self.as_linear(x) + self.get("bias", 0)
+
+
+class _Experts(BucketLinear):
+    def __call__(self, x: Any, indices: Any = None, sorted_indices: bool = False) -> Any:
+        y = super().__call__(x, indices, sorted_indices)
+        return y + self.biases_by_expert[indices][..., None, :] if "biases_by_expert" in self else y
+
+
+@functools.cache
+def _windowed(block: Any) -> type:
+    """The block with a mask of its own. Its cache still holds every token."""
+
+    class Windowed(block):
+        def __call__(self, x: mx.array, mask: Any = None, cache: Any = None) -> mx.array:
+            mask = create_attention_mask(x, cache, self.imposed_window, return_array=True)
+            return super().__call__(x, mask, cache)
+
+    return Windowed
