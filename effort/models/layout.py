@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from effort.errors import EffortError
 from effort.io.arrays import F16, Shape
 from effort.io.tensorfile import DTYPES
 from effort.models.config import Config, expert_count, family_of, is_generic
@@ -139,15 +138,3 @@ def _inner_slots(config: Config, layer: int) -> list[Slot]:
             hf = f"block_sparse_moe.experts.{expert}.{w}" if experts else f"mlp.{role}_proj"
             matrix(name, hf, name if experts else f"feed_forward.{w}", shape, "mlp_bias")
     return found
-
-
-def check_same_model(one: Config, other: Config, one_name: object, other_name: object) -> None:
-    """Refuse two configs whose tensors differ in name or shape, the head apart."""
-    shapes = [{s.name: s.shape for s in slots(c) if s.name != HEAD} for c in (one, other)]
-    for name in [*shapes[0], *shapes[1]]:
-        a, b = (list(found[name]) if name in found else "absent" for found in shapes)
-        if a != b:
-            raise EffortError(
-                f"{one_name} and {other_name} are different models: {name} is {a} in one and {b} "
-                "in the other"
-            )

@@ -63,7 +63,7 @@ class GrowingAttention(llama.Attention):
     def __call__(self, x: mx.array, mask: Any = None, cache: Any = None) -> mx.array:
         shape, offset = (*x.shape[:2], -1, self.head_dim), 0 if cache is None else cache.offset
         q, k, v = (self[f"{name}_proj"](x).reshape(shape).swapaxes(1, 2) for name in "qkv")
-        q, k = self.rope(q, offset) * self.query_scale(offset, x.shape[1]), self.rope(k, offset)
+        q, k = self.rope(q * self.query_scale(offset, x.shape[1]), offset), self.rope(k, offset)
         if cache is not None:
             k, v = cache.update_and_fetch(k, v)
         mixed = scaled_dot_product_attention(q, k, v, cache=cache, scale=self.scale, mask=mask)

@@ -18,6 +18,7 @@ from effort.models.config import FULL, SLIDING
 from effort.runtime import layers, loading, memory
 from effort.runtime.layers import Meter
 from tests import models
+from tests.converting.helpers import unseal
 from tests.exchange import vocabularies
 from tests.models import kl
 from tests.running import succeeds
@@ -143,6 +144,8 @@ def test_tokenizers_resaved_damaged_and_missing(buckets, tmp_path):
     for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
         (folder / name).write_bytes(codecs.BOM_UTF8 + (folder / name).read_bytes())
     assert effort.load(folder)[1].encode("The fox") == effort.load(buckets)[1].encode("The fox")
+    for index in folder.glob("buckets-*.index.json"):
+        unseal(index)
     (folder / "tokenizer.json").write_text("{}")
     with pytest.raises(EffortError, match="cannot load the tokenizer"):
         effort.load(folder)
