@@ -23,10 +23,11 @@ from effort.models.mistral_vocabulary import Described
 
 SETTINGS, _ROLES = "tokenizer_config.json", "special_tokens_map.json"
 _AS_DESCRIBED = "PreTrainedTokenizerFast"  # the class that takes a `tokenizer.json` as it is
+_GENERAL = ("PreTrainedTokenizer", "TokenizersBackend")
 _USUAL_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 _PATHS_AND_CODE = ("auto_map", "init_inputs", "vocab", "merges", "name_or_path")
 # Given only a SentencePiece model, these classes rank its merges by id and not by score.
-_PLAIN_SENTENCEPIECE = ("LlamaTokenizer", "GemmaTokenizer", "PreTrainedTokenizer")
+_PLAIN_SENTENCEPIECE = ("LlamaTokenizer", "CodeLlamaTokenizer", "GemmaTokenizer")
 
 
 @dataclass
@@ -160,9 +161,10 @@ def _settings(folder: Folder) -> tuple[dict[str, Any], str | None]:
     if "chat_template.jinja" in folder.names:
         name = "chat_template.jinja"
         template = files.read_text(folder.fetch(name))
-    elif "chat_template.json" in folder.names:
-        name = "chat_template.json"
-        template = read_json(folder, name).get("chat_template", False)
+    elif beside := read_json(folder, "chat_template.json").get("chat_template"):
+        name, template = "chat_template.json", beside
+    if isinstance(template, dict):
+        template = [{"name": key, "template": text} for key, text in template.items()]
     several = isinstance(template, list) and all(
         isinstance(entry, dict) and all(isinstance(entry.get(k), str) for k in ("name", "template"))
         for entry in template
@@ -212,7 +214,7 @@ def _convert_sentencepiece(found: TokenizerFiles, path: Path) -> None:
     from transformers import TokenizersBackend
 
     kind = str(found.settings.get("tokenizer_class") or "LlamaTokenizer").removesuffix("Fast")
-    if tokenizer_class(kind) and kind not in (*_PLAIN_SENTENCEPIECE, "TokenizersBackend"):
+    if tokenizer_class(kind) and kind not in (*_PLAIN_SENTENCEPIECE, *_GENERAL):
         found.contents.setdefault("tokenizer.model", found.contents[path.name])
         return
     proto = spiece.read_proto(path)

@@ -3,6 +3,7 @@
 import importlib.util
 import itertools
 import re
+from functools import partial
 from typing import Any
 
 from mlx_lm import tokenizer_utils
@@ -11,6 +12,7 @@ from tokenizers import normalizers
 from effort.errors import EffortError
 from effort.io import files
 from effort.io.folders import Folder
+from effort.io.terminal import warn
 from effort.models import tokenizer_files
 from effort.models.config import Config
 from effort.models.tokenizer_files import TokenizerFiles, blaming
@@ -40,7 +42,7 @@ class Tokenizer(tokenizer_utils.TokenizerWrapper):
         if found.own_name and not found.template_name:
             self._own_chat = MistralChat(found, f"{folder.label}/{found.own_name}")
         self._control: re.Pattern[str] | None = None
-        self._adds_space = False
+        self._adds_space = self._warned = False
         if found.is_mistrals:
             self._follow_mistral_common()
         start, end, parser = loaded.tool_call_start, loaded.tool_call_end, loaded.tool_parser
@@ -118,19 +120,30 @@ class Tokenizer(tokenizer_utils.TokenizerWrapper):
         if self._control:
             for message in chat:
                 message["content"] = self._control.sub(_broken, message["content"])
-        render = self._loaded.apply_chat_template
+        return self._templated(chat, tools, tokenize, settings)
+
+    def _templated(
+        self, chat: list[messages.Message], tools: Any, tokenize: bool, settings: dict[str, Any]
+    ) -> Any:
+        render = partial(self._loaded.apply_chat_template, tools=tools or None, **settings)
         with blaming(f"{self._template_name} fails on this chat"):
-            text = render(chat, tools=tools or None, tokenize=False, **settings)
-            unread = tools and "tools" not in str(settings.get("chat_template", self.chat_template))
-            if unread and text == render(chat, tokenize=False, **settings):
-                raise EffortError(f"{self._template_name} has no place for tools")
+            text = render(chat, tokenize=False)
             if not text:
                 raise EffortError(f"{self._template_name} gives no text for this chat")
+            unread = tools and "tools" not in str(settings.get("chat_template", self.chat_template))
+            if unread and text == render(chat, tools=None, tokenize=False):
+                raise EffortError(f"{self._template_name} has no place for tools")
+            if not self._warned and chat[0]["role"] == "system" and chat[0]["content"] not in text:
+                # No refusal, since some templates leave it out only while a tool is being called.
+                other = [chat[0] | {"content": "Another prompt"}, *chat[1:]]
+                if text == render(other, tokenize=False):
+                    self._warned = True
+                    warn(f"{self._template_name} leaves out the system prompt")
             if not tokenize:
                 return text
             if settings.keys().isdisjoint({"return_tensors", "padding", "truncation"}):
                 return self._inner.encode(text, add_special_tokens=False, verbose=False)
-            return render(chat, tools=tools or None, **settings)
+            return render(chat)
 
     def _spelled(self, ids: list[int]) -> str:
         """A text that `encode` turns into these ids."""

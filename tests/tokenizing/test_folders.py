@@ -1,5 +1,6 @@
 """Templates, other families' tokenizers, and settings that point outside the folder."""
 
+import functools
 import json
 
 import pytest
@@ -66,6 +67,23 @@ def test_a_failing_template_is_named_in_one_line(folder, template, named):
     (folder / "chat_template.jinja").write_text(template)
     with pytest.raises(EffortError, match=rf"model/chat_template\.jinja.*{named}"):
         load(folder).apply_chat_template(chat("a"))
+
+
+def test_named_templates_are_chosen_by_the_tools(folder):
+    (folder / "chat_template.jinja").unlink()
+    named = {"default": "plain", "tool_use": "{{ tools[0].function.name }}"}
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": named}))
+    spelled = functools.partial(load(folder).apply_chat_template, chat("a"), tokenize=False)
+    assert (spelled(), spelled(tools=TOOLS)) == ("plain", "add")
+
+
+def test_a_system_prompt_that_the_template_drops_is_warned_of_once(folder, capsys):
+    load(folder).apply_chat_template(chat("a", system="Be brief"))
+    (folder / "chat_template.jinja").write_text("{{ messages[-1].content }}")
+    tokenizer = load(folder)
+    for _ in range(2):
+        tokenizer.apply_chat_template(chat("a", system="Be brief"))
+    assert capsys.readouterr().err.count("leaves out the system prompt") == 1
 
 
 def test_tools_that_a_template_would_drop_are_refused(folder):
@@ -154,7 +172,7 @@ def test_any_lone_sentencepiece_model_gives_its_own_ids(tmp_path):
     [
         ("tokenizer.json", '{"model": ', "tokenizer.json is damaged"),
         ("tekken.json", "{}", "tekken.json is not a tekken"),
-        ("chat_template.json", '{"template": "x"}', "chat_template in chat_template.json"),
+        ("chat_template.json", '{"chat_template": 3}', "chat_template in chat_template.json"),
         ("tokenizer_config.json", '{"added_tokens_decoder": [1]}', "damaged added tokens"),
         ("tokenizer_config.json", '{"eos_token": 3}', "cannot load the tokenizer"),
         ("tokenizer_config.json", '{"tool_parser_type": "nothing"}', "cannot load the tokenizer"),

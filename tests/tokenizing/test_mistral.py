@@ -195,9 +195,16 @@ def test_a_checkpoints_own_template_wins(loaded):
     assert ids == [1, 3, 1032, 4, 1055, 29473, 2, 3, 1045, 4]
 
 
-def test_a_base_model_in_hugging_faces_layout_has_no_chat(tmp_path):
-    (real.put(tmp_path, "v1") / "tokenizer_config.json").write_text("{}")
-    assert not load(tmp_path).has_chat_template
+def test_a_fine_tune_keeps_its_added_tokens_and_gets_no_chat_of_mistrals(tmp_path):
+    names = ["<|im_end|>", "<|im_start|>"]
+    added = {32000 + n: {"content": name, "special": True} for n, name in enumerate(names)}
+    given = {"added_tokens_decoder": added, "eos_token": names[0], "legacy": False}
+    given |= {"tokenizer_class": "LlamaTokenizer", "add_prefix_space": True}
+    (real.put(tmp_path, "v1") / "tokenizer_config.json").write_text(json.dumps(given))
+    tokenizer, text = load(tmp_path), "Hi<|im_start|>user\nHi<|im_end|>"
+    assert tokenizer.encode(text) == [1, 15359, 32001, 1838, 13, 23809, 32000]
+    assert (tokenizer.eos_token_ids, tokenizer.token_count) == ({32000}, 32002)
+    assert not tokenizer.has_chat_template
 
 
 def call_and_result(call_id, content=None):

@@ -10,6 +10,7 @@ from effort.exchange.destination import Destination
 from effort.exchange.model import Model
 from effort.io import files
 from effort.io.arrays import Spec
+from effort.io.folders import Folder
 from effort.io.progress import Progress
 from effort.models import companions, layout, tokenizer_files
 
@@ -26,16 +27,27 @@ def export(model: Model, dtype: np.dtype, out: Destination, progress: Progress) 
         }
         name = f"model-{layer + 1:05}-of-{count:05}.safetensors"
         shards[name] = streams.Shard(tensors, {"format": "pt"})
-    small = companions.read(model.folder)
-    if companions.has_tokenizer(model.folder):
-        found = tokenizer_files.read(model.folder)
-        try:
-            if template := found.template():
-                found.settings["chat_template"] = template
-        except EffortError as error:
-            progress.warn(str(error))
-        small = found.written()
+    small = _tokenizer(model.folder, progress)
     small["config.json"] = files.json_bytes(model.config | {"dtype": dtype.name})
     streams.write_folder(out, shards, small, progress)
     if not companions.has_tokenizer(model.folder):
         progress.warn(f"{model.folder.label} has no tokenizer: put one in {out.path}")
+
+
+def _tokenizer(folder: Folder, progress: Progress) -> dict[str, bytes]:
+    """A tokenizer that effort cannot read is no reason to withhold the weights."""
+    small = companions.read(folder)
+    if not companions.has_tokenizer(folder):
+        return small
+    try:
+        found = tokenizer_files.read(folder)
+        small = found.written()
+        if template := found.template():
+            small[tokenizer_files.SETTINGS] = files.json_bytes(
+                found.settings | {"chat_template": template}
+            )
+    except EffortError as error:
+        progress.warn(str(error))
+    if name := companions.sentencepiece_name(folder):
+        small.setdefault("tokenizer.model", small[name])  # the name that other converters know
+    return small
