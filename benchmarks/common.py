@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from effort import store
-from effort.backends.metal import guard
+from effort.backends.metal.table import KERNELS
 from effort.checkpoint import open_checkpoint
 from effort.formats import Format
 from effort.io import sources, tensorfile
@@ -118,7 +118,7 @@ def random_checkpoint(folder: Path, family: str, layers: int, **changes: int) ->
 
 def check_columns(weights: np.ndarray, tensors: Tensors, fmt: Format) -> None:
     """Some columns of a result, byte for byte against the reference."""
-    guard.check_columns(weights, fmt, tensors, np.linspace(0, weights.shape[1] - 1, 48).astype(int))
+    KERNELS[fmt].spot_check(weights, fmt, tensors, np.random.default_rng(0))
 
 
 def check_conversion(source: Path, index: Path) -> None:

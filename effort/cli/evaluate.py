@@ -7,10 +7,13 @@ import json
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from effort.cli import options
 from effort.errors import EffortError
+
+if TYPE_CHECKING:
+    from effort.quality.evaluation import Score
 
 
 def _listed(parse: Callable[[str], Any]) -> Callable[[str], list[Any]]:
@@ -47,8 +50,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--windows", type=options.bounded(int, 1), default=8, help="default: 8")
     add("--window-tokens", type=options.bounded(int, 2), default=512, help="default: 512")
+    add("--threads", type=options.bounded(int, 1), metavar="N", help="for the cpu back end")
     add("--json", action="store_true", help="print the results as JSON")
     add("--plot", type=Path, metavar="FILE", help="draw KL divergence against bits read")
+
+
+def _print_table(scores: list["Score"]) -> None:
+    quality = f"{'share':>8}{'KL':>10}{'top-1':>8}{'perplexity':>12}"
+    print(f"{'':14}{'bits read':>10}{quality}{'resident':>10}{'head':>7}{'tokens/s':>10}")
+    for s in scores:
+        quality = f"{s.share_read:8.3f}{s.kl:10.4f}{s.top1:8.1%}{s.perplexity:12.2f}"
+        head = "dense" if s.head_bits_read is None else f"{s.head_bits_read:.2f}"
+        speed = "-" if s.tokens_per_second is None else f"{s.tokens_per_second:.1f}"
+        print(f"{s.label:14}{s.bits_read:10.2f}{quality}{s.bits_resident:10.2f}{head:>7}{speed:>10}")
+    print("Bits are per weight of the layers. `head` is the bits read per weight of the output head:")
+    print("where it is dense it is unchanged, and elsewhere its error is included in the KL.")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -77,19 +93,17 @@ def run(args: argparse.Namespace) -> None:
     with contextlib.redirect_stdout(sys.stderr):  # stdout is for the results
         scores = list(evaluation.evaluate(
             opened, source.fetched(), windows, efforts, args.mlx_bits,
-            ranks=args.ranks, backend=args.backend, progress=Progress(),
+            ranks=args.ranks, backend=args.backend, threads=args.threads, progress=Progress(),
         ))  # fmt: skip
 
     if args.json:
         shape = {"windows": len(windows), "window_tokens": windows.shape[1], "ranks": args.ranks}
         results = [dataclasses.asdict(score) for score in scores]
-        print(json.dumps({"format": opened.kind, **shape, "results": results}, indent=2))
+        facts = {"format": opened.kind, "head_included": opened.head is not None, **shape}
+        print(json.dumps({**facts, "results": results}, indent=2))
     else:
         print(title)
-        print(f"{'':14}{'bits read':>10}{'share':>8}{'KL':>10}{'top-1':>8}{'perplexity':>12}")
-        for s in scores:
-            figures = f"{s.share_read:8.3f}{s.kl:10.4f}{s.top1:8.1%}{s.perplexity:12.2f}"
-            print(f"{s.label:14}{s.bits_read:10.2f}{figures}")
+        _print_table(scores)
     if args.plot:
         with plots.figure(args.plot, 1) as (axes,):
             plots.quality(axes, [dataclasses.asdict(score) for score in scores], title)

@@ -54,4 +54,4 @@ def quality(axes: Any, results: Sequence[Mapping[str, Any]], title: str) -> None
             axes.annotate(mark.format(setting), (bits, kl), (5, 4), textcoords="offset points")
     axes.set_yscale("log")
     axes.margins(0.1)
-    label(axes, title, "bits read a weight", "KL divergence from the source (lower is better)")
+    label(axes, title, "bits read per weight", "KL divergence from the source (lower is better)")

@@ -2,28 +2,34 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import tempfile
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
+from mlx_lm.models.cache import make_prompt_cache
 
 from effort.checkpoint import Checkpoint
 from effort.errors import EffortError
 from effort.io import files
 from effort.io.progress import Progress, time_text
-from effort.runtime import dense, loading
+from effort.runtime import dense, device, loading
 from effort.runtime.layers import Meter
-from effort.runtime.model import Model
 from effort.store import Store
 
+TIMED_TOKENS, TIMED_SECONDS = 64, 3.0  # a speed is from whichever ends first
+_LABELS = {"source": "source", "buckets": "effort {:g}", "mlx": "MLX {}-bit"}
 
-@dataclass(frozen=True)
+
+@dataclasses.dataclass(frozen=True)
 class Score:
+    """Bits are per weight: of the layers' matrices, and of a head that is not left dense."""
+
     method: str  # "source", "buckets" or "mlx"
     setting: float | None  # the effort, or MLX's bits
     kl: float
@@ -31,16 +37,14 @@ class Score:
     perplexity: float
     bits_read: float
     share_read: float
+    bits_resident: float
+    head_bits_read: float | None
+    head_bits_resident: float | None
+    tokens_per_second: float | None = None  # the others are simulated, and have no speed
 
     @property
     def label(self) -> str:
-        return _label(self.method, self.setting)
-
-
-def _label(method: str, setting: float | None) -> str:
-    return {"source": "source", "buckets": "effort {:g}", "mlx": "MLX {}-bit"}[method].format(
-        setting
-    )
+        return _LABELS[self.method].format(self.setting)
 
 
 def token_windows(tokenizer: Any, text: str, count: int, length: int) -> np.ndarray:
@@ -52,9 +56,10 @@ def token_windows(tokenizer: Any, text: str, count: int, length: int) -> np.ndar
     return np.array(tokens[: len(tokens) // length * length]).reshape(-1, length)
 
 
-def log_probabilities(model: Model, window: np.ndarray) -> np.ndarray:
+def log_probabilities(model: Any, window: np.ndarray) -> np.ndarray:
     """Of each token after the first."""
-    logits = np.array(model(mx.array(window[None, :-1]))[0])
+    with device.generating(model):
+        logits = np.array(model(mx.array(window[None, :-1]))[0])
     logits -= logits.max(axis=1, keepdims=True)
     return logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
 
@@ -66,6 +71,51 @@ def compare(truth: np.ndarray, ours: np.ndarray, window: np.ndarray) -> tuple[fl
     return float(kl), float(top1), -float(ours[np.arange(len(ours)), window[1:]].mean())
 
 
+def reply_speed(model: Any, window: np.ndarray) -> float:
+    """Tokens per second, one at a time as in a reply. They are the text's, so none is sampled."""
+    cache, times = make_prompt_cache(model), [time.perf_counter()]
+    with device.generating(model), model.dial.turned(model.effort):
+        for token in window[:TIMED_TOKENS].tolist():
+            mx.eval(model(mx.array([[token]]), cache=cache))
+            times.append(time.perf_counter())
+            if times[-1] - times[0] > TIMED_SECONDS:
+                break
+    return 1 / float(np.median(np.diff(times)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Judge:
+    """Scores models against the source, which comes first. Its predictions wait in `folder`."""
+
+    windows: np.ndarray
+    folder: Path
+    advanced: Callable[[str], None]
+
+    def score(self, model: Any, method: str, setting: Any) -> Score:
+        meter = model.dial.meter = Meter()
+        results, label = [], _LABELS.get(method, "{}").format(setting)
+        for number, window in enumerate(self.windows):
+            ours, saved = log_probabilities(model, window), self.folder / f"{number}.npy"
+            if method == "source":
+                np.save(saved, ours)
+            results.append(compare(np.load(saved), ours, window))
+            self.advanced(f"{label}: window {number + 1}/{len(self.windows)}")
+        kl, top1, loss = np.mean(results, axis=0).tolist()
+        layers, head = meter.totals(), meter.totals(head=True)
+        return Score(
+            method,
+            setting,
+            kl,
+            top1,
+            perplexity=math.exp(min(loss, 700)),
+            bits_read=8 * layers.bytes_read / layers.weights,
+            share_read=meter.share,
+            bits_resident=8 * layers.bytes_resident / layers.weights,
+            head_bits_read=8 * head.bytes_read / head.weights if head.weights else None,
+            head_bits_resident=8 * head.bytes_resident / head.weights if head.weights else None,
+        )
+
+
 def evaluate(
     store: Store,
     source: Checkpoint,
@@ -75,37 +125,26 @@ def evaluate(
     *,
     ranks: int | None,
     backend: str,
+    threads: int | None,
     progress: Progress,
 ) -> Iterator[Score]:
-    """One model is in memory at a time. The source's predictions wait in a temporary folder."""
+    """One model is in memory at a time."""
+
+    def advanced(what: str) -> None:
+        progress.advance(1)
+        progress.say(f"{what}, ETA {time_text(progress.step(1)[1])}")
+
     runs = 1 + len(efforts) + len(peers)
     with tempfile.TemporaryDirectory() as scratch, progress.working(runs * len(windows), "window"):
         files.check_room((Path(scratch), 4 * windows.size * source.config["vocab_size"]))
-
-        def score(model: Model, method: str, setting: float | None) -> Score:
-            meter = model.dial.meter = Meter()
-            results = []
-            for number, window in enumerate(windows):
-                ours, saved = log_probabilities(model, window), Path(scratch, f"{number}.npy")
-                if method == "source":
-                    np.save(saved, ours)
-                results.append(compare(np.load(saved), ours, window))
-                progress.advance(1)
-                left = time_text(progress.step(1)[1])
-                progress.say(
-                    f"{_label(method, setting)}: window {number + 1}/{len(windows)}, ETA {left}"
-                )
-            kl, top1, loss = np.mean(results, axis=0).tolist()
-            perplexity = math.exp(min(loss, 700))
-            bits = 8 * meter.totals().bytes_read / meter.totals().weights
-            return Score(method, setting, kl, top1, perplexity, bits, meter.share)
-
-        yield score(dense.unchanged(source), "source", None)
-        model = loading.load_buckets(store, ranks, backend)
-        for effort in efforts:
-            model.effort = effort
-            yield score(model, "buckets", effort)
+        judge = Judge(windows, Path(scratch), advanced)
+        yield judge.score(dense.unchanged(source), "source", None)
+        model = loading.load_buckets(store, ranks, backend, threads)
+        model.warm_up(progress.say)
+        for model.effort in efforts:
+            score = judge.score(model, "buckets", model.effort)
+            yield dataclasses.replace(score, tokens_per_second=reply_speed(model, windows[0]))
         del model
         for bits in peers:
             mx.clear_cache()
-            yield score(dense.quantized(source, bits), "mlx", bits)
+            yield judge.score(dense.quantized(source, bits), "mlx", bits)

@@ -1,0 +1,156 @@
+"""KL divergence of Planes, Q8, MLX's quantization and llama.cpp's, all in one harness.
+
+python benchmarks/quality.py --llama-cpp DIR --work DIR --text FILE [--model SOURCE]
+
+Results gather in the work folder's quality.json, and a run that is stopped carries on from there.
+"""
+
+import argparse
+import dataclasses
+import functools
+import json
+import math
+from unittest import mock
+
+import gguf
+import numpy as np
+import peers
+
+from effort import store
+from effort.backends.cpu.planes import resident
+from effort.checkpoint import open_checkpoint
+from effort.convert import convert
+from effort.formats import planes
+from effort.io import files, sources
+from effort.models import layout
+from effort.quality import evaluation
+from effort.runtime import dense, loading
+from effort.runtime.tokenizer import load_tokenizer
+
+parser = argparse.ArgumentParser(description=__doc__)
+peers.add_arguments(parser)
+parser.add_argument("--windows", type=int, default=8)
+parser.add_argument("--only", nargs="+", default=[""], help="the rows whose names have these words")
+args = parser.parse_args()
+made = peers.Files(args)
+source = open_checkpoint(sources.locate(made.source))
+
+
+def decoded_once(hold):
+    """A dense model that keeps its matrices in fp32: fast, but four bytes per weight."""
+
+    def held(weight):
+        matrix, size = hold(weight)
+        return functools.cache(lambda: np.asarray(matrix())), size
+
+    return dense._model(source, held)
+
+
+def from_gguf(kind):
+    """llama.cpp's layers. Its head is left dense, as MLX's is, which flatters both a little."""
+    tensors = {t.name: t for t in gguf.GGUFReader(made.gguf(kind)).tensors}
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, source.config["num_hidden_layers"])
+    slots = {slot.hf_name: slot for slot in layout.matrices(source.config)}
+
+    def hold(weight):
+        slot = slots[weight.source_name]
+        tensor = tensors[names.get_name(slot.hf_name, [".weight"])]
+        values = gguf.quants.dequantize(tensor.data, tensor.tensor_type)
+        if slot.rope_heads:  # GGUF keeps rope's pairs side by side
+            values = values.reshape(slot.rope_heads, -1, 2, slot.shape[1]).swapaxes(1, 2)
+        return lambda: values.reshape(slot.shape), int(tensor.n_bytes)
+
+    return decoded_once(hold)
+
+
+@functools.cache
+def opened(kind):
+    return store.open_store(made.buckets(kind))
+
+
+def buckets(kind, effort, ranks=None, backend="auto"):
+    model = loading.load_buckets(opened(kind), ranks, backend)
+    model.effort = effort
+    return model
+
+
+def without_gains(effort, ranks=None):
+    """Every output with the same gain, of one."""
+
+    def level(sums, inputs):
+        return np.full(len(sums), np.searchsorted(planes.SCALES, planes.HEADROOM), np.uint8)
+
+    with mock.patch.object(planes, "gain_bytes", level):
+        (index,) = convert(made.source, made.folder / "level", planes=True, quiet=True)
+    model = loading.load_buckets(store.open_store(index), ranks, "cpu")
+    model.effort = effort
+    return model
+
+
+def without_rounding(effort):
+    """Planes in fp32 from the reference's rows: what the integer kernels are held against."""
+    from effort import reference
+    from effort.backends.cpu.decoder import decode
+    from effort.backends.plain import ReferenceMultiplier
+
+    def place(_, matrices):
+        import mlx.core as mx
+
+        (matrix,) = matrices
+        upto = [decode(matrix.first_ranks(n + 1)) for n in range(matrix.ranks)]
+        ranks = [upto[0], *(b - a for a, b in zip(upto, upto[1:], strict=False))]  # noqa: RUF007
+
+        def product(x, experts, effort):
+            x, read = np.asarray(x), np.zeros((len(x), len(ranks) * matrix.inputs), bool)
+            for chosen, vector in zip(read, x, strict=True):
+                chosen[reference.select_rows(matrix, vector, effort)] = True
+            masks = np.split(read, len(ranks), axis=1)
+            y = sum((x * mask) @ rank.T for mask, rank in zip(masks, ranks, strict=True))
+            return mx.array(y), mx.array(read.sum(axis=1))
+
+        return product
+
+    with mock.patch.object(ReferenceMultiplier, "place", place):
+        return buckets("Planes", effort, backend="reference")
+
+
+rows = {"source": lambda: decoded_once(dense._on_disk)}
+rows["MLX 4-bit"] = lambda: decoded_once(functools.partial(dense._quantize, bits=4))
+for level in (1.0, 0.75, 0.625, 0.5, 0.375, 0.25):
+    rows[f"Planes, effort {level:g}"] = functools.partial(buckets, "Planes", level)
+for ranks, level in ((3, 1.0), (3, 0.5), (2, 1.0), (2, 0.375)):
+    rows[f"Planes, {ranks} ranks, effort {level:g}"] = functools.partial(buckets, "Planes", level, ranks)
+rows["No gains, effort 0.5"] = functools.partial(without_gains, 0.5)
+rows["No gains, 2 ranks, effort 1"] = functools.partial(without_gains, 1.0, 2)
+rows["Planes, effort 1, token by token"] = functools.partial(buckets, "Planes", 1.0)
+for kind in (*peers.K_QUANTS, "Q8_0") if source.config["model_type"] == "llama" else ():
+    rows[f"llama.cpp {kind}"] = functools.partial(from_gguf, kind)
+for bits in (8, 6, 3):
+    rows[f"MLX {bits}-bit"] = functools.partial(decoded_once, functools.partial(dense._quantize, bits=bits))
+for level in (1.0, 0.5) if source.config["model_type"] == "llama" else ():
+    rows[f"Q8, effort {level:g}"] = functools.partial(buckets, "Q8", level)
+for level in (1.0, 0.5, 0.375) if sum(math.prod(s.shape) for s in layout.matrices(source.config)) < 5e8 else ():
+    rows[f"Planes in fp32, effort {level:g}"] = functools.partial(without_rounding, level)
+
+tokenizer = load_tokenizer(source.folder, source.config)
+windows = evaluation.token_windows(tokenizer, files.read_text(args.text), args.windows, 512)
+folder = made.folder / f"{args.text.stem}, {args.windows} windows"
+folder.mkdir(exist_ok=True)
+judge, path = evaluation.Judge(windows, folder, lambda _: None), folder / "quality.json"
+results = json.loads(path.read_text()) if path.exists() else {}
+
+print(f"{args.model}, {len(windows)} windows of {args.text.name}")
+print(f"{'':34}{'read':>6}{'resident':>9}{'head':>6}{'KL':>9}{'x MLX 4':>9}{'top-1':>7}{'ppl':>8}")
+for name, model in rows.items():
+    needed = name in ("source", "MLX 4-bit") or any(words in name for words in args.only)
+    if needed and name not in results:
+        # A reply's kernel rounds more coarsely than a prompt's, which a window at effort 1 takes.
+        least = math.inf if "token by token" in name else resident.PROMPT_VECTORS
+        with mock.patch.object(resident, "PROMPT_VECTORS", least):
+            results[name] = dataclasses.asdict(judge.score(model(), name, None))
+        path.write_bytes(files.json_bytes(results))
+    if r := results.get(name):
+        ratio = r["kl"] / results.get("MLX 4-bit", {"kl": 1})["kl"]
+        bits = f"{r['bits_read']:6.2f}{r['bits_resident']:9.2f}{r['head_bits_read'] or 16:6.2f}"
+        quality = f"{r['kl']:9.4f}{ratio:9.3f}{r['top1']:7.1%}{r['perplexity']:8.2f}"
+        print(f"{name:34}{bits}{quality}", flush=True)
