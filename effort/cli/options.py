@@ -50,6 +50,8 @@ def add_generation(parser: argparse.ArgumentParser, max_tokens: int) -> None:
     add_model(parser)
     count = bounded(int, 1)
     add = parser.add_argument
+    add("--adapter-path", metavar="DIR", help="a LoRA adapter that mlx-lm trained")
+    add("--no-verify", action="store_true", help="load without checking the checksums")
     add("--threads", type=count, metavar="N", help="for the cpu back end")
     add("--max-tokens", type=count, default=max_tokens, help="default: %(default)s")
     add("--max-context", type=bounded(int, 2), metavar="N", help="default: the model's")

@@ -7,7 +7,8 @@ import signal
 import sys
 
 from effort.cli import options
-from effort.io.terminal import one_line, warn
+from effort.errors import one_line
+from effort.io.terminal import warn
 
 _CACHED_PROMPTS = 16
 _SHARE_OF_MEMORY = 8  # the prompt cache takes at most one part in this many, unless told

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from effort.errors import EffortError
-from effort.io.terminal import one_line, warn
+from effort.errors import EffortError, one_line
+from effort.io.terminal import warn
 from effort.runtime import templates
 from effort.runtime.decoding import KVQuantization
 from effort.runtime.generation import Generator, Settings
@@ -33,6 +33,9 @@ class Session:
             ranks=args.ranks,
             backend=args.backend,
             revision=args.revision,
+            threads=args.threads,
+            verify=not args.no_verify,
+            adapter_path=args.adapter_path,
         )
         trained = self.model.context
         if args.max_context and trained and args.max_context > trained:

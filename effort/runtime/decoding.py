@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 from mlx_lm.generate import maybe_quantize_kv_cache
+from mlx_lm.models.cache import KVCache
 
 from effort.runtime.prompts import Cache, can_rewind, rewind
 from effort.runtime.sampling import Sampler
@@ -23,7 +24,12 @@ class KVQuantization(NamedTuple):
     start: int
 
     def apply(self, cache: Cache) -> None:
-        maybe_quantize_kv_cache(cache, self.start, self.group_size, self.bits)
+        """mlx-lm cannot quantize a sliding window's layers, whose size is bounded anyway."""
+        places = [at for at, layer in enumerate(cache) if isinstance(layer, KVCache)]
+        whole = [cache[at] for at in places]
+        maybe_quantize_kv_cache(whole, self.start, self.group_size, self.bits)
+        for at, layer in zip(places, whole, strict=True):
+            cache[at] = layer
 
 
 @dataclass

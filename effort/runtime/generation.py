@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import mlx.core as mx
 import numpy as np
-from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.models.cache import KVCache, make_prompt_cache
 
 from effort.errors import EffortError
 from effort.runtime import device, layers, prompts
@@ -100,14 +100,21 @@ class Generator:
         with device.generating(self.model):
             self.model.warm_up(say)
             if self.kv and (self.context is None or self.kv.start < self.context):
-                cache = make_prompt_cache(self.model)
-                self.model.prefill([0], cache, self.prompt_effort)
-                try:
-                    self.kv._replace(start=0).apply(cache)
-                    self.model.prefill([0], cache, self.prompt_effort)
-                except (ValueError, NotImplementedError) as error:
-                    flags = f"--kv-bits {self.kv.bits} with --kv-group-size {self.kv.group_size}"
-                    raise EffortError(f"this model cannot take {flags}: {error}") from None
+                self._try_quantizing(self.kv)
+
+    def _try_quantizing(self, kv: KVQuantization) -> None:
+        refusal = f"this model cannot take --kv-bits {kv.bits}"
+        cache = make_prompt_cache(self.model)
+        if not any(isinstance(layer, KVCache) for layer in cache):
+            raise EffortError(
+                f"{refusal}: each of its layers has a window or a state of fixed size"
+            )
+        self.model.prefill([0], cache, self.prompt_effort)
+        try:
+            kv._replace(start=0).apply(cache)
+            self.model.prefill([0], cache, self.prompt_effort)
+        except (ValueError, NotImplementedError) as error:
+            raise EffortError(f"{refusal} with --kv-group-size {kv.group_size}: {error}") from None
 
     def check(self, prompt: Sequence[int], replying: bool = True) -> None:
         """Refuse a prompt that cannot be run. It needs no model, so any thread may call it."""

@@ -1,4 +1,4 @@
-"""`effort serve` as a process, and a model that says what a test needs it to."""
+"""`effort serve` as a process."""
 
 import contextlib
 import http.client
@@ -10,9 +10,6 @@ import sys
 import time
 
 import openai
-
-from effort.convert import convert
-from tests import mistral_tokenizers, models
 
 # Any name lookup by the server ends it.
 _WITHOUT_LOOKUPS = """
@@ -81,42 +78,3 @@ def serving(folder, log, *flags, key="unused"):
         finally:
             process.kill()
     assert "Traceback" not in log.read_text()
-
-
-def _spell(text, pieces, used):
-    """Tokens for the text, the longest first, and none of them twice."""
-    tokens = []
-    while text:
-        fitting = ((size, t) for size in range(16, 0, -1) for t in pieces.get(text[:size], ()))
-        size, token = next(pair for pair in fitting if pair[1] not in (*used, *tokens))
-        tokens, text = [*tokens, token], text[size:]
-    return tokens
-
-
-def scripted(folder, scripts):
-    """A bucket folder with Mistral's v3 tokenizer, which says `scripts[piece]` after each piece.
-
-    Its layer adds nothing, and its head maps each token of a script to the next.
-    """
-    vocabulary = mistral_tokenizers.reference("v3").instruct_tokenizer.tokenizer.vocab()
-    pieces = {}
-    for token, piece in enumerate(vocabulary):
-        text = chr(int(piece[3:5], 16)) if re.fullmatch("<0x[0-7].>", piece) else piece
-        pieces.setdefault(text.replace("▁", " "), []).append(token)
-    following = {pieces[cue][0]: None for cue in scripts}
-    for cue, text in scripts.items():
-        tokens = _spell(text, pieces, set(following))
-        following |= zip([pieces[cue][0], *tokens], [*tokens, 2], strict=True)
-
-    def script(tensors):
-        for name, tensor in tensors.items():
-            if name.endswith(("o_proj.weight", "down_proj.weight")) or "layers" not in name:
-                tensor.fill_(name == "model.norm.weight")
-        for place, (token, then) in enumerate(following.items()):
-            tensors["model.embed_tokens.weight"][token, place] = 1
-            tensors["lm_head.weight"][then, place] = 4
-
-    mistral_tokenizers.save_model(folder, "v3")
-    models.edit_tensors(folder, script)
-    convert(folder, folder, q8=True, quiet=True)
-    return folder

@@ -7,7 +7,8 @@ import openai
 import pytest
 
 from tests import mistral_tokenizers
-from tests.serve.servers import scripted, serving
+from tests.scripts import scripted
+from tests.serve.servers import serving
 from tests.serve.test_api import complete
 
 QUESTION = [{"role": "user", "content": "How is the weather?"}]
