@@ -60,12 +60,6 @@ def cast(piece: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
     return result
 
 
-def check_shard(header: Header) -> None:
-    """Damage must not pass into a new file, where a fresh checksum would vouch for it."""
-    if header.fails_checksum():
-        raise EffortError(f"{header.path} is damaged: its checksum does not match its data")
-
-
 def plain_index(headers: Mapping[str, Header]) -> tuple[str, bytes]:
     total = sum(t.spec.nbytes for header in headers.values() for t in header.tensors.values())
     index = {"metadata": {"total_size": total}, "weight_map": tensorfile.weight_map(headers)}
