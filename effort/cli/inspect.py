@@ -22,7 +22,6 @@ _DIMENSIONS = {
     "layers": "num_hidden_layers", "hidden": "hidden_size", "intermediate": "intermediate_size",
     "heads": "num_attention_heads", "kv_heads": "num_key_value_heads", "vocabulary": "vocab_size",
 }  # fmt: skip
-_EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -77,12 +76,10 @@ def describe(opened: Store, ranks: int | None = None) -> dict[str, Any]:
 
 def _model(config: Config) -> dict[str, Any]:
     """None for a dimension that the family does not have, or calls something else."""
-    from effort.models.config import FAMILIES, expert_count
+    from effort.models.config import expert_count
 
     dimensions = {name: config.get(key) for name, key in _DIMENSIONS.items()}
-    known = config["model_type"] in FAMILIES
-    experts = expert_count(config) if known else next(filter(None, map(config.get, _EXPERTS)), None)
-    return {"type": config["model_type"], **dimensions, "experts": experts}
+    return {"type": config["model_type"], **dimensions, "experts": expert_count(config)}
 
 
 def run(args: argparse.Namespace) -> None:

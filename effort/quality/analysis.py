@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import zip_longest
@@ -82,9 +83,8 @@ def _squares(values: np.ndarray) -> float:
 
 
 def _role(slot: Slot) -> str:
-    """What a matrix is called in every layer and expert, such as `wq`."""
-    words = [word for word in slot.name.split(".") if not word.isdigit() and word != "weight"]
-    return words[-1]
+    """A matrix's name without its layer and expert, such as `attention.wq`."""
+    return re.sub(r"^.*?\.\d+\.|\.experts\.\d+", "", slot.name)
 
 
 def by_layer(errors: Sequence[Error]) -> dict[str, list[float]]:

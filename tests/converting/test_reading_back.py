@@ -55,7 +55,7 @@ def test_inspect_planes(capsys, source, out, tmp_path):
     assert loaded["bits_per_weight"] == two["bits_per_weight"] < 0.6 * whole["bits_per_weight"]
     assert (loaded["head"], loaded["bytes"]["buckets"]) == (two["head"], two["bytes"]["buckets"])
     assert "output, Planes" in (tmp_path / "a.svg").read_text()
-    sizes = analysis.magnitude_by_rank(store.open_store(out))["wq, Planes"]
+    sizes = analysis.magnitude_by_rank(store.open_store(out))["attention.wq, Planes"]
     assert np.divide(sizes[:-1], sizes[1:]) == pytest.approx([4, 4, 4])
 
 

@@ -234,7 +234,7 @@ def test_memory_does_not_grow_with_the_experts(tmp_path):
         source = tmp_path / f"source{run}"
         models.save(source, "mixtral", saving=saving, num_local_experts=experts, **shape)
         tracemalloc.start()
-        convert(source, tmp_path / f"out{run}", q8=True, backend="cpu", quiet=True)
+        convert(source, tmp_path / f"out{run}", q8=True, planes=True, backend="cpu", quiet=True)
         _, most = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         return most

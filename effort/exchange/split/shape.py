@@ -28,10 +28,10 @@ def read(folder: Folder, index: str | None) -> Neurons:
 
 def _check_family(config: configs.Config, folder: Folder) -> None:
     """Other families lay out their feed-forward networks in ways of their own."""
-    kind, known = config.get("model_type"), (*configs.FAMILIES, *configs.WRAPPERS)
-    if kind not in known:
+    if not configs.is_built_in(config):
         raise EffortError(
-            f"{folder.label} is a {kind!r:.40} model, and split knows only {', '.join(known)}"
+            f"{folder.label} is a {config.get('model_type')!r:.40} model, and split knows only "
+            + ", ".join(configs.FAMILIES)
         )
 
 
