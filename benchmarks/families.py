@@ -1,15 +1,17 @@
 """Try every text family that both transformers and mlx-lm know, as a tiny random model.
 
-    python benchmarks/families.py [FAMILY ...]
+    python benchmarks/families.py [--vary] [FAMILY ...]
 
 Each must match transformers, at once and a token at a time, or be refused with its cause. The
 exit status is 1 if one is silently wrong. It needs the `dev` extra, and prints a Markdown table.
 """
 
 import argparse
+import re
 import sys
 import tempfile
 import warnings
+from collections import Counter
 from pathlib import Path
 
 import mlx.core as mx
@@ -23,19 +25,44 @@ from effort import EffortError, store
 from effort.checkpoint import open_checkpoint
 from effort.convert import convert
 from effort.io.folders import Folder
-from effort.models.generic import classes
+from effort.models.generic import classes, meaning
 from effort.runtime import dense
 from effort.runtime.loading import load_buckets
 from tests import models, tiny
 
 BOUND = 0.004
-EXACT = 2e-4  # for the graph alone, which Planes' own error would hide
+EXACT = 2e-5  # for the graph alone, where Planes' own error would hide a small fault
 TOKENS = np.random.default_rng(0).integers(3, 320, (1, 24))
 MOST_PARAMETERS = 50e6
 
 # What makes a family's tiny model whole, where shrinking its defaults is not enough.
-MLA = {"num_key_value_heads": 4}
-SETTINGS: dict[str, dict] = {}
+_MROPE = {"rope_parameters": {"rope_theta": tiny.THETA, "mrope_section": [2, 3, 3]}}
+_MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 16, "mamba_chunk_size": 8}
+_HYBRID = {"layer_types": ["conv", "full_attention"] * 2}
+SETTINGS: dict[str, dict] = {
+    "bailing_hybrid": {"linear_num_heads": 4},
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 2, "rope_theta": tiny.THETA, "clip_qkv": 8.0},
+        "ffn_config": {"ffn_hidden_size": 96, "moe_top_k": 2, "hidden_size": 64},
+    },
+    "dots1": {"n_shared_experts": 1},
+    "falcon_h1": _MAMBA | {"mamba_d_ssm": 128},
+    "gemma3n_text": {"num_kv_shared_layers": 0, "layers": 5},
+    "gpt_neox": {"intermediate_size": 256},
+    "granitemoehybrid": _MAMBA | {"layer_types": ["mamba", "attention"] * 2},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "lfm2": _HYBRID,
+    "lfm2_moe": _HYBRID,
+    "lfm2_vl": _HYBRID,
+    "llama4": {"num_experts_per_tok": 1},
+    "llama4_text": {"num_experts_per_tok": 1},
+    "longcat_flash": {"zero_expert_num": 2, "expert_ffn_hidden_size": 96, "qk_head_dim": 32},
+    "mamba2": {"num_heads": 8, "n_groups": 2},
+    "phimoe": {"attention_bias": True, "lm_head_bias": True},
+    "qwen2_5_vl": _MROPE,
+    "qwen2_vl": _MROPE,
+    "recurrent_gemma": {"num_key_value_heads": 1, "lru_width": 64},
+}
 
 
 def families() -> list[str]:
@@ -45,54 +72,92 @@ def families() -> list[str]:
     return sorted(kind for kind in text if kind == "ministral" or classes.module_name(kind))
 
 
-def divergence(want: np.ndarray, model) -> float:
-    """The worse of the whole prompt at once, and its second half through the cache."""
+def divergences(want: np.ndarray, model) -> list[float]:
+    """At each token: of the whole prompt at once, then of its second half through the cache."""
     cache, half = model.make_cache(), TOKENS.shape[1] // 2
     model.prefill(TOKENS[0, :half].tolist(), cache)
     steps = [model(mx.array([[token]]), cache=cache) for token in TOKENS[0, half:].tolist()]
-    stepped = models.kl(want[:, half:], np.array(mx.concatenate(steps, axis=1)))
-    return float(np.max([models.kl(want, np.array(model(mx.array(TOKENS)))), stepped]))
+    got = np.array(mx.concatenate([model(mx.array(TOKENS)), *steps], axis=1))
+    return list(map(models.kl, [*want[0], *want[0, half:]], got[0]))
 
 
-def attempt(family: str, folder: Path) -> tuple[str, str]:
-    try:
-        config = tiny.config_of(family, **SETTINGS.get(family, {}))
-        with torch.device("meta"):
-            if (size := tiny.build(config).num_parameters()) > MOST_PARAMETERS:
-                return "not built", f"{size} parameters"
-        tiny.build(config).save_pretrained(folder)
-        models.save_tokenizer(folder)
-        want = tiny.logits_of(folder, TOKENS)
-    except Exception as error:
-        return "not built", f"{type(error).__name__}: {' '.join(str(error).split()):.200}"
-    try:
-        index = convert(folder, folder / "out", planes=True, quiet=True)[0]
-    except EffortError as error:
-        return "refused", str(error).replace(f"{folder}/config.json: ", "")
-    exact = divergence(want, dense.unchanged(open_checkpoint(Folder(folder))))
-    planes = divergence(want, load_buckets(store.open_store(index), None, "auto"))
-    verdict = "matches" if exact < EXACT and planes < BOUND else "WRONG"
-    return verdict, f"{exact:.0e}, {planes:.4f}"
+def attempt(family: str, changes: dict, planes: bool) -> tuple[str, str]:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        try:
+            config = tiny.config_of(family, **SETTINGS.get(family, {}) | changes)
+            with torch.device("meta"):
+                if (size := tiny.build(config).num_parameters()) > MOST_PARAMETERS:
+                    return "not built", f"{size} parameters"
+            tiny.build(config).save_pretrained(folder)
+            want = tiny.logits_of(folder, TOKENS)
+            assert np.isfinite(want).all(), "its logits are not finite"
+        except Exception as error:
+            return "not built", f"{type(error).__name__}: {' '.join(str(error).split()):.160}"
+        try:
+            return judge(folder, want, planes)
+        except EffortError as error:
+            return "refused", str(error).replace(f"{folder}/config.json: ", "")
+        except Exception as error:
+            return "WRONG", f"{error!r:.300}"
+
+
+def judge(folder: Path, want: np.ndarray, planes: bool) -> tuple[str, str]:
+    exact = np.mean(divergences(want, dense.unchanged(open_checkpoint(Folder(folder)))))
+    if not exact < EXACT:
+        return "WRONG", f"{exact:.1e} unconverted"
+    if not planes:
+        return "matches", ""
+    models.save_tokenizer(folder)
+    index = convert(folder, folder / "out", planes=True, quiet=True)[0]
+    found = divergences(want, load_buckets(store.open_store(index), None, "auto"))
+    # A near tie in a random router moves one token by more than the bound allows them all.
+    return "matches" if np.median(found) < BOUND else "WRONG", f"{np.mean(found):.4f}"
+
+
+def variations(family: str) -> dict:
+    """Another value for each number or switch that transformers' model reads."""
+    config = tiny.config_of(family, **SETTINGS.get(family, {})).get_text_config()
+    meant, found = meaning.Meaning({}, config), {}
+    for key, value in config.to_dict().items():
+        if not meant.uses(key) or re.search("drop|init|_loss|output_|cache|kernel|return", key):
+            continue
+        if isinstance(value, bool):
+            found[key] = not value
+        elif isinstance(value, float):
+            found[key] = 0.05 if "eps" in key else 1.7 * value or 0.3
+        elif "_act" in key and isinstance(value, str):
+            found[key] = "relu"
+        elif key == "sliding_window":
+            found[key] = None if value else 8
+    if "rope_theta" in (rope := getattr(config, "rope_parameters", None) or {}):
+        yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8}
+        found["rope_parameters"] = rope | yarn | {"attention_factor": 1.6}
+    return found
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("family", nargs="*", help="default: all")
+    parser.add_argument("--vary", action="store_true", help="also change each setting in turn")
+    args = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    print("| Family | Result | KL unconverted and in Planes, or the cause |\n|---|---|---|")
-    verdicts = []
-    for family in parser.parse_args().family or families():
-        with tempfile.TemporaryDirectory() as folder:
-            try:
-                verdict, detail = attempt(family, Path(folder))
-            except Exception as error:
-                verdict, detail = "WRONG", f"{error!r:.300}"
-        verdicts.append(verdict)
+    print("| Family | Result | KL in Planes, or the cause |\n|---|---|---|")
+    counts, varied = Counter(), Counter()
+    for family in args.family or families():
+        verdict, detail = attempt(family, {}, planes=True)
+        counts[verdict] += 1
         print(f"| `{family}` | {verdict} | {detail} |", flush=True)
-    return "WRONG" in verdicts
+        for key, value in variations(family).items() if args.vary and verdict == "matches" else ():
+            outcome, detail = attempt(family, {key: value}, planes=False)
+            varied[outcome] += 1
+            if outcome in ("WRONG", "refused"):
+                print(f"| `{family}`, `{key}` = {value} | {outcome} | {detail} |", flush=True)
+    print(f"\nfamilies: {dict(counts)}\nchanged settings: {dict(varied)}")
+    return bool(counts["WRONG"] or varied["WRONG"])
 
 
 if __name__ == "__main__":

@@ -13,17 +13,18 @@ SIZES = {
     r"(\w+_)?(intermediate_size|intermediate_size_mlp|ffn_hidden_size|ffn_dim|mlp_dim)": 96,
     r"(num_attention_heads|n_head|n_heads)": 4,
     r"(num_key_value_heads|kv_n_heads)": 2,
-    r"(\w+_)?head_dim": 16,
+    r"(?!qk_head)(\w+_)?head_dim": 16,
     r"(\w+_lora_rank|hidden_size_per_layer_input|laurel_rank)": 32,
     r"(num_experts|num_local_experts|n_routed_experts|moe_num_experts)": 4,
     r"(num_experts_per_tok|moe_k|moe_topk|top_k_experts|num_experts_per_token)": 2,
     r"(n_group|topk_group)": 1,
     r"(max_position_embeddings|n_positions|max_seq_len|original_max_position_embeddings)": 256,
-    r"sliding_window": 8,
+    r"(sliding_window|rotary_dim)": 8,
     r"(pad|bos)_token_id": 1,
     r"eos_token_id": 2,
     r"(first_k_dense_replace|num_dense_layers)": 1,
 }
+_NEEDED = ("head_dim", "num_key_value_heads", "n_routed_experts", "num_experts_per_tok")
 
 
 def config_of(family, layers=4, **changes):
@@ -48,12 +49,14 @@ def _shrunk(config, layers):
     found = {}
     for key, value in config.to_dict().items():
         size = next((size for pattern, size in SIZES.items() if re.fullmatch(pattern, key)), None)
-        if size and type(value) is int and value > 0:
+        if size and ((type(value) is int and value > 0) or (value is None and key in _NEEDED)):
             found[key] = size
         elif key in ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "depth"):
             found[key] = layers
         elif key == "rope_parameters" and value:
             found[key] = _with_theta(copy.deepcopy(value))
+    if "kv_lora_rank" in found:  # latent attention has as many keys as queries
+        found["num_key_value_heads"] = found["num_attention_heads"]
     return found
 
 
@@ -73,7 +76,7 @@ def build(config):
     )
     model = auto.from_config(config)
     for name, parameter in model.named_parameters():
-        if parameter.ndim == 1:
+        if parameter.ndim <= 1:
             parameter.data += torch.randn_like(parameter) * 0.2
         elif "norm" not in name:
             parameter.data.normal_(0, 0.08)

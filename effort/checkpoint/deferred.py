@@ -54,7 +54,7 @@ class Deferred:
     def read(self, allocate: Allocate = np.empty, digest: Digest | None = None) -> np.ndarray:
         if self.stored:
             return self.stored.read(allocate, digest)
-        array = allocate(self.shape, self.dtype)
+        array = allocate(self.shape, self.spec.dtype)
         array[...] = self.compute(*(x.read() for x in self.inputs))
         if digest is not None:
             digest.update(as_bytes(array).data)
@@ -70,10 +70,10 @@ class Deferred:
         """`by_row`: each row of the result comes from the same row here."""
         shape = change(np.broadcast_to(0, self.shape)).shape
         cut = (lambda a, b: self.rows(a, b)._view(change, True)) if by_row else None
-        return Deferred(Spec(self.dtype, shape), (self,), change, cut)
+        return Deferred(Spec(self.spec.dtype, shape), (self,), change, cut)
 
     def as_float32(self) -> Deferred:
-        return self if self.dtype == F32 else _arithmetic(np.asarray, self)
+        return self if self.spec.dtype == F32 else _arithmetic(np.asarray, self)
 
     # From here on, what `mx.array` offers.
 
@@ -82,8 +82,11 @@ class Deferred:
         return self.spec.shape
 
     @property
-    def dtype(self) -> np.dtype:
-        return self.spec.dtype
+    def dtype(self) -> Any:
+        """For a constant to be cast to before it meets this array: arithmetic here is fp32."""
+        import mlx.core as mx
+
+        return mx.float32
 
     @property
     def ndim(self) -> int:
@@ -204,7 +207,7 @@ def _constant(value: Any) -> Deferred:
 
 def concatenate(arrays: Sequence[Deferred], axis: int = 0) -> Deferred:
     parts = tuple(arrays)
-    if len({part.dtype for part in parts}) > 1:
+    if len({part.spec.dtype for part in parts}) > 1:
         parts = tuple(part.as_float32() for part in parts)
     axis %= parts[0].ndim
     before, after = parts[0].shape[:axis], parts[0].shape[axis + 1 :]
@@ -220,10 +223,10 @@ def concatenate(arrays: Sequence[Deferred], axis: int = 0) -> Deferred:
             [x.rows(max(start - a, 0), stop - a) for x, a, b in spans if a < stop and start < b]
         )
 
-    spec = Spec(parts[0].dtype, (*before, ends[-1], *after))
+    spec = Spec(parts[0].spec.dtype, (*before, ends[-1], *after))
     return Deferred(spec, parts, lambda *x: np.concatenate(x, axis), cut) if parts[1:] else parts[0]
 
 
 def stack(arrays: Sequence[Deferred], axis: int = 0) -> Deferred:
-    raised = [Deferred(Spec(x.dtype, (1, *x.shape)), (x,), _with_axis) for x in arrays]
+    raised = [Deferred(Spec(x.spec.dtype, (1, *x.shape)), (x,), _with_axis) for x in arrays]
     return concatenate(raised).moveaxis(0, axis) if axis else concatenate(raised)

@@ -13,7 +13,7 @@ from effort.checkpoint import names, sanitizing
 from effort.checkpoint.deferred import Deferred
 from effort.checkpoint.weights import Weight, same_values
 from effort.errors import EffortError
-from effort.io.arrays import F16, to_float32
+from effort.io.arrays import F16, Shape, to_float32
 from effort.io.tensorfile import DTYPE_NAMES
 from effort.models import layout
 from effort.models.generic import classes, manifest
@@ -21,6 +21,7 @@ from effort.models.generic.blueprint import Blueprint, Part
 from effort.models.values import Config
 
 _HEAD = re.compile(r"(.*\.)?lm_head\.weight")
+_IN_LAYER = re.compile(r"(?!.*mtp)[a-z_.]*\.([0-9]{1,9})\.(?!.*put_m(?:in|ax)$)(.*)")
 # How far fp16 may move a value, as a share of the tensor's largest. Rounding fp32 is fine for a
 # table. In a vector, such as a router's bias, it can change which expert is chosen.
 _TABLE_ERROR, _VECTOR_ERROR = 2**-10, 2**-14
@@ -45,6 +46,7 @@ def match(
     found = _fit(blueprint, given)
     used = {source for weight in found.values() for source in Deferred.of(weight.tensor).origins()}
     dropped = [weight.source_name for name, weight in given.items() if name not in used]
+    _check_dropped(blueprint, given, used, here)
 
     tied = blueprint.config["tie_word_embeddings"]
     if layout.HEAD in found:
@@ -74,6 +76,8 @@ def _fit(blueprint: Blueprint, given: Mapping[str, Weight]) -> dict[str, Weight]
     """By part. The first spelling that fits is taken, and otherwise the nearest is blamed."""
     tensors = {name: Deferred.of(weight.tensor, name) for name, weight in given.items()}
     kind = blueprint.config["model_type"]
+    if blueprint.config["tie_word_embeddings"]:
+        tensors = _with_head(tensors, blueprint.parts[-1].shape)
     failures: list[tuple[int, EffortError]] = []
     for spelled in sanitizing.spellings(tensors):
         nearness = -1
@@ -89,6 +93,31 @@ def _fit(blueprint: Blueprint, given: Mapping[str, Weight]) -> dict[str, Weight]
     if not failures:
         raise EffortError("the checkpoint has no tensors of a language model")
     raise max(failures, key=lambda failure: failure[0])[1]
+
+
+def _with_head(tensors: dict[str, Deferred], shape: Shape) -> dict[str, Deferred]:
+    """The graph is built untied, and `sanitize` may treat a head and embeddings differently."""
+    tables = [name for name in tensors if tensors[name].shape == shape]
+    if len(tables) != 1 or _HEAD.fullmatch(tables[0]):
+        return tensors
+    wrapper = "language_model." * tables[0].startswith("language_model.")
+    return {f"{wrapper}lm_head.weight": tensors[tables[0]]} | tensors
+
+
+def _check_dropped(
+    blueprint: Blueprint, given: Mapping[str, Weight], used: set[str], here: Callable[..., bool]
+) -> None:
+    """`sanitize` may drop extra layers, or one layer's spare copy, but no working part."""
+    kept = {match[2] for name in used if (match := _IN_LAYER.fullmatch(name))}
+    for name, weight in given.items():
+        match = _IN_LAYER.fullmatch(name)
+        if not match or match[2] in kept or int(match[1]) >= len(blueprint.graph.layers):
+            continue
+        if here(weight) and any(to_float32(values).any() for values in weight.scan()):
+            raise EffortError(
+                f"mlx-lm's {blueprint.config['model_type']} would leave out the tensor "
+                f"{weight.source_name}, which is not zero"
+            )
 
 
 def _place(

@@ -6,6 +6,7 @@ import contextlib
 import re
 import sys
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,6 +19,7 @@ from effort.models.generic import classes
 Tensors = dict[str, Deferred]
 
 _FUSED = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)")
+_ONE_EXPERT = re.compile(r"(.*\.experts)\.([0-9]+)\.(gate|up|down)_proj\.weight")
 _JOINS = {"stack": deferred.stack, "concatenate": deferred.concatenate}
 _patching = threading.Lock()
 
@@ -67,7 +69,8 @@ def sanitize(graph: Any, tensors: Tensors) -> Tensors:
 
 def spellings(tensors: Tensors) -> Iterator[Tensors]:
     """The checkpoint as it is, then in the other ways that transformers reads and writes it."""
-    for layout in (tensors, _by_expert(tensors)):
+    for arrange in (dict, _by_expert, _fused):
+        layout = arrange(tensors)
         for rename in _RENAMES:
             if layout and len(renamed := {rename(k): v for k, v in layout.items()}) == len(layout):
                 yield renamed
@@ -105,3 +108,20 @@ def _by_expert(tensors: Tensors) -> Tensors:
             parts = zip(roles, tensor[expert].split(len(roles)), strict=True)
             found |= {f"{fused[1]}.{expert}.{role}_proj.weight": part for role, part in parts}
     return found if len(found) != len(tensors) else {}
+
+
+def _fused(tensors: Tensors) -> Tensors:
+    """Some classes take nothing else."""
+    found = {name: tensor for name, tensor in tensors.items() if not _ONE_EXPERT.fullmatch(name)}
+    parts = [match for name in tensors if (match := _ONE_EXPERT.fullmatch(name))]
+    try:
+        for stack, count in Counter(match[1] for match in parts if match[3] == "down").items():
+            gate, up, down = (
+                deferred.stack([tensors[f"{stack}.{n}.{role}_proj.weight"] for n in range(count)])
+                for role in ("gate", "up", "down")
+            )
+            found[f"{stack}.gate_up_proj"] = deferred.concatenate([gate, up], axis=1)
+            found[f"{stack}.down_proj"] = down
+    except (KeyError, ValueError):
+        return {}
+    return found if parts else {}

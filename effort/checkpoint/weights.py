@@ -61,6 +61,8 @@ class Weight:
 
 def same_values(one: Weight, other: Weight) -> bool:
     """In whatever types they are stored."""
+    if one.tensor is other.tensor:
+        return True
     return one.tensor.spec.shape == other.tensor.spec.shape and all(
         (a.dtype == b.dtype and np.array_equal(as_bytes(a), as_bytes(b)))
         or np.array_equal(to_float32(a), to_float32(b))

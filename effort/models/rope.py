@@ -51,6 +51,11 @@ class Rotation:
         return self.settings.get("rope_type")
 
     @property
+    def share(self) -> float:
+        """Of each head's values, those that turn."""
+        return self.number("partial_rotary_factor", 1, 0, 1)
+
+    @property
     def steady_length(self) -> float:
         """The speeds are the same for all sequences up to this length."""
         key = {"longrope": TRAINED, "dynamic": "max_position_embeddings"}.get(self.kind)
@@ -63,7 +68,7 @@ class Rotation:
         if self.kind == "linear":
             return plain / self.number("factor")
         if self.kind == "proportional":
-            turning = int(self.number("partial_rotary_factor", 1, 0, 1) * self.size // 2)
+            turning = int(self.share * self.size // 2)
             return plain / self.number("factor", 1) * (np.arange(len(plain)) < turning)
         if self.kind == "dynamic":
             stretch = 1 + self.number("factor") * max(length / self.steady_length - 1, 0)

@@ -17,7 +17,6 @@ from effort.checkpoint import Checkpoint
 from effort.checkpoint.weights import Weight
 from effort.errors import NonFiniteError
 from effort.io.arrays import F16, is_bf16, to_float32
-from effort.models.config import is_generic
 from effort.models.layout import Slot
 from effort.runtime import graphs, host
 from effort.runtime.layers import Cost, Projection
@@ -85,6 +84,5 @@ def _model(checkpoint: Checkpoint, hold: Callable[[Weight], Held]) -> Model:
         return Projection(product, Cost(outputs * inputs, 1, held[0][1], 0, held[0][1]))
 
     model = graphs.build(checkpoint.config, dense, project)
-    if not is_generic(checkpoint.config):
-        host.accelerate(model)
+    host.accelerate(model)
     return model

@@ -47,11 +47,10 @@ class GenericModel(Controls):
         slots = {slot.name: slot for slot in layout.slots(config)}
         self._place_ends(graph, slots, dense, head)
         self._place_tensors(graph, slots, dense, project)
-        for layer, rope, window in zip(
-            graph.layers, recorded["ropes"], recorded["windows"], strict=True
-        ):
+        ropes = [rope or {} for rope in recorded["ropes"]]
+        for layer, rope, window in zip(graph.layers, ropes, recorded["windows"], strict=True):
             for path, module in classes.ropes_in(layer).items() if rope else ():
-                rotation = Rotation(rope or {}, classes.rope_size(module), _WHERE)
+                rotation = Rotation(rope, rope.get("size", classes.rope_size(module)), _WHERE)
                 classes.replace(layer, path, Rope(rotation, getattr(module, "traditional", False)))
             if window:
                 layer.__class__, layer.imposed_window = _windowed(type(layer)), window

@@ -87,24 +87,23 @@ class Audit:
             return [None] * len(layers)
         wanted = translation.layer_ropes(settings, len(layers), self.where)
         modules = [list(classes.ropes_in(layer).values()) for layer in layers]
-        for own, each in zip(modules, wanted, strict=True):
-            if each and own:
-                self._check_replacement(each, own)
-            elif each and not any(modules):
-                self._check_own_rope(each)
-        return [each if own else None for own, each in zip(modules, wanted, strict=True)]
+        for each in filter(None, wanted) if not any(modules) else ():
+            self._check_own_rope(each)
+        pairs = zip(wanted, modules, strict=True)
+        return [self._replacement(each, own[0]) if each and own else None for each, own in pairs]
 
-    def _check_replacement(self, settings: Config, modules: list[Any]) -> None:
+    def _replacement(self, settings: Config, module: Any) -> Config:
         for key in settings.keys() - _ROPE_OPTIONS - _ROPE_ASIDES:
             if settings[key] and self.meaning.mentions(key) and not self._reads(key):
                 raise self._refusal(f"the rope setting {key}", settings[key])
-        given = self.meaning.settings
-        for size in map(classes.rope_size, modules):
-            share = rope.Rotation(settings, size, self.where).number("partial_rotary_factor", 1, 0)
-            head = given.get("head_dim") or given["hidden_size"] // given["num_attention_heads"]
-            whole = share == 1 or settings["rope_type"] == "proportional"
-            if not (whole or self._reads("partial_rotary_factor") or size == int(head * share)):
-                raise self._refusal("partial_rotary_factor", share)
+        size = classes.rope_size(module)
+        partial = settings["rope_type"] != "default" or self.meaning.mentions("partial_rotary")
+        if partial and settings["rope_type"] != "proportional":
+            share = rope.Rotation(settings | {"rope_type": "default"}, size, self.where).share
+            if size == self.arguments.get("head_dim") and not self._reads("qk_rope_head_dim"):
+                size = int(size * share)  # the class would turn all of each head
+        rope.Rotation(settings, size, self.where)
+        return settings | ({"size": size} if size != classes.rope_size(module) else {})
 
     def _check_own_rope(self, settings: Config) -> None:
         """For a class with a rope that cannot be replaced, or with none."""

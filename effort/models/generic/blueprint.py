@@ -25,6 +25,7 @@ from effort.models.values import Config
 LEAST_OUTPUTS, LEAST_INPUTS = 64, 32
 _ROUTER = re.compile(r"(.*\.)?(gate|router|wg)(\..*)?")
 _MOST_ROUTES = 1024  # a wider layer of that name is a feed-forward gate
+_AT_THE_TOP = ("eos_token_id", "intermediate_size", "num_attention_heads", "num_key_value_heads")
 _CONTEXT = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 
 
@@ -49,18 +50,17 @@ class Blueprint:
 
 
 def draw(raw: Config, where: str) -> Blueprint:
-    if classes.module_name(raw.get("model_type"), raw.get("architectures")) is None:
-        raise classes.unknown(raw.get("model_type"), where)
+    module = classes.module_of(raw, where)
     raw = {key: value for key, value in raw.items() if key not in (*DROPPED, manifest.KEY)}
     manifest.check_counts(raw, where)
     meant = meaning.of(raw, where)
     settings.check_common(meant.settings, where)
-    with classes.blaming(f"{where}: mlx-lm cannot run a {raw['model_type']} with this config"):
+    with classes.blaming(f"{where}: mlx-lm's {raw['model_type']} cannot run with this config"):
         try:
-            arguments = translation.arguments(meant.settings, raw, where)
+            arguments = translation.arguments(meant.settings, raw, module, where)
             graph = classes.build(arguments, where)
         except EffortError:
-            arguments = translation.arguments(meant.settings, raw, where, scaled=False)
+            arguments = translation.arguments(meant.settings, raw, module, where, scaled=False)
             graph = classes.build(arguments, where)
         audit = Audit(graph, arguments, meant, classes.reading(graph), where)
         audit.check_settings()
@@ -79,7 +79,9 @@ def draw(raw: Config, where: str) -> Blueprint:
         "tie_word_embeddings": bool(meant.settings.get("tie_word_embeddings", True)) or not head,
         manifest.KEY: recorded | {"embeddings": embeddings, "head": head},
     }
-    config.setdefault("eos_token_id", meant.settings.get("eos_token_id"))
+    for key in _AT_THE_TOP:
+        if meant.settings.get(key) is not None:
+            config.setdefault(key, meant.settings[key])
     return Blueprint(config, graph, parts)
 
 

@@ -31,8 +31,10 @@ def blaming(subject: str) -> Iterator[None]:
             raise
         except (Exception, SystemExit) as error:
             exited = isinstance(error, SystemExit)
-            cause = said.getvalue() if exited else f"{type(error).__name__}: {error}"
-            raise EffortError(f"{subject} ({' '.join(cause.split()):.300})") from error
+            cause = (
+                said.getvalue() if exited else f"{type(error).__name__}: {error}".split("\n\n")[0]
+            )
+            raise EffortError(f"{subject} ({' '.join(cause.split()):.240})") from error
 
 
 def module_name(kind: object, architectures: object = None) -> str | None:
@@ -53,21 +55,23 @@ def module_name(kind: object, architectures: object = None) -> str | None:
     return next((name for name in found if name in listed), None)
 
 
-def unknown(kind: object, where: str) -> EffortError:
-    return EffortError(
-        f"{where}: the model type {kind!r:.60} is not supported: mlx-lm has no class for it, and "
-        "a checkpoint's own code is never run"
-    )
+def module_of(config: Config, where: str) -> Any:
+    kind = config.get("model_type")
+    name = module_name(kind, config.get("architectures"))
+    with blaming(f"{where}: mlx-lm cannot load its {name}"):
+        module = importlib.import_module(f"{PACKAGE}.{name}") if name else None
+    if not hasattr(module, "Model"):
+        raise EffortError(
+            f"{where}: the model type {kind!r:.60} is not supported: mlx-lm has no class for it, "
+            "and a checkpoint's own code is never run"
+        )
+    return module
 
 
 def build(arguments: Config, where: str) -> Any:
     """The graph. Its random weights are lazy, and never computed."""
-    kind = arguments["model_type"]
-    name = module_name(kind, arguments.get("architectures"))
-    with blaming(f"{where}: mlx-lm cannot build a {kind:.60} from this config"):
-        module = importlib.import_module(f"{PACKAGE}.{name}") if name else None
-        if module is None or not hasattr(module, "Model"):
-            raise unknown(kind, where)
+    module = module_of(arguments, where)
+    with blaming(f"{where}: mlx-lm's {arguments['model_type']:.60} cannot take this config"):
         graph = module.Model(module.ModelArgs.from_dict(untagged(arguments)))
         graph.eval()
         return graph

@@ -5,6 +5,11 @@ Given the new words alone, many of them run with a default in place of the setti
 
 from __future__ import annotations
 
+import dataclasses
+import inspect
+import re
+from typing import Any
+
 from effort.models import rope
 from effort.models.config import DROPPED, FULL, SLIDING
 from effort.models.values import Config, mapping
@@ -15,8 +20,10 @@ _OLDER_NAMES = {
     "num_local_experts": ("num_experts",),
     "rotary_emb_base": ("rope_theta",),
     "rotary_pct": ("partial_rotary_factor",),
+    "block_dim": ("hidden_size",),
     "n_ctx": ("n_positions",),
 }
+_OLDER_LAYER_TYPES = {"linear_attention": "mamba", FULL: "attention"}
 
 
 def layer_ropes(settings: Config, count: int, where: str) -> list[Config | None]:
@@ -33,7 +40,9 @@ def _by_type(parameters: Config) -> bool:
     return any(isinstance(value, dict) for value in parameters.values())
 
 
-def arguments(settings: Config, raw: Config, where: str, scaled: bool = True) -> Config:
+def arguments(
+    settings: Config, raw: Config, module: Any, where: str, scaled: bool = True
+) -> Config:
     """Without `scaled` the rope's scaling is kept from a class, which may not know it."""
     found = {key: value for key, value in settings.items() if key not in DROPPED}
     found |= _rope(settings, where)
@@ -43,11 +52,8 @@ def arguments(settings: Config, raw: Config, where: str, scaled: bool = True) ->
         values = [found[key] for key in (name, *sources) if found.get(key) is not None]
         if values:
             found[name] = values[0]
-    sizes = found.get("hidden_size"), found.get("num_attention_heads")
-    if found.get("head_dim") is None and all(type(size) is int and size > 0 for size in sizes):
-        found["head_dim"] = found["hidden_size"] // found["num_attention_heads"]
-    if period := _period(found.get("layer_types")):
-        found["sliding_window_pattern"] = period
+    found |= {key: size for key, size in _implied(found).items() if found.get(key) is None}
+    found |= _in_its_words(found, module)
     # Where a class has a head of its own, that is one matrix to replace, tied or not.
     found["tie_word_embeddings"] = False
     outer = {key: raw[key] for key in ("model_type", "architectures") if key in raw}
@@ -55,6 +61,34 @@ def arguments(settings: Config, raw: Config, where: str, scaled: bool = True) ->
     wrapper = {key: raw[key] for key in raw if key not in DROPPED} if "text_config" in raw else {}
     wrapped = "text_config" in raw or found.get("model_type", "").endswith("_text")
     return wrapper | found | outer | ({"text_config": found} if wrapped else {})
+
+
+def _implied(given: Config) -> Config:
+    """Sizes that transformers works out as it goes."""
+    hidden, heads = given.get("hidden_size"), given.get("num_attention_heads")
+    if not (isinstance(hidden, int) and isinstance(heads, int) and heads):
+        return {}
+    head = given.get("head_dim") or hidden // heads
+    turned = int(head * (given.get("partial_rotary_factor") or 1))
+    return {"head_dim": head, "rotary_dim": turned, "n_inner": 4 * hidden}
+
+
+def _in_its_words(given: Config, module: Any) -> Config:
+    source, found = inspect.getsource(module), {}
+    fields = {field.name: field for field in dataclasses.fields(module.ModelArgs)}
+    if given.get("sliding_window") and (period := _period(given.get("layer_types"))):
+        spelled = "str" in str(getattr(fields.get("sliding_window_pattern"), "type", ""))
+        found["sliding_window_pattern"] = "L" * (period - 1) + "G" if spelled else period
+    if '"mamba"' in source and '"linear_attention"' not in source:
+        for key in {"layer_types", "layers_block_type"} & {key for key in given if given[key]}:
+            found[key] = [_OLDER_LAYER_TYPES.get(kind, kind) for kind in given[key]]
+    for name, field in fields.items():
+        required = field.default is field.default_factory is dataclasses.MISSING
+        # A class may insist on what it never uses. A missing bias shows among the tensors.
+        unused = name.endswith("bias") or not re.search(rf"[.\"]{name}\b", source)
+        if required and unused and name not in given and name != "text_config":
+            found[name] = None
+    return found
 
 
 def _rope(settings: Config, where: str) -> Config:
