@@ -1,6 +1,6 @@
 """A folder's tokenizer, wrapped as mlx-lm's generation wants it."""
 
-import importlib.util
+import importlib
 import itertools
 import re
 from functools import partial
@@ -8,13 +8,15 @@ from typing import Any
 
 from mlx_lm import tokenizer_utils
 from tokenizers import normalizers
+from transformers import CONFIG_MAPPING
 
 from effort.errors import EffortError
 from effort.io import files
 from effort.io.folders import Folder
 from effort.io.terminal import warn
 from effort.models import tokenizer_files
-from effort.models.config import Config
+from effort.models.config import FAMILIES, Config
+from effort.models.generic import classes
 from effort.models.tokenizer_files import TokenizerFiles, blaming
 from effort.runtime import detokenizer, messages
 from effort.runtime.mistral_chat import MistralChat
@@ -164,7 +166,7 @@ def load_tokenizer(folder: Folder, config: Config) -> Tokenizer:
     found = tokenizer_files.read(folder)
     # Given an older version, transformers warns of a split pattern that it has not looked at.
     hints = {"transformers_version": "5.0.0"}
-    if not found.is_rewritten:
+    if not found.is_rewritten and config["model_type"] in CONFIG_MAPPING:
         hints["model_type"] = config["model_type"]
     kind = found.settings.pop("tokenizer_class", None) or config.get("tokenizer_class")
     if kind:
@@ -186,7 +188,7 @@ def load_tokenizer(folder: Folder, config: Config) -> Tokenizer:
 
 def _defaults(config: Config) -> dict[str, Any] | None:
     """A few of mlx-lm's families bring their own chat template and stop tokens."""
-    name = f"mlx_lm.models.{config['model_type']}"
-    if not config["model_type"].isidentifier() or not importlib.util.find_spec(name):
+    name = classes.module_name(config["model_type"], config.get("architectures"))
+    if config["model_type"] in FAMILIES or name is None:
         return None
-    return getattr(importlib.import_module(name), "TOKENIZER_DEFAULTS", None)
+    return getattr(importlib.import_module(f"{classes.PACKAGE}.{name}"), "TOKENIZER_DEFAULTS", None)

@@ -2,6 +2,8 @@
 
 import functools
 import json
+import logging
+from unittest import mock
 
 import pytest
 import tokenizers
@@ -157,6 +159,12 @@ def test_other_families_are_as_in_transformers(tmp_path, family, make):
     assert streamed(ours.detokenizer, [*tokens, len(theirs)]) == theirs.decode(tokens)
     whole = theirs.decode(start) + streamed(ours.continuing_detokenizer(), tokens)
     assert whole == theirs.decode(start + tokens)
+
+
+def test_a_family_that_transformers_lacks_loads_without_a_warning(folder):
+    with mock.patch.object(logging.Logger, "warning") as warning:
+        assert load(folder, "internlm2").encode(CODE) == load(folder).encode(CODE)
+    assert not warning.called
 
 
 def test_any_lone_sentencepiece_model_gives_its_own_ids(tmp_path):
