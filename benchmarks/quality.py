@@ -119,17 +119,25 @@ rows["MLX 4-bit"] = lambda: decoded_once(functools.partial(dense._quantize, bits
 for level in (1.0, 0.75, 0.625, 0.5, 0.375, 0.25):
     rows[f"Planes, effort {level:g}"] = functools.partial(buckets, "Planes", level)
 for ranks, level in ((3, 1.0), (3, 0.5), (2, 1.0), (2, 0.375)):
-    rows[f"Planes, {ranks} ranks, effort {level:g}"] = functools.partial(buckets, "Planes", level, ranks)
+    rows[f"Planes, {ranks} ranks, effort {level:g}"] = functools.partial(
+        buckets, "Planes", level, ranks
+    )
 rows["No gains, effort 0.5"] = functools.partial(without_gains, 0.5)
 rows["No gains, 2 ranks, effort 1"] = functools.partial(without_gains, 1.0, 2)
 rows["Planes, effort 1, token by token"] = functools.partial(buckets, "Planes", 1.0)
 for kind in (*peers.K_QUANTS, "Q8_0") if source.config["model_type"] == "llama" else ():
     rows[f"llama.cpp {kind}"] = functools.partial(from_gguf, kind)
 for bits in (8, 6, 3):
-    rows[f"MLX {bits}-bit"] = functools.partial(decoded_once, functools.partial(dense._quantize, bits=bits))
+    rows[f"MLX {bits}-bit"] = functools.partial(
+        decoded_once, functools.partial(dense._quantize, bits=bits)
+    )
 for level in (1.0, 0.5) if source.config["model_type"] == "llama" else ():
     rows[f"Q8, effort {level:g}"] = functools.partial(buckets, "Q8", level)
-for level in (1.0, 0.5, 0.375) if sum(math.prod(s.shape) for s in layout.matrices(source.config)) < 5e8 else ():
+for level in (
+    (1.0, 0.5, 0.375)
+    if sum(math.prod(s.shape) for s in layout.matrices(source.config)) < 5e8
+    else ()
+):
     rows[f"Planes in fp32, effort {level:g}"] = functools.partial(without_rounding, level)
 
 tokenizer = load_tokenizer(source.folder, source.config)

@@ -19,7 +19,7 @@ TEXT = Path(__file__).parent / "exchange" / "prose.txt"
 def folder(tmp_path_factory):
     out = tmp_path_factory.mktemp("real")
     try:
-        convert(MODEL, out, fp16=True, q8=True, quiet=True)
+        convert(MODEL, out, fp16=True, q8=True, planes=True, quiet=True)
     except UnreachableError as error:
         pytest.skip(str(error))
     return out
@@ -27,7 +27,11 @@ def folder(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("kind", "error", "divergences"),
-    [("FP16", 0.006, [0.00083, 0.14]), ("Q8", 0.026, [0.0165, 0.174])],
+    [
+        ("FP16", 0.006, [0.00083, 0.14]),
+        ("Q8", 0.026, [0.0165, 0.174]),
+        ("Planes", 0.007, [0.0001, 0.0001]),
+    ],
 )
 def test_quality_is_no_worse_than_it_was(capsys, folder, kind, error, divergences):
     """The bounds on KL, at efforts 1 and 0.5, are a tenth above what was measured."""

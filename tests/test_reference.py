@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from effort import EffortError, reference
-from effort.formats import FP16, Q8, Matrix
+from effort.formats import FP16, Q8, Matrix, Planes
 from tests import cases
 
 
@@ -95,3 +95,39 @@ def test_effort_sets_the_share_of_rows_and_takes_the_best(fmt):
         rows = reference.select_rows(matrix, x, effort)
         assert effort <= len(rows) / len(scores) < effort + 0.015
         assert scores[rows].min() > np.delete(scores, rows).max()
+
+
+def relative_error(weights, fmt):
+    exact = weights.astype(np.float64)
+    lost = reference.decode(reference.encode(weights, fmt)) - exact
+    return np.linalg.norm(lost, axis=1) / np.linalg.norm(exact, axis=1)
+
+
+@pytest.mark.parametrize(("ranks", "error"), [(1, 0.40), (2, 0.10), (3, 0.025), (4, 0.0062)])
+def test_each_rank_of_planes_leaves_a_quarter_of_the_error(ranks, error):
+    errors = relative_error(cases.weights("random", (256, 300)), Planes(ranks))
+    assert errors.mean() == pytest.approx(error, rel=0.03)
+
+
+def test_a_small_output_beside_large_ones_is_as_exact_as_they_are():
+    sizes = np.geomspace(1e-2, 1e5, 64)[:, None]
+    weights = (cases.weights("random", (64, 300)) * sizes).astype(np.float16)
+    assert relative_error(weights, Planes()).max() < 0.008
+
+
+def test_fewer_ranks_of_planes_are_the_first_rows_of_all():
+    weights = cases.weights("heavy-tailed", (200, 30))
+    first = Matrix.whole(reference.encode(weights, Planes())).first_ranks(2)
+    cases.assert_same_bytes(reference.encode(weights, Planes(2)), first.tensors)
+
+
+def test_planes_reads_the_share_asked_for_and_each_columns_ranks_in_order():
+    matrix = Matrix.whole(reference.encode(cases.weights("random", (128, 900)), Planes()))
+    x = np.random.default_rng(1).standard_t(4, 900).astype(np.float32)
+    for effort in (0.1, 0.5, 0.9):
+        read = np.zeros((4, 900), bool)
+        read.ravel()[reference.select_rows(matrix, x, effort)] = True
+        assert effort <= read.mean() < effort + 0.01
+        depths = read.sum(axis=0)
+        assert (read == (np.arange(4)[:, None] < depths)).all()
+        assert (np.diff(depths[np.argsort(abs(x) * matrix.tensors["norms"])]) >= 0).all()

@@ -62,8 +62,12 @@ def _print_table(scores: list["Score"]) -> None:
         quality = f"{s.share_read:8.3f}{s.kl:10.4f}{s.top1:8.1%}{s.perplexity:12.2f}"
         head = "dense" if s.head_bits_read is None else f"{s.head_bits_read:.2f}"
         speed = "-" if s.tokens_per_second is None else f"{s.tokens_per_second:.1f}"
-        print(f"{s.label:14}{s.bits_read:10.2f}{quality}{s.bits_resident:10.2f}{head:>7}{speed:>10}")
-    print("Bits are per weight of the layers. `head` is the bits read per weight of the output head:")
+        print(
+            f"{s.label:14}{s.bits_read:10.2f}{quality}{s.bits_resident:10.2f}{head:>7}{speed:>10}"
+        )
+    print(
+        "Bits are per weight of the layers. `head` is the bits read per weight of the output head:"
+    )
     print("where it is dense it is unchanged, and elsewhere its error is included in the KL.")
 
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 
 import pytest
 import torch
@@ -40,3 +41,20 @@ def test_evaluate_refuses_another_model_and_an_empty_text(capsys, buckets, sourc
     flags = "evaluate", "--model", buckets, "--text", tmp_path / "empty.txt", "--reference"
     assert "different models" in refuses(capsys, *flags, source)
     assert "too short" in refuses(capsys, *flags, buckets)
+
+
+def test_evaluate_counts_the_head_and_what_is_resident(capsys, source, out, tmp_path):
+    text = tmp_path / "text.txt"
+    text.write_text(models.TEXT)
+    succeeds(capsys, "convert", "--model", source, "--out", out, "--planes")
+    flags = "evaluate", "--model", out, "--reference", source, "--text", text, "--ranks", "2"
+    flags += "--windows", "1", "--window-tokens", "16", "--efforts", "1,0.25", "--mlx-bits", "4"
+    found = json.loads(succeeds(capsys, *flags, "--json"))
+    _, full, quarter, peer = found["results"]
+    assert found["head_included"] and peer["head_bits_read"] is peer["tokens_per_second"] is None
+    assert full["bits_read"] == full["bits_resident"] == quarter["bits_resident"]
+    assert full["bits_read"] - quarter["bits_read"] == pytest.approx(2.3, abs=0.3)
+    # The head keeps three ranks, and reads two of the four at an effort of 0.25.
+    assert full["head_bits_read"] - quarter["head_bits_read"] == pytest.approx(2, abs=0.1)
+    assert 6 < full["head_bits_resident"] < 6.5 and full["tokens_per_second"] > 0
+    assert re.search(r"resident +head +tokens/s\n.*dense", succeeds(capsys, *flags))
