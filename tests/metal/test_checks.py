@@ -88,17 +88,16 @@ def launch_ordered(outputs, inputs):
     for fmt, pipeline in itertools.product((FP16(), Q8(), Q8("slice")), PIPELINES):
         KERNELS[fmt].graph(unfilled(outputs, inputs), fmt, pipeline)
     for fmt in (FP16(), Q8()):
-        product = unfilled_product(fmt, outputs, inputs, EXPERTS)
+        # With more parts, the last threadgroup has fewer rows to go through.
+        product = unfilled_product(fmt, outputs, inputs, EXPERTS)._replace(groups=4096)
         for vectors, effort in ((1, 0.5), (2, 1.0)):
             product(mx.zeros((vectors, inputs)), mx.array([EXPERTS - 1] * vectors), effort)
         # One more than a launch ever gets, so that the last group has little to do.
         x = mx.zeros((products.MAX_VECTORS + 1, inputs))
-        product.batch_mul(
-            x,
-            product.mark_rows(
-                x, ordered.SharedOrdered([product]).score_rows(x, mx.zeros(len(x), mx.uint32)), 1
-            )[0],
-        )
+        reached = ordered.SharedOrdered([product]).score_rows(x, mx.zeros(len(x), mx.uint32))
+        masks, _ = product.mark_rows(x, reached, 1)
+        if outputs == MAX_OUTPUTS:  # its offsets are as large here, and it takes far fewer turns
+            product.batch_mul(x, masks)
         product.decode(product.buckets, outputs - 64, 64)
 
 

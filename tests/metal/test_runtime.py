@@ -9,6 +9,7 @@ import pytest
 import effort
 from effort.backends.metal import kernel, selftest
 from effort.convert import convert
+from effort.runtime import kvcache
 from tests import models
 
 pytestmark = pytest.mark.metal
@@ -20,6 +21,8 @@ LAYERS = models.TINY["num_hidden_layers"]
 @pytest.mark.parametrize(("flag", "per_layer", "for_head"), [("q8", 12, 0), ("planes", 12, 3)])
 def test_launches_per_token_and_logits(tmp_path, monkeypatch, family, flag, per_layer, for_head):
     monkeypatch.setattr(selftest, "check_kernels", lambda fmt: None)  # test_guard.py runs it
+    # On a GPU, fp16 attention would move a few rows across the cutoff. test_device.py checks it.
+    monkeypatch.setattr(kvcache, "narrow", lambda model: None)
     source = models.save(tmp_path / "source", family)
     convert(source, tmp_path / "buckets", backend="reference", quiet=True, **{flag: True})
     model, _ = effort.load(tmp_path / "buckets", backend="metal")
