@@ -127,9 +127,9 @@ class Request(_Fields):
 
 class TextRequest(Request):
     prompt: Annotated[
-        list[Annotated[str, Field(min_length=1)] | list[int]],
+        list[Annotated[str, Field(min_length=1)] | Annotated[list[int], Field(fail_fast=True)]],
         BeforeValidator(_prompts),
-        Field(min_length=1),
+        Field(min_length=1, fail_fast=True),
     ]
     echo: bool = False
     logprobs: Top | bool = False
@@ -152,7 +152,7 @@ class Message(_Fields):
 
 
 class ChatRequest(Request):
-    messages: Annotated[list[Message], Field(min_length=1)]
+    messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)]
     logprobs: bool = False
     tools: list[dict[str, Any]] = []  # as they came: a template spells their keys in order
     tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
