@@ -15,7 +15,7 @@ from metal_traffic import SHAPES
 
 from effort.backends import PIPELINES, choose_encoder
 from effort.backends.metal.encoder import MetalEncoder
-from effort.formats import FP16, Q8
+from effort.formats import FP16, Q8, Planes
 from effort.pipeline.arena import Arena
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -46,7 +46,7 @@ for label, shape in SHAPES.items():
     jobs = {"copy, one thread": functools.partial(np.copyto, np.empty_like(bits), bits)}
     jobs["mx.quantize, 8-bit"] = functools.partial(quantize, mx.array(bits).view(mx.bfloat16))
     for encoder in encoders:
-        for fmt in (FP16(), Q8()):
+        for fmt in (Planes(), FP16(), Q8()):
             job = jobs[f"{encoder.name}, {fmt.name}"] = functools.partial(
                 encode, encoder, weights, fmt, arena
             )

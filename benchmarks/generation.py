@@ -1,6 +1,6 @@
-"""Tokens a second and time to the first token, beside llama.cpp's Q8_0 and, on a Mac, mlx-lm.
+"""Tokens per second of a reply and of a prompt, beside llama.cpp and, on a Mac, mlx-lm.
 
-python benchmarks/generation.py [--model SOURCE] [--rounds 5]     (llama.cpp on PATH)
+python benchmarks/generation.py --llama-cpp DIR --work DIR --text FILE [--model SOURCE]
 """
 
 import argparse
@@ -12,58 +12,75 @@ import sys
 import common
 import mlx.core as mx
 import mlx_lm
-from common import EFFORT, run
+import peers
+import replies
+from common import run
 
 import effort
+from effort.io import files
 
-PROMPT_TOKENS, NEW_TOKENS = 64, 32
-PROMPT = "Paris is a city with a long history, and many people visit it every year. " * 8
+PROMPT_TOKENS, NEW_TOKENS = 256, 64
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--model", default=common.SMOLLM2)
-parser.add_argument("--rounds", type=int, default=5)
+peers.add_arguments(parser)
+parser.add_argument("--rounds", type=int, default=3)
 args = parser.parse_args()
-source = common.local(args.model)
+made = peers.Files(args)
 
 
-def through_mlx_lm(model, tokenizer, level=None):
-    """Seconds to the first token, and tokens a second."""
-    if level is not None:
-        model.effort = level
-    prompt = tokenizer.encode(PROMPT)[:PROMPT_TOKENS]
-    *_, last = mlx_lm.stream_generate(model, tokenizer, prompt, NEW_TOKENS)
-    return last.prompt_tokens / last.prompt_tps, last.generation_tps
+def llama_cpp(kind):
+    """Of flash attention on and off, the faster one."""
+    sizes = "-p", PROMPT_TOKENS, "-n", NEW_TOKENS, "-t", common.CORES, "-fa", "off,on", "-r", 1
+    output = run(made.programs / "llama-bench", "-m", made.gguf(kind), *sizes, "-o", "json").output
+    found = json.loads(output)
+    return [max(r["avg_ts"] for r in found if r[size]) for size in ("n_gen", "n_prompt")]
 
 
-def through_llama_cpp(path):
-    sizes = "-p", PROMPT_TOKENS, "-n", NEW_TOKENS, "-t", common.CORES
-    prompt, reply = json.loads(run("llama-bench", "-m", path, *sizes, "-r", 1, "-o", "json").output)
-    return PROMPT_TOKENS / prompt["avg_ts"], reply["avg_ts"]
+def ours(generator, level, tokens=NEW_TOKENS):
+    """A prompt is read at effort 1, whatever the reply's effort, so it is timed once."""
+    prompt = replies.prompt_speed(generator, PROMPT_TOKENS) if level == 1 else None
+    return [replies.reply_speed(generator, level, tokens), prompt]
 
 
-with common.workspace() as work:
-    run(*EFFORT, "convert", "--model", source, "--out", work / "buckets", "--q8")
-    export = "--format", "gguf", "--dtype", "q8_0", "--out", work / "q8.gguf"
-    run(*EFFORT, "export", "--model", source, *export)
-    model, tokenizer = effort.load(work / "buckets", 0.5)
-    if "Paris" not in mlx_lm.generate(model, tokenizer, "The capital of France is", max_tokens=8):
-        raise SystemExit("the model gives a wrong answer")
+def through_mlx_lm(model, tokenizer):
+    *_, reply = mlx_lm.stream_generate(model, tokenizer, "Paris", NEW_TOKENS)
+    *_, prompt = mlx_lm.stream_generate(model, tokenizer, list(range(PROMPT_TOKENS)), 1)
+    return [reply.generation_tps, prompt.prompt_tps]
 
-    jobs = {"llama.cpp Q8_0": functools.partial(through_llama_cpp, work / "q8.gguf")}
-    for level in (1.0, 0.7, 0.5, 0.3):
-        jobs[f"Q8, effort {level}"] = functools.partial(through_mlx_lm, model, tokenizer, level)
-    for bits in (4, 8) if mx.default_device() == mx.gpu else ():
-        flags = "--hf-path", source, "--mlx-path", work / str(bits), "-q", "--q-bits", bits
-        run(sys.executable, "-m", "mlx_lm", "convert", *flags)
-        jobs[f"mlx-lm {bits}-bit"] = functools.partial(
-            through_mlx_lm, *mlx_lm.load(work / str(bits))
-        )
-    rounds = [{name: job() for name, job in jobs.items()} for _ in range(args.rounds)]
 
-results = {
-    name: [statistics.median(found[name][i] for found in rounds) for i in (0, 1)] for name in jobs
+jobs = {
+    f"llama.cpp {kind}": functools.partial(llama_cpp, kind) for kind in (*peers.K_QUANTS, "Q8_0")
 }
-print(f"{args.model}; {common.machine()}; {PROMPT_TOKENS} + {NEW_TOKENS} tokens")
-print(f"{'':18}{'first token, s':>16}{'tokens/s':>10}{'x llama.cpp':>13}")
-for name, (first, rate) in results.items():
-    print(f"{name:18}{first:16.2f}{rate:10.1f}{rate / results['llama.cpp Q8_0'][1]:13.2f}")
+planes = replies.generator(*effort.load(made.buckets("Planes")))
+for level in (1.0, 0.75, 0.625, 0.5, 0.375, 0.25):
+    jobs[f"Planes, effort {level:g}"] = functools.partial(ours, planes, level)
+for ranks in (3, 2):
+    fewer = replies.generator(*effort.load(made.buckets("Planes"), ranks=ranks))
+    jobs[f"Planes, {ranks} ranks, effort 1"] = functools.partial(ours, fewer, 1.0)
+q8 = replies.generator(*effort.load(made.buckets("Q8")))
+for level in (1.0, 0.5):
+    jobs[f"Q8, effort {level:g}"] = functools.partial(ours, q8, level, NEW_TOKENS // 4)
+for bits in (4, 8) if mx.default_device() == mx.gpu else ():
+    if not (folder := made.folder / f"mlx-{bits}").exists():
+        flags = "--hf-path", made.source, "--mlx-path", folder, "-q", "--q-bits", bits
+        run(sys.executable, "-m", "mlx_lm", "convert", *flags)
+    jobs[f"MLX {bits}-bit"] = functools.partial(through_mlx_lm, *mlx_lm.load(folder))
+rounds = [{name: job() for name, job in jobs.items()} for _ in range(args.rounds)]
+
+results = {}
+for name in jobs:
+    reply, prompt = zip(*(found[name] for found in rounds), strict=True)
+    results[name] = {
+        "reply": statistics.median(reply),
+        "range": f"{min(reply):.1f}-{max(reply):.1f}",
+        "prompt": prompt[0] and statistics.median(prompt),
+    }
+(made.folder / "speed.json").write_bytes(files.json_bytes(results))
+
+q5, q8_0 = results["llama.cpp Q5_K_M"], results["llama.cpp Q8_0"]
+print(f"{args.model}; {common.machine()}; tokens/s, the median of {args.rounds}")
+print(f"{'':28}{'reply':>7}{'range':>14}{'x Q5_K_M':>10}{'x Q8_0':>8}{'prompt':>8}{'x Q5_K_M':>10}")
+for name, r in results.items():
+    ratios = f"{r['reply'] / q5['reply']:10.2f}{r['reply'] / q8_0['reply']:8.2f}"
+    reading = f"{r['prompt']:8.1f}{r['prompt'] / q5['prompt']:10.2f}" if r["prompt"] else ""
+    print(f"{name:28}{r['reply']:7.1f}{r['range']:>14}{ratios}{reading}")

@@ -28,7 +28,7 @@ def convert(source: Path, kind: str, load: bool = False) -> common.Run:
     common.check_conversion(source, out / store.index_name(kind))
     size = sum(path.stat().st_size for path in out.iterdir()) / 1e9
     print(
-        f"{source.name:32}{kind:5}{size:7.1f} GB{done.seconds:7.1f} s{done.peak / 2**30:7.2f} GiB"
+        f"{source.name:32}{kind:7}{size:7.1f} GB{done.seconds:7.1f} s{done.peak / 2**30:7.2f} GiB"
     )
     if load:
         ratio = run(sys.executable, "-c", LOAD, out).peak / memory.needed(
@@ -42,11 +42,12 @@ def convert(source: Path, kind: str, load: bool = False) -> common.Run:
 print(common.machine())
 with common.workspace() as work:
     warm = common.random_checkpoint(work / "warm-up", "mistral", 1)
-    run(*EFFORT, "convert", "--model", warm, "--out", warm, "--q8", "--fp16")
+    run(*EFFORT, "convert", "--model", warm, "--out", warm, "--planes", "--q8", "--fp16")
     for layers, experts in ((1, 8), (3, 8), (1, 24)):
         name = f"Mixtral, {layers} x {experts} experts"
         source = common.random_checkpoint(work / name, "mixtral", layers, num_local_experts=experts)
-        convert(source, "Q8", load=layers == 3)
+        convert(source, "Planes", load=layers == 3)
+        convert(source, "Q8")
         convert(source, "FP16")
         shutil.rmtree(source)
 
@@ -57,6 +58,8 @@ with common.workspace() as work:
         source = common.random_checkpoint(
             work / f"Mistral, {layers} layers", "mistral", layers, **changes
         )
-        seconds.append(convert(source, "Q8", load=layers == 32).seconds)
+        seconds.append(convert(source, "Planes", load=layers == 32).seconds)
+        if layers == 32:
+            convert(source, "Q8", load=True)
         shutil.rmtree(source)
     print(f"ten times the layers: {seconds[1] / seconds[0]:.1f}x the time")

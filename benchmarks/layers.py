@@ -1,6 +1,6 @@
 """Each layer's read, compute and write time, the ETA against the truth, and larger models.
 
-python benchmarks/layers.py [--model SOURCE] [--format q8|fp16] [--plot FILE]
+python benchmarks/layers.py [--model SOURCE] [--format planes|q8|fp16] [--plot FILE]
 """
 
 import argparse
@@ -24,7 +24,7 @@ STAGES = ("read", "compute", "write", "flush")
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default=common.SMOLLM2)
-parser.add_argument("--format", choices=("q8", "fp16"), default="q8")
+parser.add_argument("--format", choices=("planes", "q8", "fp16"), default="planes")
 parser.add_argument("--rounds", type=int, default=5)
 parser.add_argument("--plot", type=Path)
 args = parser.parse_args()
@@ -36,7 +36,7 @@ def weights(settings: config.Config) -> int:
 
 
 def table(output: str) -> np.ndarray:
-    """A row a layer: its seconds, the four stages, the ETA printed and the time really left."""
+    """A row per layer: its seconds, the four stages, the ETA printed and the time really left."""
     found = LINE.findall(output)
     rows = np.array([line[:-1] for line in found], float)
     rows[:, -1] *= [60 if line[-1] == "min" else 1 for line in found]
@@ -54,7 +54,7 @@ with common.workspace() as work:
         f"--{args.format}",
     ]
     common.run(*command)
-    common.check_conversion(source, work / "out" / store.index_name(args.format.upper()))
+    common.check_conversion(source, work / "out")
     settings = store.open_store(work / "out").config
     tables = []
     for _ in range(args.rounds):

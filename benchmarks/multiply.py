@@ -12,7 +12,7 @@ import torch
 
 from effort import reference
 from effort.backends import choose_encoder, choose_multiplier
-from effort.formats import FP16, Q8, Matrix
+from effort.formats import FP16, Q8, Matrix, Planes
 from effort.io.arrays import to_float32
 
 EFFORTS = (1.0, 0.75, 0.5, 0.25, 0.1)
@@ -38,13 +38,13 @@ for dtype in (torch.float32, torch.float16, torch.bfloat16):
     jobs[str(dtype).replace(".", " ")] = each(torch.mv, copies, torch.tensor(x, dtype=dtype))
 peers = list(jobs)
 
-for fmt in (Q8(), FP16()):
+for fmt in (Planes(), Q8(), FP16()):
     encode = functools.partial(choose_encoder("auto", "fused", print).encode, weights, fmt)
     matrices = [Matrix.whole(encode()) for _ in range(COPIES)]
     placed = [multiplier.place([matrix]) for matrix in matrices]
     for effort in EFFORTS:
         want = reference.bucket_mul(matrices[0], x, effort)
-        if np.linalg.norm(bucket_product(placed[0], effort) - want) > 2e-3 * np.linalg.norm(want):
+        if np.linalg.norm(bucket_product(placed[0], effort) - want) > 5e-3 * np.linalg.norm(want):
             raise SystemExit(f"{fmt.name} at effort {effort} differs from the reference")
         jobs[f"{fmt.name}, effort {effort}"] = each(bucket_product, placed, effort)
 

@@ -1,12 +1,13 @@
 """Converting, whole process, beside llama-quantize, mlx_lm convert and cp.
 
-python benchmarks/whole_process.py [--model SOURCE] [--rounds 3]     (llama.cpp on PATH)
+python benchmarks/whole_process.py --llama-cpp DIR [--model SOURCE] [--rounds 3]
 """
 
 import argparse
 import shutil
 import statistics
 import sys
+from pathlib import Path
 
 import common
 from common import EFFORT, run
@@ -15,6 +16,7 @@ from effort import store
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default=common.SMOLLM2)
+parser.add_argument("--llama-cpp", type=Path, required=True, help="a native build's bin folder")
 parser.add_argument("--rounds", type=int, default=3)
 args = parser.parse_args()
 source = common.local(args.model)
@@ -22,16 +24,18 @@ source = common.local(args.model)
 with common.workspace() as work:
     out, gguf = work / "out", work / "f16.gguf"
     convert = [*EFFORT, "convert", "--model", source, "--out", out]
-    run(*convert, "--q8", "--fp16")
-    for kind in ("Q8", "FP16"):
+    run(*convert, "--planes", "--q8", "--fp16")
+    for kind in ("Planes", "Q8", "FP16"):
         common.check_conversion(source, out / store.index_name(kind))
     run(*EFFORT, "export", "--model", source, "--format", "gguf", "--out", gguf)
 
     mlx = [sys.executable, "-m", "mlx_lm", "convert", "--hf-path", source]
+    quantize = args.llama_cpp / "llama-quantize"
     jobs = {
+        "effort --planes": [*convert, "--planes"],
         "effort --q8": [*convert, "--q8"],
         "effort --fp16": [*convert, "--fp16"],
-        "llama-quantize Q8_0": ["llama-quantize", gguf, out / "q8.gguf", "Q8_0", common.CORES],
+        "llama-quantize Q8_0": [quantize, gguf, out / "q8.gguf", "Q8_0", common.CORES],
         "mlx_lm convert, 8-bit": [*mlx, "--mlx-path", out / "mlx", "-q", "--q-bits", "8"],
         "cp": ["cp", *source.glob("*.safetensors"), out],
         "cp, then sync": ["sh", "-c", 'cp "$@" && sync', "cp", *source.glob("*.safetensors"), out],
@@ -46,7 +50,7 @@ with common.workspace() as work:
     for _ in range(args.rounds):
         for name, command in jobs.items():
             runs[name].append(fresh(command))
-    first = fresh(jobs["effort --q8"], NUMBA_CACHE_DIR=str(work / "empty"))
+    first = fresh(jobs["effort --planes"], XDG_CACHE_HOME=str(work / "empty"))
 
 seconds = {name: statistics.median(r.seconds for r in found) for name, found in runs.items()}
 print(f"{args.model}; {common.machine()}; median of {args.rounds}")
@@ -59,6 +63,8 @@ for name, found in runs.items():
     print(
         f"{name:24}{seconds[name]:8.2f}{spread:>14}{ratios}{max(r.peak for r in found) / 1e9:9.2f}"
     )
-print(f"the first run, compiling its kernels: {first.seconds - seconds['effort --q8']:.1f} s more")
+print(
+    f"the first run, compiling its kernels: {first.seconds - seconds['effort --planes']:.1f} s more"
+)
 helps = [run(sys.executable, "-m", "effort.convert", "--help").seconds for _ in range(5)]
 print(f"--help: {statistics.median(helps):.2f} s")
