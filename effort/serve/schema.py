@@ -128,8 +128,8 @@ class Request(_Fields):
 class TextRequest(Request):
     prompt: Annotated[
         list[Annotated[str, Field(min_length=1)] | Annotated[list[int], Field(fail_fast=True)]],
-        BeforeValidator(_prompts),
         Field(min_length=1, fail_fast=True),
+        BeforeValidator(_prompts),
     ]
     echo: bool = False
     logprobs: Top | bool = False
