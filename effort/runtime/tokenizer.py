@@ -165,9 +165,9 @@ def _broken(match: re.Match[str]) -> str:
 def load_tokenizer(folder: Folder, config: Config) -> Tokenizer:
     found = tokenizer_files.read(folder)
     # Given an older version, transformers warns of a split pattern that it has not looked at.
-    hints = {"transformers_version": "5.0.0"}
+    hints: dict[str, Any] = {"transformers_version": "5.0.0"}
     if not found.is_rewritten and config["model_type"] in CONFIG_MAPPING:
-        hints["model_type"] = config["model_type"]
+        hints |= {"model_type": config["model_type"], "bos_token_id": 0, "eos_token_id": 0}
     kind = found.settings.pop("tokenizer_class", None) or config.get("tokenizer_class")
     if kind:
         known = tokenizer_files.tokenizer_class(kind)

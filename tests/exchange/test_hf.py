@@ -110,6 +110,15 @@ def test_one_refusal_names_every_flag_to_change(flags, named, made, tmp_path, ca
     assert all(flag in error for flag in named) and out.read_text() == "mine"
 
 
+@pytest.mark.parametrize("target", ["hf", "gguf"])
+def test_a_family_without_a_mapping_is_named(target, tmp_path, capsys):
+    source, out = models.save(tmp_path / "source", "gemma2"), tmp_path / "out"
+    convert(source, tmp_path / "planes", planes=True, quiet=True)
+    for model in (source, tmp_path / "planes"):
+        error = refuses(capsys, "export", "--model", model, "--format", target, "--out", out)
+        assert "no mapping for the model type gemma2" in error and not out.exists()
+
+
 def test_a_value_past_fp16_names_the_type_that_holds_it(source, capsys):
     models.edit_tensors(source, lambda tensors: tensors["lm_head.weight"][0].fill_(1e6))
     flags = "export", "--model", source, "--format", "hf", "--out", source.with_name("hf")
