@@ -47,12 +47,8 @@ class Guard:
 
     def tensor(self, shard: str, name: str) -> Checked:
         whole = self._shards[shard].tensors[name]
-        listed = self._records.get(shard, {}).get("tensors", {}).get(name, "").split()
-        sums = {
-            (whole.offset, whole.spec.nbytes * count // len(listed)): digits
-            for count, digits in enumerate(listed, 1)
-        }
-        return Checked(whole.path, whole.offset, whole.spec, self, shard, name, sums)
+        sums = self._records.get(shard, {}).get("tensors", {}).get(name, "")
+        return Checked(whole.path, whole.offset, whole.spec, self, shard, name, whole, sums)
 
     def check_whole(self, shard: str) -> None:
         """Once per shard. The next is hashed meanwhile, since readers go layer by layer."""
@@ -78,11 +74,16 @@ class Checked(Stored):
     guard: Guard
     shard: str
     name: str
-    sums: Mapping[tuple[int, int], str]  # by offset and size
+    whole: Stored
+    sums: str  # as the index has them
 
     @property
     def _recorded(self) -> str | None:
-        return self.sums.get((self.offset, self.spec.nbytes))
+        if self.offset != self.whole.offset or not self.spec.nbytes:
+            return None
+        sums = self.sums.split()
+        ranks, rest = divmod(self.spec.nbytes * len(sums), self.whole.spec.nbytes)
+        return sums[ranks - 1] if ranks and not rest else None
 
     def read(self, allocate: Allocate = np.empty, digest: Hash | None = None) -> np.ndarray:
         if self._recorded and digest is None:

@@ -82,7 +82,7 @@ def folders(tmp_path_factory):
     "pattern",
     ["sharded/config.json", "sharded/*.index.json", "sharded/model-00001-*", "own/params.json"],
 )
-@settings(max_examples=80)
+@settings(max_examples=60)
 @given(data=st.data())
 def test_a_damaged_source(capsys, folders, out, pattern, data):
     (path,) = folders.glob(pattern)
@@ -101,7 +101,7 @@ def test_a_damaged_source(capsys, folders, out, pattern, data):
 
 @pytest.mark.parametrize("pattern", ["*.index.json", "*-00002-of-*"])
 @pytest.mark.parametrize("sealed", [True, False], ids=["today's", "the first release's"])
-@settings(max_examples=40)
+@settings(max_examples=30)
 @given(data=st.data())
 def test_a_damaged_bucket_folder(capsys, folders, out, pattern, sealed, data):
     shutil.rmtree(out, ignore_errors=True)

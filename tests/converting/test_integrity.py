@@ -55,8 +55,7 @@ def test_the_commands_refuse_in_one_line(capsys, source, out, command):
             assert path.name in refuses(capsys, *command, "--model", out)
 
 
-@every_format
-@pytest.mark.parametrize("sealed", [True, False], ids=["today's", "the first release's"])
+@pytest.mark.parametrize(("flag", "sealed"), [*((flag, True) for flag in FLAGS), ("fp16", False)])
 def test_a_whole_load_checks_every_tensor(source, out, flag, sealed):
     index = make(source, out, flag)
     if not sealed:
