@@ -15,6 +15,7 @@ from effort.formats import FP16, Q8, Matrix, Planes
 from tests import cases
 
 FORMATS = {**cases.FORMATS, "q8-no-outliers": Q8("row", 0)}
+TOLERANCES = {FP16: (2e-5, 2e-5), Q8: (2e-3, 2e-5), Planes: (8e-3, 2e-4)}
 each_format = pytest.mark.parametrize("fmt", FORMATS.values(), ids=FORMATS)
 
 
@@ -33,9 +34,9 @@ def vectors(count, inputs=75):
 
 
 def assert_conforms(multiplier, matrices, x, efforts=(0.3, 1.0), experts=None):
-    # The CPU's kernels round to integers on the way.
-    on_cpu = {FP16: 2e-5, Q8: 2e-3, Planes: 8e-3}[type(matrices[0].format)]
-    tolerance = on_cpu if multiplier.name.startswith("cpu") else 2e-5
+    # The CPU's kernels round to integers on the way, and Metal's Planes sums its fields in place.
+    on_cpu, on_metal = TOLERANCES[type(matrices[0].format)]
+    tolerance = on_cpu if multiplier.name.startswith("cpu") else on_metal
     copies = [copy.deepcopy(m) for m in matrices]
     product = multiplier.place(copies)
     chosen = [matrices[e] for e in experts or [0] * len(x)]
