@@ -12,6 +12,7 @@ import sys
 import tempfile
 import warnings
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
 import mlx.core as mx
@@ -35,32 +36,48 @@ EXACT = 2e-5  # for the graph alone, where Planes' own error would hide a small 
 TOKENS = np.random.default_rng(0).integers(3, 320, (1, 24))
 MOST_PARAMETERS = 50e6
 
-# What makes a family's tiny model whole, where shrinking its defaults is not enough.
+# What makes a family's tiny model whole, where shrinking its defaults is not enough. Some of
+# these are keys that mlx-lm needs, and that transformers neither reads nor writes.
 _MROPE = {"rope_parameters": {"rope_theta": tiny.THETA, "mrope_section": [2, 3, 3]}}
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8}
+_LONG = {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [3.0] * 8}
 _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 16, "mamba_chunk_size": 8}
 _HYBRID = {"layer_types": ["conv", "full_attention"] * 2}
 SETTINGS: dict[str, dict] = {
-    "bailing_hybrid": {"linear_num_heads": 4},
+    "bailing_hybrid": {"linear_num_heads": 4, "num_experts": 8, "n_group": 1},
     "dbrx": {
         "attn_config": {"kv_n_heads": 2, "rope_theta": tiny.THETA, "clip_qkv": 8.0},
         "ffn_config": {"ffn_hidden_size": 96, "moe_top_k": 2, "hidden_size": 64},
     },
+    "deepseek_v2": {"rope_parameters": _YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}},
     "dots1": {"n_shared_experts": 1},
     "falcon_h1": _MAMBA | {"mamba_d_ssm": 128},
+    "gemma4_unified": {"hidden_size_per_layer_input": 0},
+    "gemma4_unified_text": {"hidden_size_per_layer_input": 0},
     "gemma3n_text": {"num_kv_shared_layers": 0, "layers": 5},
     "gpt_neox": {"intermediate_size": 256},
     "granitemoehybrid": _MAMBA | {"layer_types": ["mamba", "attention"] * 2},
-    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "jamba": {
+        "num_experts_per_tok": 1,
+        "attn_layer_period": 2,
+        "attn_layer_offset": 1,
+        "num_experts": 1,
+    },
     "lfm2": _HYBRID,
     "lfm2_moe": _HYBRID,
     "lfm2_vl": _HYBRID,
     "llama4": {"num_experts_per_tok": 1},
     "llama4_text": {"num_experts_per_tok": 1},
-    "longcat_flash": {"zero_expert_num": 2, "expert_ffn_hidden_size": 96, "qk_head_dim": 32},
-    "mamba2": {"num_heads": 8, "n_groups": 2},
+    "longcat_flash": {"zero_expert_num": 2, "expert_ffn_hidden_size": 96, "qk_head_dim": 32}
+    | {"zero_expert_type": "identity", "mla_scale_q_lora": True, "mla_scale_kv_lora": True},
+    "mamba2": {"num_heads": 8, "n_groups": 2, "intermediate_size": 128},
     "phimoe": {"attention_bias": True, "lm_head_bias": True},
     "qwen2_5_vl": _MROPE,
     "qwen2_vl": _MROPE,
+    "qwen3_vl_moe": {"norm_topk_prob": True},
+    "solar_open": {"first_k_dense_replace": 0, "intermediate_size": 96},
+    "minicpm3": {"rope_parameters": _LONG},
+    "exaone_moe": {"is_moe_layer": [False, True, True, True]},
     "recurrent_gemma": {"num_key_value_heads": 1, "lru_width": 64},
 }
 
@@ -86,8 +103,8 @@ def attempt(family: str, changes: dict, planes: bool) -> tuple[str, str]:
         folder = Path(name)
         try:
             config = tiny.config_of(family, **SETTINGS.get(family, {}) | changes)
-            with torch.device("meta"):
-                if (size := tiny.build(config).num_parameters()) > MOST_PARAMETERS:
+            with torch.device("meta"):  # a size that was not shrunk must not fill the memory
+                if planes and (size := tiny.build(config).num_parameters()) > MOST_PARAMETERS:
                     return "not built", f"{size} parameters"
             tiny.build(config).save_pretrained(folder)
             want = tiny.logits_of(folder, TOKENS)
@@ -120,7 +137,7 @@ def variations(family: str) -> dict:
     config = tiny.config_of(family, **SETTINGS.get(family, {})).get_text_config()
     meant, found = meaning.Meaning({}, config), {}
     for key, value in config.to_dict().items():
-        if not meant.uses(key) or re.search("drop|init|_loss|output_|cache|kernel|return", key):
+        if not meant.uses(key) or re.search("bias|drop|init|_loss|output_|cache|kernel|return", key):
             continue
         if isinstance(value, bool):
             found[key] = not value
@@ -131,9 +148,24 @@ def variations(family: str) -> dict:
         elif key == "sliding_window":
             found[key] = None if value else 8
     if "rope_theta" in (rope := getattr(config, "rope_parameters", None) or {}):
-        yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8}
-        found["rope_parameters"] = rope | yarn | {"attention_factor": 1.6}
+        found["rope_parameters"] = rope | _YARN | {"attention_factor": 1.6}
     return found
+
+
+def outcomes(family: str, changes: dict) -> Iterator[tuple[str, str, str]]:
+    """For each changed setting. All are tried at once, and apart only to find whom to blame."""
+    if not changes:
+        return
+    verdict, detail = attempt(family, changes, planes=False)
+    keys = list(changes)
+    if verdict == "matches" or len(keys) == 1:
+        yield from ((key, verdict, detail) for key in keys)
+    elif verdict == "refused" and (named := detail.split()[0]) in keys:
+        yield named, verdict, detail
+        yield from outcomes(family, {key: changes[key] for key in keys if key != named})
+    else:
+        for half in (keys[::2], keys[1::2]):
+            yield from outcomes(family, {key: changes[key] for key in half})
 
 
 def main() -> int:
@@ -151,11 +183,11 @@ def main() -> int:
         verdict, detail = attempt(family, {}, planes=True)
         counts[verdict] += 1
         print(f"| `{family}` | {verdict} | {detail} |", flush=True)
-        for key, value in variations(family).items() if args.vary and verdict == "matches" else ():
-            outcome, detail = attempt(family, {key: value}, planes=False)
-            varied[outcome] += 1
-            if outcome in ("WRONG", "refused"):
-                print(f"| `{family}`, `{key}` = {value} | {outcome} | {detail} |", flush=True)
+        if args.vary and verdict == "matches":
+            for key, outcome, detail in outcomes(family, variations(family)):
+                varied[outcome] += 1
+                if outcome in ("WRONG", "refused"):
+                    print(f"| `{family}`, another `{key}` | {outcome} | {detail} |", flush=True)
     print(f"\nfamilies: {dict(counts)}\nchanged settings: {dict(varied)}")
     return bool(counts["WRONG"] or varied["WRONG"])
 

@@ -93,6 +93,7 @@ _RENAMES = (
     _renaming((r"^(?!lm_head\.)", "transformer.")),
     _renaming(_UNWRAPPED, (r"^(?!language_model\.)", "language_model.")),
     _renaming(_UNWRAPPED, (r"^language_model\.", "")),
+    _renaming(_UNWRAPPED, (r"^model\.", "model.language_model.")),
 )
 
 

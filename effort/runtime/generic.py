@@ -25,14 +25,14 @@ from effort.models.config import Config
 from effort.models.generic import classes, manifest
 from effort.models.layout import Slot
 from effort.models.rope import Rotation
-from effort.runtime.controls import Controls, Dense, Project
 from effort.runtime.layers import BucketLinear, Head, Projection, Table
+from effort.runtime.model import Dense, Model, Project
 from effort.runtime.rope import Rope
 
 _WHERE = "the model's config"
 
 
-class GenericModel(Controls):
+class GenericModel(Model):
     """It shares the graph's children, so that modules have the paths that adapters name."""
 
     def __init__(
@@ -55,7 +55,7 @@ class GenericModel(Controls):
             if window:
                 layer.__class__, layer.imposed_window = _windowed(type(layer)), window
         dict.update(self, {name: graph[name] for name, part in graph.children().items() if part})
-        self.eval()
+        self.finish()
         # Constants too, such as a rope's frequencies: the model may run in another thread.
         mx.eval([x for module in graph.modules() for x in module.values() if type(x) is mx.array])
 
@@ -70,7 +70,7 @@ class GenericModel(Controls):
             logits = _DenseHead(dense(slots[layout.HEAD]))
         else:
             logits = _DenseHead(table.weight)
-        vars(self)["_logits"] = logits
+        vars(self)["_head"] = logits
         classes.replace(graph, recorded["embeddings"], table)
         if recorded["head"]:
             classes.replace(graph, recorded["head"], logits)
@@ -111,18 +111,17 @@ class GenericModel(Controls):
         self.graph.update_modules(modules, strict)
         return super().update_modules(modules, strict)
 
-    def __call__(self, inputs: mx.array, cache: Any = None, **options: Any) -> mx.array:
-        with mx.stream(self.device):
-            arguments = manifest.of(self.config)["arguments"]
-            return classes.run(self.graph, arguments, inputs, cache, **options).astype(mx.float32)
+    def logits(self, tokens: mx.array, cache: Any, **options: Any) -> mx.array:
+        arguments = manifest.of(self.config)["arguments"]
+        return classes.run(self.graph, arguments, tokens, cache, **options).astype(mx.float32)
 
     def read(self, tokens: mx.array, cache: Sequence[Any]) -> None:
-        self._logits.wanted = False
+        self._head.wanted = False
         try:
             with contextlib.suppress(_ReachedHead):
-                self(tokens, cache)
+                self.logits(tokens, cache)
         finally:
-            self._logits.wanted = True
+            self._head.wanted = True
 
 
 def _check_fit(graph: Any, config: Config) -> None:

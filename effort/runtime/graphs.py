@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from effort.models.config import Config, is_generic
-from effort.runtime.controls import Dense, Project
+from effort.runtime.builtin import BuiltInModel
 from effort.runtime.layers import Projection
-from effort.runtime.model import Model
+from effort.runtime.model import Dense, Model, Project
 
 
 def build(
@@ -21,5 +21,5 @@ def build(
     if is_generic(config):
         from effort.runtime.generic import GenericModel
 
-        return GenericModel(config, dense, project, head)  # type: ignore[return-value]
-    return Model(config, dense, project, head)
+        return GenericModel(config, dense, project, head)
+    return BuiltInModel(config, dense, project, head)

@@ -1,116 +1,73 @@
-"""The built-in families: mlx-lm's Llama, with another attention or Mixtral's experts in it.
-
-mlx-lm's own Mixtral ignores `head_dim` and rope scaling, and its Qwen graphs sliding windows.
-"""
+"""What a loaded model of any family offers, besides what mlx-lm expects of one."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import mlx.core as mx
-from mlx_lm.models import llama, mixtral, qwen3
+import mlx.nn as nn
+import numpy as np
 
-from effort.models import layout, rope
-from effort.models.config import Config, expert_count, family_of, windows
-from effort.runtime.controls import Controls, Dense, Project
-from effort.runtime.layers import BucketLinear, Head, Projection, Table
-from effort.runtime.rope import GrowingAttention, Rope
+from effort.formats import selection
+from effort.models.config import Config
+from effort.models.layout import Slot
+from effort.runtime import host, longrope
+from effort.runtime.layers import Dial, Projection
 
-_ATTENTION = {"wq": "q_proj", "wk": "k_proj", "wv": "v_proj", "wo": "o_proj"}
-_FEED_FORWARD = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
-
-
-def _give_experts(block: Any, config: Config) -> None:
-    """Llama's block calls them `mlp`. Adapters know them by their place in mlx-lm's Mixtral."""
-    del block["mlp"]
-    block.block_sparse_moe = mixtral.MixtralSparseMoeBlock(mixtral.ModelArgs.from_dict(config))
-    vars(block)["mlp"] = block.block_sparse_moe
+Dense = Callable[[Slot], np.ndarray]  # a slot's values
+Project = Callable[[Sequence[Slot]], Projection]  # from its slots, one per expert
 
 
-class Model(Controls, llama.Model):
-    """`dense` gives a slot's values; `project` a projection from its slots, one an expert.
+class Model(nn.Module):
+    """`graphs.build` makes one."""
 
-    `head` is the output head, where it is stored as buckets.
-    """
+    config: Config
 
-    def __init__(
-        self,
-        config: Config,
-        dense: Dense,
-        project: Project,
-        head: Projection | None = None,
-    ) -> None:
-        args = llama.ModelArgs.from_dict(config | {"layer_types": None, "rope_scaling": None})
-        super().__init__(args)  # its random weights are lazy, and never computed
-        self.set_up(config)
-        rotation = rope.of_whole_heads(config, "the model's config")
-        self._set_windows(config)
-        slots = {slot.name: slot for slot in layout.layer_slots(config, 0)}
-        bucketed = None if head is None else BucketLinear(head, self.dial)
-        tied = layout.HEAD not in slots
-        self.model.embed_tokens = Table(dense(slots[layout.EMBEDDINGS]), bucketed if tied else None)
-        self.model.norm.weight = mx.array(dense(slots[layout.FINAL_NORM]), mx.float32)
-        if not tied:
-            self.lm_head = Head(dense(slots[layout.HEAD])) if bucketed is None else bucketed
-        for number, block in enumerate(self.layers):
-            if family_of(config).head_norms:
-                block.self_attn = qwen3.Attention(args)
-            if family_of(config).growing_queries:
-                block.self_attn = GrowingAttention(args, rotation)
-            block.self_attn.rope = Rope(rotation)
-            if expert_count(config):
-                _give_experts(block, config)
-            self._fill(block, config, number, dense, project)
+    def set_up(self, config: Config) -> None:
+        vars(self)["config"] = config  # MLX would search a dict attribute for parameters
+        self.dial, self.device = Dial(), mx.default_device()
+        self.model_type: str = config["model_type"]
+        self.vocabulary: int = config["vocab_size"]
+        self.context: int | None = config["max_position_embeddings"]
+
+    @property
+    def effort(self) -> float:
+        """The share of the bucket rows that each product reads. It can change between tokens."""
+        return self.dial.effort
+
+    @effort.setter
+    def effort(self, value: float) -> None:
+        self.dial.effort = selection.check_effort(value)
+
+    def finish(self) -> None:
+        """Once every module is in place."""
+        self.rope_switch = longrope.switch_of(self)
         self.eval()
-        mx.eval(self.parameters())
 
-    def __call__(self, *args: Any, **options: Any) -> mx.array:
-        with mx.stream(self.device):
-            return super().__call__(*args, **options)
+    def logits(self, tokens: mx.array, cache: Any, **options: Any) -> mx.array:
+        raise NotImplementedError
 
     def read(self, tokens: mx.array, cache: Sequence[Any]) -> None:
-        self.model(tokens, cache)
+        """Run all but the head."""
+        raise NotImplementedError
 
-    def _set_windows(self, config: Config) -> None:
-        """After the fact, since Llama's constructor insists on one layer without a window."""
-        sliding = [window is not None for window in windows(config)]
-        for block, slides in zip(self.layers, sliding, strict=True):
-            block.use_sliding = slides
-        self.model.swa_idx = sliding.index(True) if any(sliding) else None
-        self.model.fa_idx = 0 if all(sliding) else sliding.index(False)
+    def __call__(self, inputs: mx.array, cache: Any = None, **options: Any) -> mx.array:
+        with mx.stream(self.device):
+            if self.rope_switch and cache:
+                longrope.prepare(inputs, cache, self.rope_switch, self.read)
+            return self.logits(inputs, cache, **options)
 
-    def _fill(
-        self,
-        block: Any,
-        config: Config,
-        number: int,
-        dense: Dense,
-        project: Project,
-    ) -> None:
-        slots = {
-            s.name.removeprefix(f"layers.{number}."): s for s in layout.layer_slots(config, number)
-        }
+    def prefill(self, tokens: Sequence[int], cache: Sequence[Any], effort: float = 1.0) -> None:
+        """Read tokens into the cache at their own effort. The head and the meter take no part."""
+        with self.dial.turned(effort), mx.stream(self.device):
+            if self.rope_switch:
+                longrope.prepare(mx.array([tokens]), cache, self.rope_switch, self.read)
+            self.read(mx.array([tokens]), cache)
+            mx.eval([layer.state for layer in cache])
 
-        def small(name: str) -> mx.array | None:
-            return mx.array(dense(slots[name]), mx.float32) if name in slots else None
-
-        def linear(*names: str) -> BucketLinear:
-            projection = project([slots[name] for name in names])
-            return BucketLinear(projection, self.dial, small(f"{names[0]}.bias"))
-
-        for name, owner, attribute in (
-            ("attention_norm", block, "input_layernorm"),
-            ("ffn_norm", block, "post_attention_layernorm"),
-            ("attention.q_norm", block.self_attn, "q_norm"),
-            ("attention.k_norm", block.self_attn, "k_norm"),
-            ("feed_forward.gate", block.mlp, "gate"),
-        ):
-            if name in slots:
-                owner[attribute].weight = small(name)
-        for w, attribute in _ATTENTION.items():
-            block.self_attn[attribute] = linear(f"attention.{w}")
-        experts = expert_count(config)
-        for w, attribute in _FEED_FORWARD.items():
-            names = [f"feed_forward.experts.{expert}.{w}" for expert in range(experts or 1)]
-            (block.mlp.switch_mlp if experts else block.mlp)[attribute] = linear(*names)
+    def warm_up(self, say: Callable[[str], None]) -> None:
+        """Compile the kernels now, so that no figure of speed includes it."""
+        with self.dial.turned(self.effort), host.announcing_compiles(say):
+            for length in (1, host.PROMPT_TOKENS):
+                mx.eval(self(mx.zeros((1, length), mx.int32)))

@@ -8,10 +8,13 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from mlx_lm.models.cache import trim_prompt_cache
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+import effort
 from effort import EffortError
 from effort.checkpoint import open_checkpoint
+from effort.convert import convert
 from effort.io.folders import Folder
 from effort.models import rope
 from effort.runtime import dense
@@ -82,6 +85,29 @@ def test_drawn_settings_match_transformers(saved, kind, data, top, old_spelling)
             models.logits_of(folder, TOKENS)
     else:
         assert models.kl(models.logits_of(folder, TOKENS), np.array(model(mx.array(TOKENS)))) < 1e-5
+
+
+@pytest.mark.parametrize("family", ["llama", "phi3"])
+def test_a_cache_follows_longrope_past_its_switch_and_back(tmp_path, family):
+    long = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [9.0] * 8}
+    changes = {"rope_parameters": long | {"rope_theta": 300.0}, rope.TRAINED: 16, "pad_token_id": 0}
+    source = models.save(tmp_path, family, **changes)
+    model, _ = effort.load(convert(source, tmp_path / "out", planes=True, quiet=True)[0])
+    cache = model.make_cache()
+
+    def strays(position):
+        want = models.logits_of(source, TOKENS[:, : position + 1])[:, -1:]
+        return models.kl(want, np.array(model(mx.array(TOKENS[:, position, None]), cache=cache)))
+
+    for start in range(0, 30, 10):
+        model.prefill(TOKENS[0, start : start + 10].tolist(), cache)
+    assert strays(30) < 0.002
+    trim_prompt_cache(cache, 16)
+    assert strays(15) < 0.002 and strays(16) < 0.002
+    pair = model.make_cache()
+    model(mx.zeros((2, 16), mx.int32), cache=pair)
+    with pytest.raises(EffortError, match="longrope changes past 16 tokens"):
+        model(mx.zeros((2, 1), mx.int32), cache=pair)
 
 
 @pytest.mark.parametrize("value", ["2", [2], {}, True, -1, float("nan"), 10**400])

@@ -20,7 +20,7 @@ _HARMLESS = re.compile(
     r".*(dropout|drop|_token_id|_token_index|jitter|jitter_noise|jitter_eps|_kernels?|_loss_coef)"
     r"|(.*_)?(init|initializer|mtp|nextn|summary|aux_loss)(_.*)?|output_.*|use_cache|_.*|dtype"
     r"|(mamba_)?chunk_size|time_step_(min|max|floor|scale)|rescale_prenorm_residual|use_mambapy"
-    r"|max_position_embeddings|tie_word_embeddings|model_type|num_labels|reorder_and_upcast_attn"
+    r"|max_position_embeddings|max_seq_len|tie_word_embeddings|model_type|num_labels|reorder_and_upcast_attn"
     r"|.*_in_fp32|use_associative_scan|num_logits_to_keep|problem_type"
 )
 # If a class passed over these, the tensors would not fit it.
@@ -44,6 +44,12 @@ _SAME_FUNCTION = {
     "gelu_new": "gelu_pytorch_tanh",
     "gelu_fast": "gelu_pytorch_tanh",
 }
+# Faults of mlx-lm's classes that their source does not show, as benchmarks/families.py finds them:
+# a setting, and the one value at which the class agrees with transformers.
+_MISREAD: dict[str, Config] = {
+    "jamba": {"num_experts": 1},  # it rescales the chosen experts' weights
+    "falcon_h1": {"key_multiplier": 1, "attention_in_multiplier": 1},  # they miss k, and v
+}
 
 
 @dataclass(frozen=True)
@@ -54,10 +60,10 @@ class Audit:
     reading: classes.Reading
     where: str
 
-    def _refusal(self, key: str, value: object) -> EffortError:
+    def _refusal(self, key: str, value: object, fault: str = "would pass over") -> EffortError:
         return EffortError(
             f"{self.where}: {key:.60} is {value!r:.60}, which mlx-lm's "
-            f"{self.arguments['model_type']} would pass over"
+            f"{self.arguments['model_type']} {fault}"
         )
 
     def _reads(self, key: str) -> bool:
@@ -65,6 +71,11 @@ class Audit:
 
     def check_settings(self) -> None:
         """A class that does not read a setting is taken to do what transformers does without it."""
+        for key, harmless in _MISREAD.get(
+            type(self.graph).__module__.rpartition(".")[2], {}
+        ).items():
+            if (value := self.meaning.settings.get(key, harmless)) != harmless:
+                raise self._refusal(key, value, "runs differently from transformers")
         for key, value in self.meaning.settings.items():
             if not self.meaning.uses(key) or self._reads(key):
                 continue
@@ -100,8 +111,9 @@ class Audit:
         partial = settings["rope_type"] != "default" or self.meaning.mentions("partial_rotary")
         if partial and settings["rope_type"] != "proportional":
             share = rope.Rotation(settings | {"rope_type": "default"}, size, self.where).share
-            if size == self.arguments.get("head_dim") and not self._reads("qk_rope_head_dim"):
-                size = int(size * share)  # the class would turn all of each head
+            head = self.arguments.get("head_dim") or 0
+            if size <= head and not self._reads("qk_rope_head_dim"):  # there it is a part apart
+                size = int(head * share)
         rope.Rotation(settings, size, self.where)
         return settings | ({"size": size} if size != classes.rope_size(module) else {})
 

@@ -12,7 +12,6 @@ import io
 import pkgutil
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from effort.errors import EffortError
@@ -120,7 +119,12 @@ def reading(graph: Any) -> Reading:
     kinds = {base for module in graph.modules() for base in type(module).__mro__}
     names = {kind.__module__ for kind in kinds if kind.__module__.startswith(PACKAGE)}
     names -= {f"{PACKAGE}.rope_utils"}  # it reads only what a family hands on
-    text = "\n".join(Path(str(sys.modules[name].__file__)).read_text("utf-8") for name in names)
+    return _reading(tuple(sorted(names)))
+
+
+@functools.cache
+def _reading(modules: tuple[str, ...]) -> Reading:
+    text = "\n".join(inspect.getsource(sys.modules[name]) for name in modules)
     declared, used, quoted = set(), set(), set()
     for node in ast.walk(ast.parse(text)):
         if isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name):

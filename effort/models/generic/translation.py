@@ -82,6 +82,8 @@ def _in_its_words(given: Config, module: Any) -> Config:
     if '"mamba"' in source and '"linear_attention"' not in source:
         for key in {"layer_types", "layers_block_type"} & {key for key in given if given[key]}:
             found[key] = [_OLDER_LAYER_TYPES.get(kind, kind) for kind in given[key]]
+    if '"nope"' in source and given.get("position_embedding_type", "") is None:
+        found["position_embedding_type"] = "nope"
     for name, field in fields.items():
         required = field.default is field.default_factory is dataclasses.MISSING
         # A class may insist on what it never uses. A missing bias shows among the tensors.
