@@ -69,7 +69,7 @@ def sanitize(graph: Any, tensors: Tensors) -> Tensors:
 
 def spellings(tensors: Tensors) -> Iterator[Tensors]:
     """The checkpoint as it is, then in the other ways that transformers reads and writes it."""
-    for arrange in (dict, _by_expert, _fused):
+    for arrange in (dict, _by_expert, _fused, _as_linear):
         layout = arrange(tensors)
         for rename in _RENAMES:
             if layout and len(renamed := {rename(k): v for k, v in layout.items()}) == len(layout):
@@ -126,3 +126,10 @@ def _fused(tensors: Tensors) -> Tensors:
     except (KeyError, ValueError):
         return {}
     return found if parts else {}
+
+
+def _as_linear(tensors: Tensors) -> Tensors:
+    """Fused experts that are stored `[experts, in, out]`, as a linear layer's weights."""
+    stacks = [name for name in tensors if _FUSED.fullmatch(name) and tensors[name].ndim == 3]
+    turned = {f"{name}.weight": tensors[name].swapaxes(1, 2) for name in stacks}
+    return turned and {name: tensors[name] for name in tensors if name not in stacks} | turned

@@ -24,8 +24,8 @@ from effort.io.tensorfile import Digest, Writer
 from effort.models import layout
 from effort.models.layout import Slot
 from effort.pipeline.arena import Arena
-from effort.pipeline.bands import Bands
 from effort.pipeline.plan import PIECE_BYTES, Piece, Target, pieces
+from effort.pipeline.spool import Spool, SpooledBands
 
 STAGES = ("read", "compute", "write", "flush")
 UNFLUSHED_LAYERS = 2  # how far the work may run ahead of the disk
@@ -40,7 +40,7 @@ class Layer:
     seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(STAGES, 0.0))
     fingerprint: Digest = field(default_factory=Digest)
     writers: list[Writer] = field(default_factory=list)
-    heads: dict[Path, Bands] = field(default_factory=dict)
+    heads: dict[Path, SpooledBands] = field(default_factory=dict)
 
     @property
     def size(self) -> int:
@@ -142,7 +142,7 @@ def _encode(
                     tensors[name] = dense
                 if piece.in_head and (fmt := target.format.for_head()):
                     if path not in layer.heads:
-                        layer.heads[path] = Bands(encoder, fmt, slot.shape)
+                        layer.heads[path] = SpooledBands(encoder, fmt, slot.shape, path.parent)
                     parts = layer.heads[path].add(weights)
                     tensors |= {f"{layout.HEAD_MATRIX}.{p}": array for p, array in parts.items()}
                 encoded.append(tensors)
@@ -168,4 +168,5 @@ def _write(layer: Layer, encoded: list[Tensors]) -> None:
             layer.writers.append(Writer(path, specs, target.shard_metadata(), target.ranked))
         for writer, tensors in zip(layer.writers, encoded, strict=True):
             for name, array in tensors.items():
-                writer.append(name, array)
+                for piece in array.pieces() if isinstance(array, Spool) else [array]:
+                    writer.append(name, piece)

@@ -52,9 +52,13 @@ class GenericModel(Model):
             for path, module in classes.ropes_in(layer).items() if rope else ():
                 rotation = Rotation(rope, rope.get("size", classes.rope_size(module)), _WHERE)
                 classes.replace(layer, path, Rope(rotation, getattr(module, "traditional", False)))
+            for module in filter(_groups_heads, layer.modules()):
+                module.__class__ = _grouped(type(module))
             if window:
                 layer.__class__, layer.imposed_window = _windowed(type(layer)), window
-        dict.update(self, {name: graph[name] for name, part in graph.children().items() if part})
+        for name, part in graph.children().items():
+            if part or isinstance(part, nn.Module):  # a module without parameters is an empty dict
+                self[name] = graph[name]
         self.finish()
         # Constants too, such as a rope's frequencies: the model may run in another thread.
         mx.eval([x for module in graph.modules() for x in module.values() if type(x) is mx.array])
@@ -184,3 +188,20 @@ def _windowed(block: Any) -> type:
             return super().__call__(x, mask, cache)
 
     return Windowed
+
+
+def _groups_heads(module: Any) -> bool:
+    """Whether it is attention that works out its own scores, with an axis for groups of heads."""
+    return vars(module).get("repeats", 1) > 1 and "softmax" in module.__call__.__code__.co_names
+
+
+@functools.cache
+def _grouped(attention: Any) -> type:
+    """In Gemma 2, a batch's mask would fall on the axis of the groups."""
+
+    class Grouped(attention):
+        def __call__(self, x: mx.array, mask: Any = None, cache: Any = None) -> mx.array:
+            batched = isinstance(mask, mx.array) and mask.ndim == 4
+            return super().__call__(x, mask[:, None] if batched else mask, cache)
+
+    return Grouped

@@ -18,6 +18,7 @@ from effort.io.folders import Folder
 from effort.models import config as configs
 from effort.models.config import FULL, SLIDING
 from effort.models.rope import TRAINED
+from effort.pipeline import plan, spool
 from effort.runtime import dense
 from effort.runtime.loading import load_buckets
 from tests import models
@@ -233,6 +234,15 @@ def test_a_multimodal_wrapper_gives_its_language_model(capsys, clean, tmp_path, 
     said = succeeds(capsys, "convert", "--model", tmp_path / "wrapped", "--out", out, "--q8")
     assert "left out the vision parts: multi_modal_projector, vision_tower" in said
     assert_same_bytes(stored(out), stored(clean))
+
+
+def test_a_head_that_waits_on_disk_has_the_same_bytes(source, tmp_path, monkeypatch):
+    convert(source, tmp_path / "a", planes=True, quiet=True)
+    monkeypatch.setattr(plan, "PIECE_BYTES", 100 * 2 * 64)  # bands that cut through buckets
+    monkeypatch.setattr(spool, "MOST_IN_MEMORY", 0)
+    monkeypatch.setattr(spool, "PIECE_BYTES", 1000)
+    convert(source, tmp_path / "b", planes=True, quiet=True)
+    assert_same_bytes(stored(tmp_path / "b", "Planes"), stored(tmp_path / "a", "Planes"))
 
 
 def test_tied_heads(tmp_path):

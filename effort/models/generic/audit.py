@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,9 +20,9 @@ from effort.models.values import Config
 _HARMLESS = re.compile(
     r".*(dropout|drop|_token_id|_token_index|jitter|jitter_noise|jitter_eps|_kernels?|_loss_coef)"
     r"|(.*_)?(init|initializer|mtp|nextn|summary|aux_loss)(_.*)?|output_.*|use_cache|_.*|dtype"
-    r"|(mamba_)?chunk_size|time_step_(min|max|floor|scale)|rescale_prenorm_residual|use_mambapy"
+    r"|(mamba_)?chunk_size|time_step_(min|max|floor|scale)|use_mambapy"
     r"|max_position_embeddings|max_seq_len|tie_word_embeddings|model_type|num_labels|reorder_and_upcast_attn"
-    r"|.*_in_fp32|use_associative_scan|num_logits_to_keep|problem_type"
+    r"|.*_in_fp32|use_associative_scan|is_decoder|num_logits_to_keep|problem_type"
 )
 # If a class passed over these, the tensors would not fit it.
 _SEEN_IN_SHAPES = re.compile(
@@ -45,10 +46,13 @@ _SAME_FUNCTION = {
     "gelu_fast": "gelu_pytorch_tanh",
 }
 # Faults of mlx-lm's classes that their source does not show, as benchmarks/families.py finds them:
-# a setting, and the one value at which the class agrees with transformers.
-_MISREAD: dict[str, Config] = {
-    "jamba": {"num_experts": 1},  # it rescales the chosen experts' weights
-    "falcon_h1": {"key_multiplier": 1, "attention_in_multiplier": 1},  # they miss k, and v
+# a setting, and the values at which the class agrees with transformers.
+_MISREAD: dict[str, dict[str, Callable[[Any], bool]]] = {
+    # The multipliers miss k, and v.
+    "falcon_h1": dict.fromkeys(["key_multiplier", "attention_in_multiplier"], lambda x: x == 1),
+    "glm4_moe_lite": {"rms_norm_eps": lambda x: x <= 1e-5},  # it reaches two more norms
+    "gpt_bigcode": {"multi_query": bool},  # otherwise q, k and v are interleaved
+    "jamba": {"num_experts": lambda x: x == 1},  # it rescales the chosen experts' weights
 }
 
 
@@ -71,10 +75,9 @@ class Audit:
 
     def check_settings(self) -> None:
         """A class that does not read a setting is taken to do what transformers does without it."""
-        for key, harmless in _MISREAD.get(
-            type(self.graph).__module__.rpartition(".")[2], {}
-        ).items():
-            if (value := self.meaning.settings.get(key, harmless)) != harmless:
+        module = type(self.graph).__module__.rpartition(".")[2]
+        for key, agrees in _MISREAD.get(module, {}).items():
+            if not agrees(value := self.meaning.settings[key]):
                 raise self._refusal(key, value, "runs differently from transformers")
         for key, value in self.meaning.settings.items():
             if not self.meaning.uses(key) or self._reads(key):
