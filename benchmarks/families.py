@@ -26,6 +26,7 @@ from effort import EffortError, store
 from effort.checkpoint import open_checkpoint
 from effort.convert import convert
 from effort.io.folders import Folder
+from effort.models.config import FULL
 from effort.models.generic import classes, meaning
 from effort.runtime import dense
 from effort.runtime.loading import load_buckets
@@ -41,10 +42,17 @@ MOST_PARAMETERS = 50e6
 _MROPE = {"rope_parameters": {"rope_theta": tiny.THETA, "mrope_section": [2, 3, 3]}}
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8}
 _LONG = {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [3.0] * 8}
+_LONG["original_max_position_embeddings"] = 64
 _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 16, "mamba_chunk_size": 8}
 _HYBRID = {"layer_types": ["conv", "full_attention"] * 2}
 SETTINGS: dict[str, dict] = {
-    "bailing_hybrid": {"linear_num_heads": 4, "num_experts": 8, "n_group": 1},
+    "bailing_hybrid": {
+        "linear_num_heads": 4,
+        "num_experts": 8,
+        "n_group": 1,
+        "group_norm_size": 1,
+        "head_dim": 16,
+    },
     "dbrx": {
         "attn_config": {"kv_n_heads": 2, "rope_theta": tiny.THETA, "clip_qkv": 8.0},
         "ffn_config": {"ffn_hidden_size": 96, "moe_top_k": 2, "hidden_size": 64},
@@ -70,11 +78,13 @@ SETTINGS: dict[str, dict] = {
     "llama4_text": {"num_experts_per_tok": 1},
     "longcat_flash": {"zero_expert_num": 2, "expert_ffn_hidden_size": 96, "qk_head_dim": 32}
     | {"zero_expert_type": "identity", "mla_scale_q_lora": True, "mla_scale_kv_lora": True},
-    "mamba2": {"num_heads": 8, "n_groups": 2, "intermediate_size": 128},
-    "phimoe": {"attention_bias": True, "lm_head_bias": True},
+    "mamba2": {"num_heads": 8, "n_groups": 1, "intermediate_size": 128},
+    "mistral4": {"head_dim": 32},
+    "phimoe": {"attention_bias": True, "lm_head_bias": True}
+    | {"rope_parameters": _LONG | {"short_mscale": 1.4, "long_mscale": 1.4}},
     "qwen2_5_vl": _MROPE,
     "qwen2_vl": _MROPE,
-    "qwen3_vl_moe": {"norm_topk_prob": True},
+    "qwen3_vl_moe": {"norm_topk_prob": True, "moe_intermediate_size": 80},
     "solar_open": {"first_k_dense_replace": 0, "intermediate_size": 96},
     "minicpm3": {"rope_parameters": _LONG},
     "exaone_moe": {"is_moe_layer": [False, True, True, True]},
@@ -137,7 +147,9 @@ def variations(family: str) -> dict:
     config = tiny.config_of(family, **SETTINGS.get(family, {})).get_text_config()
     meant, found = meaning.Meaning({}, config), {}
     for key, value in config.to_dict().items():
-        if not meant.uses(key) or re.search("bias|drop|init|_loss|output_|cache|kernel|return", key):
+        if not meant.uses(key) or re.search(
+            "bias|drop|init|_loss|output_|cache|kernel|return", key
+        ):
             continue
         if isinstance(value, bool):
             found[key] = not value
@@ -145,10 +157,18 @@ def variations(family: str) -> dict:
             found[key] = 0.05 if "eps" in key else 1.7 * value or 0.3
         elif "_act" in key and isinstance(value, str):
             found[key] = "relu"
+        elif value is None and re.search("clip|softcap", key):
+            found[key] = 0.5
+        elif isinstance(value, int) and re.search("scal|multiplier|factor|n_group|interval", key):
+            found[key] = 2 if value != 2 else 1
         elif key == "sliding_window":
             found[key] = None if value else 8
     if "rope_theta" in (rope := getattr(config, "rope_parameters", None) or {}):
         found["rope_parameters"] = rope | _YARN | {"attention_factor": 1.6}
+    elif isinstance(rope.get(FULL), dict):
+        found["rope_parameters"] = rope | {
+            FULL: rope[FULL] | {"rope_type": "linear", "factor": 8.0}
+        }
     return found
 
 

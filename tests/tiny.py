@@ -9,7 +9,7 @@ import transformers
 THETA = 700.0  # far from every default, so that a class that misses it is far off
 SIZES = {
     r"(vocab_size|vocab_size_per_layer_input)": 320,
-    r"(hidden_size|n_embd|d_model)": 64,
+    r"((out_)?hidden_size|n_embd|d_model)": 64,
     r"(\w+_)?(intermediate_size|intermediate_size_mlp|ffn_hidden_size|ffn_dim|mlp_dim)": 96,
     r"(num_attention_heads|n_head|n_heads)": 4,
     r"(num_key_value_heads|kv_n_heads)": 2,
@@ -36,7 +36,8 @@ def config_of(family, layers=4, **changes):
     if text is usual:
         return kind(**settings)
     others = {
-        name: _shrunk(part, 1) | {"model_type": part.model_type}
+        name: _shrunk(part, part.num_hidden_layers if hasattr(part, "depths") else 1)
+        | {"model_type": part.model_type}
         for name in kind.sub_configs
         if (part := getattr(usual, name, None)) is not None
     }
@@ -67,14 +68,17 @@ def _with_theta(rope, theta=THETA):
     return rope
 
 
+def _auto(config):
+    text_only = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if text_only and config.get_text_config() is config:
+        return transformers.AutoModelForCausalLM
+    return transformers.AutoModelForImageTextToText
+
+
 def build(config):
     """In bf16, with norms and biases as random as the rest, so that a swap of two shows."""
     torch.manual_seed(0)
-    wrapped = config.get_text_config() is not config
-    auto = (
-        transformers.AutoModelForImageTextToText if wrapped else transformers.AutoModelForCausalLM
-    )
-    model = auto.from_config(config)
+    model = _auto(config).from_config(config)
     for name, parameter in model.named_parameters():
         if parameter.ndim <= 1:
             parameter.data += torch.randn_like(parameter) * 0.2
@@ -85,11 +89,7 @@ def build(config):
 
 def logits_of(folder, tokens):
     """What transformers makes of a saved checkpoint, in fp32."""
-    config = transformers.AutoConfig.from_pretrained(folder)
-    wrapped = config.get_text_config() is not config
-    auto = (
-        transformers.AutoModelForImageTextToText if wrapped else transformers.AutoModelForCausalLM
-    )
+    auto = _auto(transformers.AutoConfig.from_pretrained(folder))
     model = auto.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
     with torch.no_grad():
         return model(input_ids=torch.as_tensor(tokens), use_cache=False).logits.numpy()

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from effort.checkpoint import discovery, names, pickles, sifting
 from effort.checkpoint.pickles import Pickled
-from effort.checkpoint.weights import Weight, same_values
+from effort.checkpoint.weights import Weight, are_tied, same_values
 from effort.errors import EffortError
 from effort.io import files
 from effort.io.folders import Folder
@@ -72,10 +72,8 @@ def _open_built_in(
     given, notes = sifting.sift(list_tensors(folder, shards))
     weights = names.match(config, given, mistral_layout)
     if config["tie_word_embeddings"] and layout.HEAD in weights:
-        # As in transformers, a stored head that differs is used, whatever the config says. Until
-        # both are here, it counts as different.
-        pair = weights[layout.HEAD], weights[layout.EMBEDDINGS]
-        if _here(folder, *pair) and same_values(*pair):
+        here = functools.partial(_here, folder)
+        if are_tied(weights[layout.HEAD], weights[layout.EMBEDDINGS], here):
             del weights[layout.HEAD]
         else:
             config["tie_word_embeddings"] = False

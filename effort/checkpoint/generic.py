@@ -11,7 +11,7 @@ import numpy as np
 
 from effort.checkpoint import names, sanitizing
 from effort.checkpoint.deferred import Deferred
-from effort.checkpoint.weights import Weight, same_values
+from effort.checkpoint.weights import Weight, are_tied
 from effort.errors import EffortError
 from effort.io.arrays import F16, Shape, to_float32
 from effort.io.tensorfile import DTYPE_NAMES
@@ -50,8 +50,7 @@ def match(
 
     tied = blueprint.config["tie_word_embeddings"]
     if layout.HEAD in found:
-        pair = found[layout.HEAD], found[layout.EMBEDDINGS]
-        tied = tied and here(*pair) and same_values(*pair)
+        tied = tied and are_tied(found[layout.HEAD], found[layout.EMBEDDINGS], here)
     elif not tied:
         raise EffortError("the checkpoint has no lm_head.weight, and its embeddings are not tied")
 

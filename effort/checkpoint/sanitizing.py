@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 import sys
 import threading
@@ -69,7 +70,13 @@ def sanitize(graph: Any, tensors: Tensors) -> Tensors:
 
 def spellings(tensors: Tensors) -> Iterator[Tensors]:
     """The checkpoint as it is, then in the other ways that transformers reads and writes it."""
-    for arrange in (dict, _by_expert, _fused, _as_linear):
+    for arrange in (
+        dict,
+        _by_expert,
+        _fused,
+        _turned,
+        functools.partial(_turned, ending=".weight"),
+    ):
         layout = arrange(tensors)
         for rename in _RENAMES:
             if layout and len(renamed := {rename(k): v for k, v in layout.items()}) == len(layout):
@@ -128,8 +135,8 @@ def _fused(tensors: Tensors) -> Tensors:
     return found if parts else {}
 
 
-def _as_linear(tensors: Tensors) -> Tensors:
-    """Fused experts that are stored `[experts, in, out]`, as a linear layer's weights."""
+def _turned(tensors: Tensors, ending: str = "") -> Tensors:
+    """Fused experts are `[experts, in, out]` to some, and `[experts, out, in]` to others."""
     stacks = [name for name in tensors if _FUSED.fullmatch(name) and tensors[name].ndim == 3]
-    turned = {f"{name}.weight": tensors[name].swapaxes(1, 2) for name in stacks}
+    turned = {name + ending: tensors[name].swapaxes(1, 2) for name in stacks}
     return turned and {name: tensors[name] for name in tensors if name not in stacks} | turned

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -59,10 +59,18 @@ class Weight:
             yield self.rows(start, start + step).read()
 
 
+def are_tied(head: Weight, embeddings: Weight, here: Callable[..., bool]) -> bool:
+    """As in transformers, a stored head that differs is used, whatever the config says.
+
+    Until both are `here`, on this machine, it counts as different.
+    """
+    if head.tensor is embeddings.tensor:
+        return True
+    return here(head, embeddings) and same_values(head, embeddings)
+
+
 def same_values(one: Weight, other: Weight) -> bool:
     """In whatever types they are stored."""
-    if one.tensor is other.tensor:
-        return True
     return one.tensor.spec.shape == other.tensor.spec.shape and all(
         (a.dtype == b.dtype and np.array_equal(as_bytes(a), as_bytes(b)))
         or np.array_equal(to_float32(a), to_float32(b))

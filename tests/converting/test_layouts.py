@@ -3,6 +3,7 @@
 import codecs
 import json
 import shutil
+from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
@@ -296,6 +297,14 @@ def test_a_folder_as_people_leave_it(clean, source, tmp_path, out):
         path.write_bytes(codecs.BOM_UTF8 + path.read_bytes().replace(b"\n", b"\r\n"))
     convert(folder, out / "[x] é", q8=True, quiet=True)
     assert models.snapshot(out / "[x] é") == models.snapshot(clean)
+
+
+@pytest.mark.parametrize("sample", ["v1", "v1-mixed", "v1-slice"])
+def test_a_config_that_the_first_release_recorded_is_complete(sample):
+    recorded = json.loads(
+        (Path(__file__).parent.parent / "samples" / sample / "config.json").read_text()
+    )
+    assert configs.complete(recorded, "config") == recorded
 
 
 @pytest.mark.parametrize("family", configs.FAMILIES)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -40,11 +41,10 @@ _ROPE_ASIDES = {
     "max_position_embeddings", rope.TRAINED, "partial_rotary_factor", "mrope_section",
     "mrope_interleaved", "interleaved", "type", "rope_type",
 }  # fmt: skip
-_SAME_FUNCTION = {
-    "swish": "silu",
-    "gelu_new": "gelu_pytorch_tanh",
-    "gelu_fast": "gelu_pytorch_tanh",
-}
+# GELU's approximations stay within 0.001 of it.
+_SAME_FUNCTION = {"swish": "silu"} | dict.fromkeys(
+    ["gelu_new", "gelu_fast", "gelu_pytorch_tanh"], "gelu"
+)
 # Faults of mlx-lm's classes that their source does not show, as benchmarks/families.py finds them:
 # a setting, and the values at which the class agrees with transformers.
 _MISREAD: dict[str, dict[str, Callable[[Any], bool]]] = {
@@ -53,6 +53,8 @@ _MISREAD: dict[str, dict[str, Callable[[Any], bool]]] = {
     "glm4_moe_lite": {"rms_norm_eps": lambda x: x <= 1e-5},  # it reaches two more norms
     "gpt_bigcode": {"multi_query": bool},  # otherwise q, k and v are interleaved
     "jamba": {"num_experts": lambda x: x == 1},  # it rescales the chosen experts' weights
+    "mamba2": {"n_groups": lambda x: x == 1},  # its norm spans the groups
+    "recurrent_gemma": {"rms_norm_eps": lambda x: x <= 1e-5},  # it misses the last norm
 }
 
 
@@ -107,6 +109,10 @@ class Audit:
         return [self._replacement(each, own[0]) if each and own else None for each, own in pairs]
 
     def _replacement(self, settings: Config, module: Any) -> Config:
+        if settings["rope_type"] != "default" and self.meaning.mentions("long_mscale"):
+            if settings.get("short_mscale") != settings.get("long_mscale"):
+                raise self._refusal("the rope setting short_mscale", settings.get("short_mscale"))
+            settings = settings | {"attention_factor": settings.get("long_mscale")}
         for key in settings.keys() - _ROPE_OPTIONS - _ROPE_ASIDES:
             if settings[key] and self.meaning.mentions(key) and not self._reads(key):
                 raise self._refusal(f"the rope setting {key}", settings[key])
@@ -137,6 +143,8 @@ class Audit:
         none: list[int | None] = [None] * len(layers)
         size = settings.get("sliding_window")
         if not size or not self.meaning.uses("sliding_window"):
+            return none
+        if size >= (settings.get("max_position_embeddings") or math.inf):
             return none
         kinds = (self.meaning.uses("layer_types") and settings.get("layer_types")) or None
         wanted = [size if kind == SLIDING else None for kind in kinds or [SLIDING] * len(layers)]

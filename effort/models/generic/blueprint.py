@@ -57,10 +57,10 @@ def draw(raw: Config, where: str) -> Blueprint:
     settings.check_common(meant.settings, where)
     with classes.blaming(f"{where}: mlx-lm's {raw['model_type']} cannot run with this config"):
         try:
-            arguments = translation.arguments(meant.settings, raw, module, where)
+            arguments = translation.arguments(meant, raw, module, where)
             graph = classes.build(arguments, where)
         except EffortError:
-            arguments = translation.arguments(meant.settings, raw, module, where, scaled=False)
+            arguments = translation.arguments(meant, raw, module, where, scaled=False)
             graph = classes.build(arguments, where)
         audit = Audit(graph, arguments, meant, classes.reading(graph), where)
         audit.check_settings()

@@ -12,6 +12,7 @@ from typing import Any
 
 from effort.models import rope
 from effort.models.config import DROPPED, FULL, SLIDING
+from effort.models.generic.meaning import Meaning
 from effort.models.values import Config, mapping
 
 # A name that mlx-lm reads, and the settings that it may come from.
@@ -40,19 +41,18 @@ def _by_type(parameters: Config) -> bool:
     return any(isinstance(value, dict) for value in parameters.values())
 
 
-def arguments(
-    settings: Config, raw: Config, module: Any, where: str, scaled: bool = True
-) -> Config:
+def arguments(meant: Meaning, raw: Config, module: Any, where: str, scaled: bool = True) -> Config:
     """Without `scaled` the rope's scaling is kept from a class, which may not know it."""
-    found = {key: value for key, value in settings.items() if key not in DROPPED}
-    found |= _rope(settings, where)
+    found = {key: value for key, value in meant.settings.items() if key not in DROPPED}
+    found |= _rope(meant.settings, where)
     if not scaled:
         found["rope_scaling"] = None
     for name, sources in _OLDER_NAMES.items():
         values = [found[key] for key in (name, *sources) if found.get(key) is not None]
         if values:
             found[name] = values[0]
-    found |= {key: size for key, size in _implied(found).items() if found.get(key) is None}
+    if meant.known is not None:  # otherwise the class's own defaults are the right ones
+        found |= {key: size for key, size in _implied(found).items() if found.get(key) is None}
     found |= _in_its_words(found, module)
     # Where a class has a head of its own, that is one matrix to replace, tied or not.
     found["tie_word_embeddings"] = False
@@ -69,8 +69,9 @@ def _implied(given: Config) -> Config:
     if not (isinstance(hidden, int) and isinstance(heads, int) and heads):
         return {}
     head = given.get("head_dim") or hidden // heads
-    turned = int(head * (given.get("partial_rotary_factor") or 1))
-    return {"head_dim": head, "rotary_dim": turned, "n_inner": 4 * hidden}
+    share = given.get("partial_rotary_factor") or 1.0
+    sizes = {"head_dim": head, "rotary_dim": int(head * share), "n_inner": 4 * hidden}
+    return sizes | {"partial_rotary_factor": share}
 
 
 def _in_its_words(given: Config, module: Any) -> Config:
