@@ -35,7 +35,7 @@ from tests import models, tiny
 BOUND = 0.004
 EXACT = 2e-5  # for the graph alone, where Planes' own error would hide a small fault
 TOKENS = np.random.default_rng(0).integers(3, 320, (1, 24))
-MOST_PARAMETERS = 50e6
+MOST_PARAMETERS = 200e6
 
 # What makes a family's tiny model whole, where shrinking its defaults is not enough. Some of
 # these are keys that mlx-lm needs, and that transformers neither reads nor writes.

@@ -37,7 +37,7 @@ class BuiltInModel(Model, llama.Model):
         head: Projection | None = None,
     ) -> None:
         args = llama.ModelArgs.from_dict(config | {"layer_types": None, "rope_scaling": None})
-        super().__init__(args)  # its random weights are lazy, and never computed
+        llama.Model.__init__(self, args)  # its random weights are lazy, and never computed
         self.set_up(config)
         rotation = rope.of_whole_heads(config, "the model's config")
         self._set_windows(config)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -53,9 +53,9 @@ class GenericModel(Model):
                 rotation = Rotation(rope, rope.get("size", classes.rope_size(module)), _WHERE)
                 classes.replace(layer, path, Rope(rotation, getattr(module, "traditional", False)))
             for module in filter(_groups_heads, layer.modules()):
-                module.__class__ = _grouped(type(module))
+                module.__class__ = _grouped(module.__class__)
             if window:
-                layer.__class__, layer.imposed_window = _windowed(type(layer)), window
+                layer.__class__, layer.imposed_window = _windowed(layer.__class__), window
         for name, part in graph.children().items():
             if part or isinstance(part, nn.Module):  # a module without parameters is an empty dict
                 self[name] = graph[name]
@@ -73,7 +73,7 @@ class GenericModel(Model):
         elif layout.HEAD in slots:
             logits = _DenseHead(dense(slots[layout.HEAD]))
         else:
-            logits = _DenseHead(table.weight)
+            logits = _DenseHead(cast(np.ndarray, table.weight))
         vars(self)["_head"] = logits
         classes.replace(graph, recorded["embeddings"], table)
         if recorded["head"]:
@@ -132,7 +132,7 @@ def _check_fit(graph: Any, config: Config) -> None:
     """A parameter that the folder does not fill would keep its random values."""
     recorded, entries = manifest.of(config), list(manifest.entries(config))
     stored = {e.name + ".weight" * (e.kind == manifest.MATRIX): tuple(e.shape) for e in entries}
-    table, _ = stored.pop(layout.EMBEDDINGS, None), stored.pop(layout.HEAD, None)
+    table, _ = stored.pop(layout.EMBEDDINGS, ()), stored.pop(layout.HEAD, None)
     stored |= {
         f"{path}.weight": table for path in (recorded["embeddings"], recorded["head"]) if path
     }
@@ -168,7 +168,7 @@ class _BucketHead(BucketLinear):
 
 
 class _DenseHead(Head):
-    def __call__(self, x: mx.array) -> mx.array:  # type: ignore[override]
+    def __call__(self, x: mx.array) -> mx.array:
         return self.as_linear(x) + self.get("bias", 0)
 
 

@@ -75,7 +75,8 @@ def _implied(given: Config) -> Config:
 
 
 def _in_its_words(given: Config, module: Any) -> Config:
-    source, found = inspect.getsource(module), {}
+    source = inspect.getsource(module)
+    found: Config = {}
     fields = {field.name: field for field in dataclasses.fields(module.ModelArgs)}
     if given.get("sliding_window") and (period := _period(given.get("layer_types"))):
         spelled = "str" in str(getattr(fields.get("sliding_window_pattern"), "type", ""))
