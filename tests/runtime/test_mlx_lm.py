@@ -17,6 +17,7 @@ from safetensors.numpy import load_file, save_file
 import effort
 from effort.convert import convert
 from tests import models
+from tests.running import succeeds
 
 PAGE = (Path(__file__).parents[2] / "docs" / "mlx-lm.md").read_text()
 GROWING = {"rope_theta": 1e4, "llama_4_scaling_beta": 2.0, "original_max_position_embeddings": 4}
@@ -90,6 +91,7 @@ def test_a_quantized_cache_gives_nearly_the_same_logits(home):
     [
         ("mixtral", {"sliding_window": 4}),
         ("ministral3", {"rope_parameters": GROWING}),
+        ("gemma2", {"sliding_window": 4}),
     ],
 )
 def test_a_prompt_in_a_batch_gets_its_own_reply(family, changes, tmp_path):
@@ -134,6 +136,7 @@ def distance(found, expected):
         ("mixtral", {}, None, True),
         ("qwen2", {}, ["self_attn.v_proj", "lm_head"], False),
         ("llama", {"tie_word_embeddings": True}, ["mlp.up_proj", "model.embed_tokens"], True),
+        ("phi3", {"pad_token_id": 0}, ["self_attn.qkv_proj", "lm_head"], True),
     ],
 )
 def test_an_adapter_does_what_it_does_in_mlx_lm(family, changes, keys, planes, tmp_path):
@@ -146,6 +149,17 @@ def test_an_adapter_does_what_it_does_in_mlx_lm(family, changes, keys, planes, t
     assert distance(ours, after) < 0.25 * distance(before, after)
     theirs = load_adapters(effort.load(index)[0], str(tmp_path / "adapter")).eval()(TOKENS)
     np.testing.assert_allclose(np.array(theirs), np.array(ours), atol=1e-4)
+
+
+def test_generate_takes_an_adapter(home, capsys):
+    model, tokenizer = effort.load(
+        folder := home / "models" / "smol", adapter_path=home / "adapters"
+    )
+    flags = "generate", "--model", folder, "--prompt", "A dog", "--ignore-chat-template"
+    flags += "--max-tokens", 8
+    said = succeeds(capsys, *flags, "--adapter-path", home / "adapters")
+    assert said == mlx_lm.generate(model, tokenizer, "A dog", max_tokens=8) + "\n"
+    assert said != succeeds(capsys, *flags)
 
 
 def test_training_and_fusing_are_refused(home):
