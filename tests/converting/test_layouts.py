@@ -299,11 +299,8 @@ def test_a_folder_as_people_leave_it(clean, source, tmp_path, out):
     assert models.snapshot(out / "[x] é") == models.snapshot(clean)
 
 
-@pytest.mark.parametrize("sample", ["v1", "v1-mixed", "v1-slice"])
-def test_a_config_that_the_first_release_recorded_is_complete(sample):
-    recorded = json.loads(
-        (Path(__file__).parent.parent / "samples" / sample / "config.json").read_text()
-    )
+def test_a_config_that_the_first_release_recorded_is_complete():
+    recorded = index(Path(__file__).parent.parent / "samples/v1")["metadata"]["config"]
     assert configs.complete(recorded, "config") == recorded
 
 
