@@ -53,7 +53,7 @@ def main() -> None:
         parser.error(f"the text has only {len(tokens)} tokens")
 
     with tempfile.TemporaryDirectory() as scratch:
-        fp16, q8 = convert(args.model, scratch, fp16=True, q8=True, quiet=True)
+        fp16, q8, planes = convert(args.model, scratch, fp16=True, q8=True, planes=True, quiet=True)
         expected = source_perplexity(folder.path, tokens[: args.windows * CONTEXT])
         print(f"{'transformers, fp32':24}{expected:8.3f}")
         path = Path(scratch, "model.gguf")
@@ -62,6 +62,7 @@ def main() -> None:
             ("FP16 buckets", fp16, "f16"),
             ("FP16 buckets", fp16, "q8_0"),
             ("Q8 buckets", q8, "f16"),
+            ("Planes", planes, "f16"),
         ):
             flags = ["--format", "gguf", "--dtype", dtype, "--out", str(path), "--force", "--quiet"]
             if cli.main(["export", "--model", str(model), *flags]):

@@ -8,16 +8,21 @@ Results gather in the work folder's quality.json, and a run that is stopped carr
 import argparse
 import dataclasses
 import functools
+import itertools
 import json
 import math
+import re
 from unittest import mock
 
 import gguf
+import mlx.core as mx
 import numpy as np
 import peers
 
-from effort import store
+from effort import reference, store
+from effort.backends.cpu.decoder import decode
 from effort.backends.cpu.planes import resident
+from effort.backends.plain import ReferenceMultiplier
 from effort.checkpoint import open_checkpoint
 from effort.convert import convert
 from effort.formats import planes
@@ -27,10 +32,12 @@ from effort.quality import evaluation
 from effort.runtime import dense, loading
 from effort.runtime.tokenizer import load_tokenizer
 
+EFFORTS = (1.0, 0.75, 0.625, 0.5, 0.375, 0.25)
+
 parser = argparse.ArgumentParser(description=__doc__)
 peers.add_arguments(parser)
 parser.add_argument("--windows", type=int, default=8)
-parser.add_argument("--only", nargs="+", default=[""], help="the rows whose names have these words")
+parser.add_argument("--only", nargs="+", default=[".*"], help="patterns for the rows to measure")
 args = parser.parse_args()
 made = peers.Files(args)
 source = open_checkpoint(sources.locate(made.source))
@@ -89,16 +96,11 @@ def without_gains(effort, ranks=None):
 
 def without_rounding(effort):
     """Planes in fp32 from the reference's rows: what the integer kernels are held against."""
-    from effort import reference
-    from effort.backends.cpu.decoder import decode
-    from effort.backends.plain import ReferenceMultiplier
 
     def place(_, matrices):
-        import mlx.core as mx
-
         (matrix,) = matrices
         upto = [decode(matrix.first_ranks(n + 1)) for n in range(matrix.ranks)]
-        ranks = [upto[0], *(b - a for a, b in zip(upto, upto[1:], strict=False))]  # noqa: RUF007
+        ranks = [upto[0], *(b - a for a, b in itertools.pairwise(upto))]
 
         def product(x, experts, effort):
             x, read = np.asarray(x), np.zeros((len(x), len(ranks) * matrix.inputs), bool)
@@ -114,31 +116,22 @@ def without_rounding(effort):
         return buckets("Planes", effort, backend="reference")
 
 
-rows = {"source": lambda: decoded_once(dense._on_disk)}
-rows["MLX 4-bit"] = lambda: decoded_once(functools.partial(dense._quantize, bits=4))
-for level in (1.0, 0.75, 0.625, 0.5, 0.375, 0.25):
-    rows[f"Planes, effort {level:g}"] = functools.partial(buckets, "Planes", level)
-for ranks, level in ((3, 1.0), (3, 0.5), (2, 1.0), (2, 0.375)):
-    rows[f"Planes, {ranks} ranks, effort {level:g}"] = functools.partial(
-        buckets, "Planes", level, ranks
-    )
-rows["No gains, effort 0.5"] = functools.partial(without_gains, 0.5)
-rows["No gains, 2 ranks, effort 1"] = functools.partial(without_gains, 1.0, 2)
-rows["Planes, effort 1, token by token"] = functools.partial(buckets, "Planes", 1.0)
-for kind in (*peers.K_QUANTS, "Q8_0") if source.config["model_type"] == "llama" else ():
-    rows[f"llama.cpp {kind}"] = functools.partial(from_gguf, kind)
-for bits in (8, 6, 3):
-    rows[f"MLX {bits}-bit"] = functools.partial(
-        decoded_once, functools.partial(dense._quantize, bits=bits)
-    )
-for level in (1.0, 0.5) if source.config["model_type"] == "llama" else ():
-    rows[f"Q8, effort {level:g}"] = functools.partial(buckets, "Q8", level)
-for level in (
-    (1.0, 0.5, 0.375)
-    if sum(math.prod(s.shape) for s in layout.matrices(source.config)) < 5e8
-    else ()
-):
-    rows[f"Planes in fp32, effort {level:g}"] = functools.partial(without_rounding, level)
+def through_mlx(bits):
+    return decoded_once(functools.partial(dense._quantize, bits=bits))
+
+
+row = functools.partial
+rows = {"source": row(decoded_once, dense._on_disk), "MLX 4-bit": row(through_mlx, 4)}
+rows |= {f"Planes, effort {e:g}": row(buckets, "Planes", e) for e in EFFORTS}
+for n, e in ((3, 1.0), (3, 0.5), (2, 1.0), (2, 0.375)):
+    rows[f"Planes, {n} ranks, effort {e:g}"] = row(buckets, "Planes", e, n)
+rows["Token by token, effort 1"] = row(buckets, "Planes", 1.0)
+rows |= {f"llama.cpp {kind}": row(from_gguf, kind) for kind in (*peers.K_QUANTS, "Q8_0")}
+rows |= {f"MLX {bits}-bit": row(through_mlx, bits) for bits in (8, 6, 3)}
+rows |= {f"Q8, effort {e:g}": row(buckets, "Q8", e) for e in (1.0, 0.5)}
+rows["No gains, effort 0.5"] = row(without_gains, 0.5)
+rows["No gains, 2 ranks, effort 1"] = row(without_gains, 1.0, 2)
+rows |= {f"In fp32, effort {e:g}": row(without_rounding, e) for e in (1.0, 0.5, 0.375)}
 
 tokenizer = load_tokenizer(source.folder, source.config)
 windows = evaluation.token_windows(tokenizer, files.read_text(args.text), args.windows, 512)
@@ -150,15 +143,15 @@ results = json.loads(path.read_text()) if path.exists() else {}
 print(f"{args.model}, {len(windows)} windows of {args.text.name}")
 print(f"{'':34}{'read':>6}{'resident':>9}{'head':>6}{'KL':>9}{'x MLX 4':>9}{'top-1':>7}{'ppl':>8}")
 for name, model in rows.items():
-    needed = name in ("source", "MLX 4-bit") or any(words in name for words in args.only)
+    needed = name == "source" or any(re.fullmatch(pattern, name) for pattern in args.only)
     if needed and name not in results:
         # A reply's kernel rounds more coarsely than a prompt's, which a window at effort 1 takes.
-        least = math.inf if "token by token" in name else resident.PROMPT_VECTORS
+        least = math.inf if name.startswith("Token by token") else resident.PROMPT_VECTORS
         with mock.patch.object(resident, "PROMPT_VECTORS", least):
             results[name] = dataclasses.asdict(judge.score(model(), name, None))
         path.write_bytes(files.json_bytes(results))
     if r := results.get(name):
-        ratio = r["kl"] / results.get("MLX 4-bit", {"kl": 1})["kl"]
+        ratio = r["kl"] / results.get("MLX 4-bit", {"kl": math.nan})["kl"]
         bits = f"{r['bits_read']:6.2f}{r['bits_resident']:9.2f}{r['head_bits_read'] or 16:6.2f}"
         quality = f"{r['kl']:9.4f}{ratio:9.3f}{r['top1']:7.1%}{r['perplexity']:8.2f}"
         print(f"{name:34}{bits}{quality}", flush=True)

@@ -134,3 +134,13 @@ def test_the_documented_modules_come_with_the_package_and_only_when_used():
     script = "import sys, effort; assert 'numpy' not in sys.modules; "
     script += "effort.reference.encode, effort.formats.Planes"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize(("ranks", "of_head"), [(1, 3), (2, 3), (3, 4), (4, 4)])
+def test_the_head_keeps_a_rank_more_whether_stored_or_loaded(source, tmp_path, ranks, of_head):
+    (whole,) = convert(source, tmp_path / "whole", planes=True, quiet=True)
+    (cut,) = convert(source, tmp_path / "cut", planes=True, ranks=ranks, quiet=True)
+    for name, count in (("output", of_head), ("layers.2.attention.wo", ranks)):
+        stored = effort.load_matrix(cut, name)
+        assert stored.ranks == count
+        cases.assert_same_bytes(stored.tensors, effort.load_matrix(whole, name, ranks).tensors)

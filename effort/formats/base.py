@@ -43,7 +43,6 @@ class Format:
     any_family: ClassVar[bool] = False  # whether it takes every shape that a model may have
 
     # A format that also stores the output head spares it, since the head is more sensitive.
-    least_head_ranks: ClassVar[int] = 1
     head_effort_bonus: ClassVar[float] = 0.0
 
     @property
@@ -99,6 +98,10 @@ class Format:
         A head is tall, so it is encoded in bands of outputs: see `join` and `finish`.
         """
         return None
+
+    def head_ranks(self, ranks: int) -> int:
+        """How many ranks the head keeps when the layers keep `ranks`."""
+        return ranks
 
     def join(self, whole: Tensors, band: Tensors, first_output: int) -> None:
         """Copy in the tensors of a band of outputs that starts on a bucket's edge."""

@@ -63,7 +63,6 @@ class Planes(Format):
     all_ranks = 4
     row_parts = ("planes",)
     any_family = True
-    least_head_ranks = 3
     head_effort_bonus = 0.25
 
     ranks: int = 4
@@ -115,7 +114,11 @@ class Planes(Format):
         return scale / 2 / 4.0 ** np.arange(len(tensors["planes"]) // inputs)
 
     def for_head(self) -> Planes:
-        return Planes(max(self.ranks, self.least_head_ranks))
+        return Planes(self.head_ranks(self.ranks))
+
+    def head_ranks(self, ranks: int) -> int:
+        """With no more than the layers, the head alone would lose more than all of them."""
+        return min(max(ranks + 1, 3), self.all_ranks)
 
     def join(self, whole: Tensors, band: Tensors, first_output: int) -> None:
         for part, outputs_per_item in (("planes", 4), ("scales", self.size), ("gains", 1)):

@@ -79,8 +79,9 @@ class Store:
 
     def ranks_to_load(self, slot: Slot, ranks: int | None) -> int:
         fmt = self.formats[slot]
-        least = fmt.least_head_ranks if slot.name == layout.HEAD_MATRIX else 1
-        return min(max(ranks or fmt.all_ranks, least), fmt.stored_ranks)
+        ranks = ranks or fmt.all_ranks
+        is_head = slot.name == layout.HEAD_MATRIX
+        return min(fmt.head_ranks(ranks) if is_head else ranks, fmt.stored_ranks)
 
     def parts(self, slot: Slot, ranks: int | None = None) -> dict[str, Stored]:
         """A matrix's tensors by their short names, cut to the first `ranks`."""

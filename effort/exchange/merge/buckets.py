@@ -46,7 +46,7 @@ def merge(
         tensors = {
             name: streams.Stream(tensor.spec, partial(streams.flat_pieces, tensor))
             for slot, owner in own.items()
-            for name, tensor in _tensors(owner, slot, matrices.get(slot)).items()
+            for name, tensor in _tensors(owner, slot, ranks).items()
             if name not in dropped
         }
         # The fingerprint still holds only if every part is known to come from those weights.
@@ -103,11 +103,11 @@ def _cut(owner: Store, slot: Slot, ranks: int | None) -> Format:
     return registry.from_settings(fmt.settings() | {"ranks": owner.ranks_to_load(slot, ranks)})
 
 
-def _tensors(owner: Store, slot: Slot, fmt: Format | None = None) -> dict[str, Stored]:
-    """By their full names; a matrix's as `fmt` stores it."""
+def _tensors(owner: Store, slot: Slot, ranks: int | None = None) -> dict[str, Stored]:
+    """By their full names; a matrix's as `_cut` has it."""
     if not slot.bucketed:
         return {slot.name: owner.tensors[slot.name]}
-    parts = owner.parts(slot, fmt.stored_ranks if fmt else None)
+    parts = owner.parts(slot, None if _cut(owner, slot, ranks) == owner.format(slot) else ranks)
     found = {f"{slot.name}.{part}": tensor for part, tensor in parts.items()}
     return found | {name: owner.tensors[name] for name in _copies([slot]) if name in owner.tensors}
 
