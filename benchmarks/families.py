@@ -163,6 +163,7 @@ def variations(family: str) -> dict:
             found[key] = 2 if value != 2 else 1
         elif key == "sliding_window":
             found[key] = None if value else 8
+    found["tie_word_embeddings"] = not getattr(config, "tie_word_embeddings", False)
     if "rope_theta" in (rope := getattr(config, "rope_parameters", None) or {}):
         found["rope_parameters"] = rope | _YARN | {"attention_factor": 1.6}
     elif isinstance(rope.get(FULL), dict):

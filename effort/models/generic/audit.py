@@ -53,7 +53,9 @@ _MISREAD: dict[str, dict[str, Callable[[Any], bool]]] = {
     "glm4_moe_lite": {"rms_norm_eps": lambda x: x <= 1e-5},  # it reaches two more norms
     "gpt_bigcode": {"multi_query": bool},  # otherwise q, k and v are interleaved
     "jamba": {"num_experts": lambda x: x == 1},  # it rescales the chosen experts' weights
-    "mamba2": {"n_groups": lambda x: x == 1},  # its norm spans the groups
+    # In these two, a norm spans all the groups.
+    "granitemoehybrid": {"mamba_n_groups": lambda x: x == 1},
+    "mamba2": {"n_groups": lambda x: x == 1, "layer_norm_epsilon": lambda x: x <= 1e-5},
     "recurrent_gemma": {"rms_norm_eps": lambda x: x <= 1e-5},  # it misses the last norm
 }
 
