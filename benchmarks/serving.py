@@ -101,13 +101,18 @@ def resident(pid):
 
 
 def served_rate(client, level):
-    """Timed at the client, from the first token to the last."""
-    fields = {"messages": STORY, "effort": level, "max_tokens": args.tokens}
-    text, times = "", []
-    for chunk in create(client, fields | {"stream_options": {"include_usage": True}}, True):
-        times.append(time.perf_counter())
-        text += "".join(choice.delta.content or "" for choice in chunk.choices)
-    return text, (chunk.usage.completion_tokens - 1) / (times[-1] - times[0])
+    """Timed at the client, which parses afterwards: it shares the server's cores."""
+    with client.chat.completions.with_streaming_response.create(
+        model=f"any:{level}",
+        messages=STORY,
+        max_tokens=args.tokens,
+        stream=True,
+        stream_options={"include_usage": True},
+    ) as response:
+        lines = [(time.perf_counter(), line) for line in response.iter_lines() if "{" in line]
+    chunks = [json.loads(line.removeprefix("data: ")) for _, line in lines]
+    text = "".join(c["delta"].get("content", "") for chunk in chunks for c in chunk["choices"])
+    return text, (chunks[-1]["usage"]["completion_tokens"] - 1) / (lines[-1][0] - lines[0][0])
 
 
 def generated_rate(folder, level):

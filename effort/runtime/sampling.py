@@ -102,9 +102,14 @@ class Sampler:
         """`logits` peak at 0. The filters come in mlx-lm's order, before the temperature."""
         xp, settings = self._xp, self._sampling
         if 0 < settings.top_p < 1:
-            falling = xp.sort(logits)[::-1]
-            sums = xp.cumsum(xp.exp(falling))
-            least = falling[(sums >= settings.top_p * sums[-1]).argmax()]
+            weights = xp.exp(logits)
+            total, contenders = weights.sum(), logits
+            if not self.lazy:
+                # Lighter tokens hold less than 1 - top_p between them, and need no sorting.
+                contenders = logits[weights >= (1 - settings.top_p) * total / len(logits)]
+            falling = -xp.sort(-contenders)
+            kept = (xp.cumsum(xp.exp(falling))[:-1] < settings.top_p * total).sum()
+            least = falling[kept]
             logits = xp.where(logits >= least, logits, -math.inf)
         if settings.min_p:
             logits = xp.where(logits >= math.log(settings.min_p), logits, -math.inf)

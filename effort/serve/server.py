@@ -1,8 +1,8 @@
 """The socket and the two threads of the server.
 
-The model stays on the main thread and HTTP goes to another. MLX's streams and numba's threads
-belong to the thread that first used them, and one that ends while holding some can abort the
-process. Ctrl-C also arrives on the main thread, where it cuts a long prompt short.
+The model stays on the main thread and HTTP goes to another. MLX's streams belong to the thread
+that first used them, and one that ends while holding some can abort the process. Ctrl-C also
+arrives on the main thread, where it cuts a long prompt short.
 """
 
 from __future__ import annotations

@@ -45,6 +45,15 @@ def wide_heads(tmp_path_factory):
     return effort.load(folder, threads=1)
 
 
+@pytest.fixture(scope="module")
+def recurrent(tmp_path_factory):
+    """One of its layers keeps a state, which cannot be rewound."""
+    layers = {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}
+    folder = models.save(tmp_path_factory.mktemp("recurrent"), "lfm2", **layers)
+    convert(folder, folder, planes=True, quiet=True)
+    return effort.load(folder, threads=1)
+
+
 class Recorder(Listener):
     def __init__(self, patience=math.inf):
         self.scores, self.patience = [], patience
@@ -93,7 +102,12 @@ def test_the_prompt_has_an_effort_of_its_own(loaded, prompt_effort):
 
 @pytest.mark.parametrize(
     ("model", "kv"),
-    [("loaded", None), ("windowed", None), ("wide_heads", KVQuantization(8, 32, 20))],
+    [
+        ("loaded", None),
+        ("windowed", None),
+        ("recurrent", None),
+        ("wide_heads", KVQuantization(8, 32, 20)),
+    ],
 )
 def test_a_cached_prompt_never_changes_a_bit(request, monkeypatch, model, kv):
     """Chats that branch, repeat and are abandoned, in pieces made small."""
@@ -134,10 +148,9 @@ def test_drafting_and_working_ahead_change_no_token(request, monkeypatch, model,
     assert tokens(plain, sampling=sampling) == tokens(drafting, sampling=sampling) == wanted
 
 
-def test_drafting_is_refused_for_a_recurrent_cache(loaded, monkeypatch):
-    monkeypatch.setattr(generation, "make_prompt_cache", lambda _: [caches.ArraysCache(2)])
+def test_drafting_is_refused_for_a_recurrent_cache(recurrent):
     with pytest.raises(EffortError, match="--draft-effort"):
-        Generator(*loaded, None, draft_effort=0.3)
+        Generator(*recurrent, None, draft_effort=0.3)
 
 
 def test_a_quantized_cache_is_used_or_refused(windowed, wide_heads):
