@@ -50,7 +50,7 @@ def decoded_once(hold):
         matrix, size = hold(weight)
         return functools.cache(lambda: np.asarray(matrix())), size
 
-    return dense._model(source, held)
+    return dense.with_matrices(source, held)
 
 
 def from_gguf(kind):
@@ -117,11 +117,11 @@ def without_rounding(effort):
 
 
 def through_mlx(bits):
-    return decoded_once(functools.partial(dense._quantize, bits=bits))
+    return decoded_once(functools.partial(dense.through_mlx, bits=bits))
 
 
 row = functools.partial
-rows = {"source": row(decoded_once, dense._on_disk), "MLX 4-bit": row(through_mlx, 4)}
+rows = {"source": row(decoded_once, dense.on_disk), "MLX 4-bit": row(through_mlx, 4)}
 rows |= {f"Planes, effort {e:g}": row(buckets, "Planes", e) for e in EFFORTS}
 for n, e in ((3, 1.0), (3, 0.5), (2, 1.0), (2, 0.375)):
     rows[f"Planes, {n} ranks, effort {e:g}"] = row(buckets, "Planes", e, n)

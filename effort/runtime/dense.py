@@ -29,21 +29,21 @@ Held = tuple[Callable[[], mx.array | np.ndarray], int]
 
 
 def unchanged(checkpoint: Checkpoint) -> Model:
-    return _model(checkpoint, _on_disk)
+    return with_matrices(checkpoint, on_disk)
 
 
 def quantized(checkpoint: Checkpoint, bits: int) -> Model:
     """The matrices that buckets replace, as `mlx_lm convert -q` would quantize them."""
-    return _model(checkpoint, functools.partial(_quantize, bits=bits))
+    return with_matrices(checkpoint, functools.partial(through_mlx, bits=bits))
 
 
-def _on_disk(weight: Weight) -> Held:
+def on_disk(weight: Weight) -> Held:
     return lambda: to_float32(weight.read()), weight.tensor.spec.nbytes
 
 
-def _quantize(weight: Weight, bits: int) -> Held:
+def through_mlx(weight: Weight, bits: int) -> Held:
     if weight.tensor.spec.shape[1] % GROUP_SIZE:
-        return _on_disk(weight)
+        return on_disk(weight)
     values = weight.read()
     source = (
         mx.array(values.view(np.uint16)).view(mx.bfloat16) if is_bf16(values) else mx.array(values)
@@ -58,7 +58,7 @@ def _quantize(weight: Weight, bits: int) -> Held:
     )
 
 
-def _model(checkpoint: Checkpoint, hold: Callable[[Weight], Held]) -> Model:
+def with_matrices(checkpoint: Checkpoint, hold: Callable[[Weight], Held]) -> Model:
     def dense(slot: Slot) -> np.ndarray:
         weight = checkpoint.weights[slot.name]
         if slot.dtype != F16:

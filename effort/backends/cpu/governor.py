@@ -7,12 +7,13 @@ threads are then faster, so their number is halved, and tried again after a whil
 
 _WINDOW = 0.05  # seconds of work that are judged together
 _STALLED_SHARE = 0.15
+_STRIKES = 3  # bad windows in a row: an idle machine has its hiccups too
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 8.0
 
 
 class Governor:
     def __init__(self) -> None:
-        self._limit = 0
+        self._limit = self._strikes = 0
         self._retry = 0.0  # when the limit ends
         self._pause = _FIRST_PAUSE
         self._worked = self._stalled = 0.0
@@ -26,9 +27,11 @@ class Governor:
         self._stalled += stalled
         if self._worked < _WINDOW:
             return
-        if self._stalled > _STALLED_SHARE * self._worked:
+        self._strikes = self._strikes + 1 if self._stalled > _STALLED_SHARE * self._worked else 0
+        if self._strikes == _STRIKES:
+            self._strikes = 0
             self._limit, self._retry = max(threads // 2, 1), end + self._pause
             self._pause = min(2 * self._pause, _LONGEST_PAUSE)
-        elif end >= self._retry:
+        elif end >= self._retry and not self._strikes:
             self._pause = max(self._pause / 2, _FIRST_PAUSE)
         self._worked = self._stalled = 0.0

@@ -201,6 +201,17 @@ def lane_sum(vector: Vec) -> Vec:
     return fold(vector, Vec.__add__)
 
 
+def in_order(vector: Vec) -> Vec:
+    """The same register, from a step that LLVM keeps in the order of the source.
+
+    Left alone, its scheduler starts so much work at once that sums have to leave the registers.
+    """
+    if not has_feature("avx2"):
+        return vector
+    kind = ir.FunctionType(vector.value.type, [vector.value.type])
+    return Vec(current.builder.asm(kind, "", "=v,0", [vector.value], True), vector.dtype)
+
+
 def register_bytes() -> int:
     return 64 if has_feature("avx512bw") else 32 if has_feature("avx2") else 16
 

@@ -10,7 +10,7 @@ from effort.backends.cpu.simd import Vec
 
 class Dots(NamedTuple):
     ways: int  # the rows that one lane of a total adds at once
-    group: int  # the most rows whose sum cannot overflow a lane
+    group: int  # the columns that are summed as integers: more would round more coarsely
     fields: tuple[tuple[int, int], ...]  # the shift and the mask that leave each of the four
     add: Callable[[Vec, Vec, Vec], Vec]  # total, fields, coefficients
 
@@ -19,7 +19,8 @@ class Dots(NamedTuple):
         return f"i{self.ways}"
 
 
-_IN_PLACE = ((0, 3), (0, 12), (0, 48), (0, 192))
+_IN_PLACE = ((0, 3), (0, 15), (0, 63), (0, 255))  # the last needs no instruction
+_SHIFTED = ((0, 3), (2, 3), (4, 3), (6, 3))  # small enough for sums of 16 bits
 _ONE_SHIFT = ((0, 3), (0, 12), (4, 3), (4, 12))
 
 
@@ -39,9 +40,9 @@ def _pairs(total: Vec, fields: Vec, coefficients: Vec) -> Vec:
     return total + (a & 0xFF) * (b << 8 >> 8) + (a >> 8) * (b >> 8)
 
 
-VNNI = Dots(4, 32, _IN_PLACE, _vnni)
+VNNI = Dots(4, 64, _IN_PLACE, _vnni)
 NEON = Dots(4, 32, _ONE_SHIFT, _sdot)
-PAIRS = Dots(2, 16, _ONE_SHIFT, _pairs)
+PAIRS = Dots(2, 32, _SHIFTED, _pairs)
 
 
 def best() -> Dots:

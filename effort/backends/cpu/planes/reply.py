@@ -10,13 +10,14 @@ from typing import NamedTuple
 import numpy as np
 
 from effort.backends.cpu import simd
-from effort.backends.cpu.flow import LINE, Pointer, Variable, loop, stack
+from effort.backends.cpu.flow import Pointer, Variable, loop, stack
 from effort.backends.cpu.native import Kernel, Task
 from effort.backends.cpu.planes import bits, dots
 from effort.backends.cpu.planes.bits import BUCKET, BUCKET_BYTES
 from effort.backends.cpu.planes.choose import Choice
 from effort.backends.cpu.planes.dots import Dots
 from effort.backends.cpu.planes.layout import TILE_BUCKETS, Layout
+from effort.backends.cpu.planes.prefetch import Prefetcher
 from effort.backends.cpu.simd import Vec
 
 # A task's sums: one per output of a tile, then for each bucket what its fields' middles add.
@@ -42,7 +43,13 @@ def _stage(choice: Choice, number: Vec, layout: Layout, x: Pointer, factors: Poi
 
 
 def _quantize(
-    tile: Pointer, buckets: Vec, group: _Group, factors: Pointer, middles: Pointer, how: Dots
+    tile: Pointer,
+    buckets: Vec,
+    group: _Group,
+    factors: Pointer,
+    middles: Pointer,
+    ahead: Prefetcher,
+    how: Dots,
 ) -> tuple[Pointer, Pointer]:
     """The coefficients, `[rows / ways, bucket]` words, and each bucket's unit for rank 0."""
     lanes = max(simd.register_bytes() // 4, 8)
@@ -53,6 +60,7 @@ def _quantize(
     for bucket in loop(buckets, lanes):
         peak = Variable(simd.full(lanes, 1, "i4"))
         for four in loop(group.length, _ROWS_AT_ONCE):
+            ahead.advance()
             for j in (four + i for i in range(_ROWS_AT_ONCE)):
                 value = bits.scale_of((tile + group.offsets[j] + bucket).load(lanes)) * factors[j]
                 (values + j * lanes).store(value)
@@ -75,27 +83,6 @@ def _quantize(
     return words, units
 
 
-class _Prefetcher:
-    """Walks the next group's records in the order of memory, at the pace of this group's work."""
-
-    def __init__(self, tile: Pointer, layout: Layout, choice: Choice, number: Vec) -> None:
-        self._tile, self._record, self._order = tile, layout.record, choice.order
-        self._last = choice.starts[number + 1] - 1
-        self._run = layout.first_row + choice.ranks[number] * layout.row
-        self._place, self._byte = Variable(choice.starts[number]), Variable(0)
-
-    def advance(self, lines: int) -> None:
-        place, byte = self._place.value, self._byte.value
-        start = self._tile + self._order[place] * self._record
-        # The last step of a run ends with it, so that nothing unchosen is fetched.
-        at = simd.maximum(simd.minimum(byte, self._run - lines * LINE), 0)
-        for line in range(lines):
-            (start + at + line * LINE).prefetch()
-        more = byte + lines * LINE < self._run
-        self._place.value = simd.where(more, place, simd.minimum(place + 1, self._last))
-        self._byte.value = simd.where(more, byte + lines * LINE, 0)
-
-
 def _interleaved(rows: list[Vec]) -> list[Vec]:
     """Two or four rows' bytes side by side. Vector `t` has the `t`-th part of each bucket."""
     if len(rows) == 2:
@@ -106,7 +93,7 @@ def _interleaved(rows: list[Vec]) -> list[Vec]:
 
 def _add_rank(
     rows: Pointer, row_bytes: Vec, group: _Group, words: Pointer, units: Pointer, weight: Vec,
-    sums: Pointer, ahead: _Prefetcher, how: Dots,
+    sums: Pointer, ahead: Prefetcher, how: Dots,
 ) -> None:  # fmt: skip
     width = simd.register_bytes()
     buckets, lanes = width // BUCKET_BYTES, width // how.ways
@@ -114,18 +101,15 @@ def _add_rank(
         bucket = byte // BUCKET_BYTES
         totals = [Variable(simd.full(lanes, 0, how.total_type)) for _ in range(4 * how.ways)]
         for four in loop(group.length, _ROWS_AT_ONCE):
-            ahead.advance(_ROWS_AT_ONCE * width // LINE + 1)
+            ahead.advance()
             for j in (four + i for i in range(0, _ROWS_AT_ONCE, how.ways)):
                 word = (words + j // how.ways * TILE_BUCKETS + bucket).load(buckets)
                 coefficients = word.pick([i // 4 for i in range(4 * buckets)]).view("i1")
                 loaded = [(rows + byte + group.offsets[j + i]).load(width) for i in range(how.ways)]
-                fields = [
-                    (vector.view("u2") >> shift).view("u1") & mask
-                    for vector in _interleaved(loaded)
-                    for shift, mask in how.fields
-                ]
-                for total, field in zip(totals, fields, strict=True):
-                    total.value = how.add(total.value, field, coefficients)
+                for t, vector in enumerate(map(simd.in_order, _interleaved(loaded))):
+                    for total, (shift, mask) in zip(totals[4 * t :], how.fields, strict=False):
+                        field = (vector.view("u2") >> shift).view("u1") & mask
+                        total.value = simd.in_order(how.add(total.value, field, coefficients))
         unit = ((units + bucket).load(buckets) * weight).pick(
             [i * buckets // lanes for i in range(lanes)]
         )
@@ -155,15 +139,14 @@ def add_rows(
     sums, factors = all_sums + task.number * SUMS, stack(how.group, "f4")
     sums.clear((layout.buckets + 3 & -4) * BUCKET)
     (sums + _MIDDLES).clear(TILE_BUCKETS)
-    groups = choice.group_count[0]
-    for number in loop(groups, parts, task.number % parts):
+    ahead = Prefetcher(tile, layout, choice, _ROWS_AT_ONCE * simd.register_bytes())
+    ahead.aim_at(task.number % parts)
+    for number in loop(choice.group_count[0], parts, task.number % parts):
+        ahead.catch_up()
+        ahead.aim_at(number + parts)
         group = _stage(choice, number, layout, xs + vector * x_stride, factors)
-        words, units = _quantize(tile, layout.buckets, group, factors, sums + _MIDDLES, how)
-        following = simd.where(number + parts < groups, number + parts, number)
-        ahead, weight = (
-            _Prefetcher(tile, layout, choice, following),
-            Variable(simd.full(0, 1.0, "f4")),
-        )
+        words, units = _quantize(tile, layout.buckets, group, factors, sums + _MIDDLES, ahead, how)
+        weight = Variable(simd.full(0, 1.0, "f4"))
         for rank in loop(group.ranks):
             rows = tile + layout.first_row + rank * layout.row
             _add_rank(rows, layout.row, group, words, units, weight.value, sums, ahead, how)
@@ -205,11 +188,16 @@ def finish(
     side, piece = simd.register_bytes() // BUCKET_BYTES, BUCKET_BYTES // how.ways
     byte, field = np.divmod(np.arange(BUCKET), 4)
     order = (byte // piece * 4 + field) * piece + byte % piece
-    unshift = simd.constant([3 / how.fields[k][1] for k in field], "f4")
+    masks = np.array([how.fields[k][1] for k in field])
+    # A mask may keep the fields below its own, whose sum is then taken off here.
+    has_lower = simd.constant(masks & (masks > 3), "f4")
+    unshift = simd.constant([4 / 2 ** int(mask).bit_length() for mask in masks], "f4")
+    lower = [output - (output % 4 > 0) for output in range(BUCKET)]
     for bucket in loop(count):
         start = total + bucket // side * (side * BUCKET) + bucket % side * piece
         pieces = [(start + n * side * piece).load(piece) for n in range(4 * how.ways)]
-        rotated = simd.concatenate(pieces).pick(order.tolist()) * unshift + offsets[bucket]
+        rotated = simd.concatenate(pieces).pick(order.tolist())
+        rotated = (rotated - rotated.pick(lower) * has_lower) * unshift + offsets[bucket]
         at = (tile * layout.buckets + first + bucket) * BUCKET
         y = simd.multiply_add(
             bits.turn_back(rotated), (factors + at).load(BUCKET), (bias + at).load(BUCKET)

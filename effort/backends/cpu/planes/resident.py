@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -20,9 +21,7 @@ MOST_VECTORS = 258  # of one product, which bounds its scratch memory
 PROMPT_VECTORS = 4  # from this many on, decoding each weight once for all of them is faster
 _CHOOSING_VECTORS = 16  # that choose their own rows at a time
 _MOST_OUTPUTS = 1 << 22  # likewise a bound: vectors times outputs, for a tall matrix
-# How a vector's rows are shared out. It goes by the shape alone, and never by the threads, so
-# that the sums are added in the same order on every machine.
-_TASKS, _LEAST_COLUMNS = 16, 256
+_LEAST_COLUMNS = 128  # worth a task
 
 
 class Operands(NamedTuple):
@@ -75,7 +74,10 @@ class PlanesResident:
     def _reply_phases(self, given: Operands) -> list[Phase]:
         layout, scratch, vectors = self._layout, self.work.scratch, len(given.x)
         spans = layout.tiles * vectors
-        parts = max(min(self.inputs // _LEAST_COLUMNS, -(-_TASKS // spans)), 1)
+        # A task starts with nothing prefetched, so use the fewest that share out evenly.
+        threads = self.work.threads
+        parts = 1 if spans >= 4 * threads else threads // math.gcd(threads, spans)
+        parts = min(parts, max(self.inputs // _LEAST_COLUMNS, 1))
         choices = scratch(("choices", given.lane), vectors * Choice.length(self.inputs), np.int32)
         sums = scratch(("sums", given.lane), spans * parts * reply.SUMS, np.float32)
         x, y = (given.x, given.x.strides[0] // 4), (given.y, given.y.strides[0] // 4)

@@ -1,0 +1,52 @@
+"""Fetching the next group's rows while this group is multiplied.
+
+The chosen rows are short runs in no order, which the hardware cannot foresee. They are asked for
+at the pace of the arithmetic, so that memory is never idle and no request waits for room.
+"""
+
+from effort.backends.cpu import simd
+from effort.backends.cpu.flow import LINE, Pointer, Variable, as_long_as, count, loop, stack, when
+from effort.backends.cpu.planes import dots
+from effort.backends.cpu.planes.bits import BUCKET_BYTES
+from effort.backends.cpu.planes.choose import Choice
+from effort.backends.cpu.planes.layout import TILE_BUCKETS, Layout
+from effort.backends.cpu.simd import Vec
+from effort.formats import Planes
+
+_LANES = 16
+
+
+class Prefetcher:
+    """`step` is the bytes that each `advance` asks for."""
+
+    def __init__(self, tile: Pointer, layout: Layout, choice: Choice, step: int) -> None:
+        self._tile, self._layout, self._choice, self._step = tile, layout, choice, step
+        longest_run = Planes.all_ranks * TILE_BUCKETS * BUCKET_BYTES
+        self._offsets = stack(dots.best().group * longest_run // step + _LANES, "i4")
+        self._next, self._length = Variable(0), Variable(0)
+
+    def aim_at(self, number: Vec) -> None:
+        """List a group's steps in the order of memory, and ask for its scales."""
+        choice, layout = self._choice, self._layout
+        self._next.value = self._length.value = count(0)
+        with when(number < choice.group_count[0]):
+            steps = (choice.ranks[number] * layout.row + (self._step - 1)) // self._step
+            ramp = simd.constant(range(0, _LANES * self._step, self._step), "i4")
+            for place in loop(choice.starts[number + 1], start=choice.starts[number]):
+                record = choice.order[place] * layout.record
+                (self._tile + record).prefetch()
+                for first in loop(steps, _LANES):
+                    offsets = ramp + (record + layout.first_row + first * self._step)
+                    (self._offsets + self._length.value + first).store(offsets)
+                self._length.value += steps
+
+    def advance(self) -> None:
+        with when(self._next.value < self._length.value):
+            start = self._tile + self._offsets[self._next.value]
+            for line in range(0, self._step, LINE):
+                (start + line).prefetch()
+            self._next.value += 1
+
+    def catch_up(self) -> None:
+        with as_long_as(lambda: self._next.value < self._length.value):
+            self.advance()
