@@ -15,7 +15,6 @@ from mlx_lm.models import llama, qwen3
 from effort.models.config import FAMILIES
 from effort.runtime.layers import BucketLinear, on_gpu
 
-PROMPT_TOKENS = 16  # enough to take the path that prompts take
 _ATTENTIONS = (llama.Attention, qwen3.Attention)
 
 
@@ -76,13 +75,16 @@ def accelerate(model: Any) -> None:
 
 
 @contextlib.contextmanager
-def announcing_compiles(say: Callable[[str], None]) -> Iterator[None]:
-    if on_gpu():
-        yield
-        return
+def compiling(model: Any, say: Callable[[str], None]) -> Iterator[None]:
+    """Announce any compile in the block, and compile the prompts' kernels without running one."""
+    from effort.backends.cpu.multiplier import CpuProduct
     from effort.backends.cpu.native import announcing
 
+    products = [m.projection.product for m in model.modules() if isinstance(m, BucketLinear)]
+    by_format = {p.format: p for p in products if isinstance(p, CpuProduct)}
     with announcing(say):
+        for product in by_format.values():
+            product.residents[0].compile_prompts()
         yield
 
 

@@ -223,6 +223,7 @@ class Table(nn.Module):
     def __init__(self, halves: np.ndarray, head: BucketLinear | None = None) -> None:
         super().__init__()
         self.head = head
+        self.threads: int | None = None  # of the product, without a GPU
         self.weight = mx.array(halves) if on_gpu() else halves
 
     def __call__(self, tokens: mx.array) -> mx.array:
@@ -242,7 +243,7 @@ class Table(nn.Module):
             return ((x / peak).astype(mx.float16) @ self.weight.T) * peak
         from effort.backends.cpu.multiplier import dense_product
 
-        y = dense_product(self.weight, np.asarray(x).reshape(-1, x.shape[-1]))
+        y = dense_product(self.weight, np.asarray(x).reshape(-1, x.shape[-1]), self.threads)
         return mx.array(y).reshape(*x.shape[:-1], -1)
 
 

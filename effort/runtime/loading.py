@@ -17,7 +17,7 @@ from effort.io import sources
 from effort.io.folders import PathLike
 from effort.io.terminal import warn
 from effort.runtime import adapters, dense, graphs, host, kvcache, memory
-from effort.runtime.layers import Cost, Projection, Siblings, on_gpu
+from effort.runtime.layers import Cost, Projection, Siblings, Table, on_gpu
 from effort.runtime.matrices import check_ranks
 from effort.runtime.model import Model
 from effort.runtime.tokenizer import load_tokenizer
@@ -80,6 +80,8 @@ def load_buckets(
             _as_head(multiplier, opened.matrix(opened.head, ranks)) if opened.head else None,
         )
         if multiplier.name == "cpu":
+            for table in (m for m in model.modules() if isinstance(m, Table)):
+                table.threads = threads
             host.accelerate(model)
         else:
             Siblings.link(model, multiplier)

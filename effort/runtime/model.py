@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +18,8 @@ from effort.runtime.layers import Dial, Projection
 
 Dense = Callable[[Slot], np.ndarray]  # a slot's values
 Project = Callable[[Sequence[Slot]], Projection]  # from its slots, one per expert
+
+_PROMPT_TOKENS = 16  # enough to take the path that prompts take
 
 
 class Model(nn.Module):
@@ -68,6 +71,9 @@ class Model(nn.Module):
 
     def warm_up(self, say: Callable[[str], None]) -> None:
         """Compile the kernels now, so that no figure of speed includes it."""
-        with self.dial.turned(self.effort), host.announcing_compiles(say):
-            for length in (1, host.PROMPT_TOKENS):
-                mx.eval(self(mx.zeros((1, length), mx.int32)))
+        on_gpu = self.device == mx.gpu
+        with contextlib.nullcontext() if on_gpu else host.compiling(self, say):
+            # A GPU compiles only what it runs: a prompt, and a reply that chooses its rows.
+            for length, effort in [(_PROMPT_TOKENS, 1.0), (1, 0.5)] * on_gpu + [(1, self.effort)]:
+                with self.dial.turned(effort):
+                    mx.eval(self(mx.zeros((1, length), mx.int32)))

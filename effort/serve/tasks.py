@@ -25,6 +25,8 @@ _ROLES = {
     "stop": "\n",
 }
 
+MOST_SCORES = 2_000_000
+
 
 class Prompt(NamedTuple):
     tokens: list[int]
@@ -81,7 +83,17 @@ class Service:
                 prompts = [self._text(prompt) for prompt in request.prompt]
             for prompt in prompts:
                 self.generator.check(prompt.tokens, replying=settings.max_tokens > 0)
+        self._check_scores(request.n, prompts, settings)
         return Task(request, prompts, settings)
+
+    def _check_scores(self, copies: int, prompts: list[Prompt], settings: Settings) -> None:
+        """They are all in memory until the response is sent."""
+        reply = min(settings.max_tokens, self.generator.context or settings.max_tokens)
+        tokens = sum(reply + settings.score_prompt * len(prompt.tokens) for prompt in prompts)
+        top = settings.top_logprobs
+        if top is not None and copies * tokens * (top + 1) > MOST_SCORES:
+            message = f"a request can ask for at most {MOST_SCORES} log probabilities"
+            raise ApiError(message, "logprobs")
 
     def _settings(self, request: ChatRequest | TextRequest) -> Settings:
         echo = isinstance(request, TextRequest) and request.echo

@@ -10,6 +10,8 @@ import pytest
 from mlx_lm.models import cache as caches
 
 import effort
+from effort.backends.cpu.native import Kernel
+from effort.backends.cpu.pool import POOL
 from effort.convert import convert
 from effort.runtime import fused
 from effort.runtime.layers import Meter
@@ -104,3 +106,22 @@ def test_a_changed_weight_and_a_batch_go_through_the_graph(folder_of, passes):
     model.model.norm.weight = model.model.norm.weight * 2
     np.testing.assert_allclose(np.array(model(mx.array(TOKENS[:, :9]))), 2 * alone, atol=0.04)
     assert passes == [9]
+
+
+@pytest.mark.parametrize("kind", ["planes", "q8"])
+def test_after_warming_up_at_a_low_effort_a_prompt_binds_no_new_kernel(
+    source, out, monkeypatch, kind
+):
+    convert(source, out, quiet=True, **{kind: True})
+    model, _ = effort.load(out, 0.5, backend="cpu", threads=1)
+    bound, bind = set(), Kernel.__call__
+    monkeypatch.setattr(Kernel, "__call__", lambda k, *a, **s: bound.add(k) or bind(k, *a, **s))
+    counts, run = set(), POOL.run
+    monkeypatch.setattr(
+        POOL, "run", lambda program, threads: counts.add(threads) or run(program, threads)
+    )
+    model.warm_up(print)
+    warm, cache = set(bound), caches.make_prompt_cache(model)
+    model.prefill(TOKENS[0, :40].tolist(), cache)
+    in_steps(model, [1, 3], cache)
+    assert bound == warm and counts == {1}

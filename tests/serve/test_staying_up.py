@@ -174,3 +174,8 @@ def test_an_open_address_without_a_key_gets_a_warning(capsys, tmp_path, flags, w
 
 def test_an_empty_key_is_refused(capsys):
     assert "--api-key" in refuses(capsys, "serve", "--model", "none", "--api-key", "")
+
+
+def test_a_response_with_too_many_scores_to_hold_is_refused(server):
+    body = ENDLESS | {"n": 128, "logprobs": 20, "echo": True}
+    assert "log probabilities" in refusal(server, body, "/v1/completions")["message"]

@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 
 
 class CpuProduct:
-    def __init__(self, residents: Sequence[Resident], outputs: int) -> None:
-        self.residents, self._outputs = residents, outputs
+    def __init__(self, residents: Sequence[Resident], like: Matrix) -> None:
+        self.residents, self.format, self._outputs = residents, like.format, like.outputs
 
     def __call__(
         self, x: mx.array, experts: mx.array | None, effort: float
@@ -47,7 +47,7 @@ class CpuMultiplier:
 
     def place(self, matrices: Sequence[Matrix]) -> CpuProduct:
         resident = KERNELS[matrices[0].format].resident
-        return CpuProduct([resident(self.work, matrix) for matrix in matrices], matrices[0].outputs)
+        return CpuProduct([resident(self.work, matrix) for matrix in matrices], matrices[0])
 
 
 def dense_product(table: np.ndarray, x: np.ndarray, threads: int | None = None) -> np.ndarray:

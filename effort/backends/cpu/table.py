@@ -22,6 +22,9 @@ class Resident(Protocol):
     def __call__(self, x: np.ndarray, effort: float) -> tuple[np.ndarray, np.ndarray]:
         """For fp32 `x[T, in]`: `y[T, out]`, and the rows read for each vector."""
 
+    def compile_prompts(self) -> None:
+        """Compile what only a prompt would run."""
+
 
 class Kernels(NamedTuple):
     encode: Callable[[Workspace, np.ndarray, Any, Tensors], None]  # fills the tensors

@@ -1,6 +1,6 @@
 """The product of FP16 and Q8: choose the rows, then add up only those.
 
-Scattering each weight to its position would cost a load and a store a weight. For Q8 the
+Scattering each weight to its position would cost a load and a store per weight. For Q8 the
 positions stay in registers instead. Accumulator `s` sums the weights whose position has all the
 bits of `s`, which takes one AND and one add for 16 weights; inclusion and exclusion separates
 the positions once, at the end. Rows go through in groups, scaled together to fill 16 bits.

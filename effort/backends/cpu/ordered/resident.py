@@ -59,6 +59,9 @@ class OrderedResident:
             self._single = program, [x, wanted, counts, y]
         return program, [x, wanted, counts, y]
 
+    def compile_prompts(self) -> None:
+        decode.columns(self._matrix, range(0))
+
     def _every_row(self, x: np.ndarray) -> np.ndarray:
         matrix, step = self._matrix, max(_DECODED_WEIGHTS // self._matrix.outputs, 1)
         y = np.zeros((len(x), matrix.outputs), np.float32)

@@ -111,6 +111,10 @@ class PlanesResident:
                 y[some], counts[some] = given.y[:, : self.outputs], given.rows_read
         return y, counts
 
+    def compile_prompts(self) -> None:
+        with self.work.lock:
+            self._program(PROMPT_VECTORS, as_prompt=True)
+
     def _program(self, vectors: int, as_prompt: bool) -> tuple[Program, Operands]:
         single = vectors == 1 and not as_prompt
         if single and self._single:
