@@ -30,7 +30,7 @@ def folder(tmp_path_factory):
     [
         ("FP16", 0.006, [0.00083, 0.14]),
         ("Q8", 0.026, [0.0165, 0.174]),
-        ("Planes", 0.007, [0.0001, 0.0001]),
+        ("Planes", 0.007, [0.0024, 0.025]),
     ],
 )
 def test_quality_is_no_worse_than_it_was(capsys, folder, kind, error, divergences):

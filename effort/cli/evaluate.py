@@ -65,9 +65,7 @@ def _print_table(scores: list["Score"]) -> None:
         print(
             f"{s.label:14}{s.bits_read:10.2f}{quality}{s.bits_resident:10.2f}{head:>7}{speed:>10}"
         )
-    print(
-        "Bits are per weight of the layers. `head` is the bits read per weight of the output head:"
-    )
+    print("Bits are per weight of the layers. `head` is those read per weight of the output head:")
     print("where it is dense it is unchanged, and elsewhere its error is included in the KL.")
 
 

@@ -91,7 +91,7 @@ def test_fewer_ranks_are_the_first_of_all_four(capsys, source, tmp_path, out, ra
     assert len(re.findall(r"^layer \d/3: .*B in .* s.*ETA", said, re.MULTILINE)) == 3
     cut = store.open_store(out)
     for slot, fmt in cut.formats.items():
-        assert fmt == Planes(3 if slot == cut.head else ranks)
+        assert fmt == Planes(max(ranks + 1, 3) if slot == cut.head else ranks)
         cases.assert_same_bytes(cut.matrix(slot).tensors, whole.matrix(slot, ranks).tensors)
     assert "other settings" in refuses(capsys, *command)
     succeeds(capsys, *command, "--force")

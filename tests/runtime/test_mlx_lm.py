@@ -100,7 +100,9 @@ def test_a_prompt_in_a_batch_gets_its_own_reply(family, changes, tmp_path):
     prompts = [list(range(260, 271)), [300, 301]]
     replies = mlx_lm.batch_generate(model, tokenizer, prompts, max_tokens=6, return_token_ids=True)
     for prompt, reply in zip(prompts, replies.token_ids, strict=True):
-        assert reply == [r.token for r in mlx_lm.stream_generate(model, tokenizer, prompt, 6)]
+        # A batch is rounded differently, which may tip a near tie.
+        alone = np.array(model(mx.array([prompt + reply[:-1]])))[0, len(prompt) - 1 :]
+        assert len(reply) == 6 and (alone.max(axis=1) - alone[range(6), reply]).max() < 0.02
 
 
 def test_the_example_of_scoring(home, monkeypatch):
