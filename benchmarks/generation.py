@@ -26,14 +26,19 @@ peers.add_arguments(parser)
 parser.add_argument("--rounds", type=int, default=3)
 args = parser.parse_args()
 made = peers.Files(args)
+attention = {}
 
 
 def llama_cpp(kind):
-    """Of flash attention on and off, the faster one."""
-    sizes = "-p", PROMPT_TOKENS, "-n", NEW_TOKENS, "-t", common.CORES, "-fa", "off,on", "-r", 1
-    output = run(made.programs / "llama-bench", "-m", made.gguf(kind), *sizes, "-o", "json").output
-    found = json.loads(output)
-    return [max(r["avg_ts"] for r in found if r[size]) for size in ("n_gen", "n_prompt")]
+    """The first round tries flash attention on and off, and the later ones take the faster."""
+    speeds = []
+    for size in ((0, NEW_TOKENS), (PROMPT_TOKENS, 0)):
+        flags = "-m", made.gguf(kind), "-p", size[0], "-n", size[1], "-t", common.CORES, "-r", 1
+        flags += "-fa", ",".join(attention.get((kind, size), ["off", "on"])), "-o", "json"
+        found = [r["avg_ts"] for r in json.loads(run(made.programs / "llama-bench", *flags).output)]
+        attention.setdefault((kind, size), [("off", "on")[found.index(max(found))]])
+        speeds.append(max(found))
+    return speeds
 
 
 def ours(generator, level, tokens=NEW_TOKENS):

@@ -138,8 +138,13 @@ windows = evaluation.token_windows(tokenizer, files.read_text(args.text), args.w
 folder = made.folder / f"{args.text.stem}, {args.windows} windows"
 folder.mkdir(exist_ok=True)
 judge, path = evaluation.Judge(windows, folder, lambda _: None), folder / "quality.json"
-results = json.loads(path.read_text()) if path.exists() else {}
 
+
+def gathered():
+    return json.loads(path.read_text()) if path.exists() else {}
+
+
+results = gathered()
 print(f"{args.model}, {len(windows)} windows of {args.text.name}")
 print(f"{'':34}{'read':>6}{'resident':>9}{'head':>6}{'KL':>9}{'x MLX 4':>9}{'top-1':>7}{'ppl':>8}")
 for name, model in rows.items():
@@ -148,7 +153,8 @@ for name, model in rows.items():
         # A reply's kernel rounds more coarsely than a prompt's, which a window at effort 1 takes.
         least = math.inf if name.startswith("Token by token") else resident.PROMPT_VECTORS
         with mock.patch.object(resident, "PROMPT_VECTORS", least):
-            results[name] = dataclasses.asdict(judge.score(model(), name, None))
+            score = dataclasses.asdict(judge.score(model(), name, None))
+        results = gathered() | {name: score}  # another run may be measuring other rows
         path.write_bytes(files.json_bytes(results))
     if r := results.get(name):
         ratio = r["kl"] / results.get("MLX 4-bit", {"kl": math.nan})["kl"]
