@@ -1,5 +1,6 @@
 """The CPU kernels on processors other than this one."""
 
+import itertools
 import platform
 import re
 
@@ -52,6 +53,18 @@ def assert_right(fmt, tolerance):
 def test_planes_on_an_older_x86(monkeypatch, cpu):
     pretend(monkeypatch, cpu)
     assert_right(Planes(), 8e-3)
+
+
+@x86_only
+@pytest.mark.parametrize("cpu", OLDER)
+def test_the_largest_sums_fit_sixteen_bits(monkeypatch, cpu):
+    pretend(monkeypatch, cpu)
+    matrix = Matrix.whole(reference.encode(np.ones((64, 128), np.float32), Planes()))
+    for byte, sign in itertools.product((0, 255), (1, -1)):
+        matrix.tensors["planes"][:] = byte
+        x = np.full(128, sign, np.float32)
+        got, want = effort.bucket_mul(matrix, x, 1.0, backend="cpu"), reference.decode(matrix) @ x
+        assert np.linalg.norm(got - want) <= 1e-4 * np.linalg.norm(want)
 
 
 @x86_only

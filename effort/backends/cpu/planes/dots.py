@@ -13,6 +13,7 @@ class Dots(NamedTuple):
     group: int  # the columns that are summed as integers: more would round more coarsely
     fields: tuple[tuple[int, int], ...]  # the shift and the mask that leave each of the four
     add: Callable[[Vec, Vec, Vec], Vec]  # total, fields, coefficients
+    joins_ranks: bool = False  # whether it pays to make four-bit fields of two ranks first
 
     @property
     def total_type(self) -> str:
@@ -42,7 +43,7 @@ def _pairs(total: Vec, fields: Vec, coefficients: Vec) -> Vec:
 
 VNNI = Dots(4, 64, _IN_PLACE, _vnni)
 NEON = Dots(4, 32, _ONE_SHIFT, _sdot)
-PAIRS = Dots(2, 32, _SHIFTED, _pairs)
+PAIRS = Dots(2, 32, _SHIFTED, _pairs, joins_ranks=True)
 
 
 def best() -> Dots:

@@ -5,6 +5,7 @@ All its ranks share them. Rows are interleaved so that one instruction multiplie
 of them, and the sums stay in that shuffled order, still rotated, until `finish`.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -25,12 +26,20 @@ _MIDDLES = TILE_BUCKETS * BUCKET
 SUMS = _MIDDLES + TILE_BUCKETS
 FINISH_BUCKETS = 16  # for each task
 _ROWS_AT_ONCE = 4
+# Counted from here, a group's sum of four-bit fields fits 16 bits, whatever wraps on the way.
+_JOINED_ZERO = 8
 
 
 class _Group(NamedTuple):
     offsets: Pointer  # of its columns' records, padded to whole turns with repeats
     length: Vec  # with the padding
     ranks: Vec
+
+
+class _Coefficients(NamedTuple):
+    words: Pointer  # `[rows / ways, bucket]`
+    units: Pointer  # each bucket's, for rank 0
+    sums: Pointer  # each bucket's
 
 
 def _stage(choice: Choice, number: Vec, layout: Layout, x: Pointer, factors: Pointer) -> _Group:
@@ -50,13 +59,14 @@ def _quantize(
     middles: Pointer,
     ahead: Prefetcher,
     how: Dots,
-) -> tuple[Pointer, Pointer]:
-    """The coefficients, `[rows / ways, bucket]` words, and each bucket's unit for rank 0."""
+) -> _Coefficients:
     lanes = max(simd.register_bytes() // 4, 8)
     words, units = stack(how.group // how.ways * TILE_BUCKETS, "u4"), stack(TILE_BUCKETS, "f4")
-    values = stack(how.group * lanes, "f4")
+    values, sums = stack(how.group * lanes, "f4"), stack(TILE_BUCKETS, "i4")
     # A field counts from -1.5, at each rank a quarter as much as at the last.
     offset = (group.ranks.like(256) - (group.ranks.like(256) >> group.ranks * 2)).to("f4") / -128.0
+    for rank in (1, 3) if how.joins_ranks else ():
+        offset += (group.ranks > rank).to("i4").to("f4") * (_JOINED_ZERO / 4**rank)
     for bucket in loop(buckets, lanes):
         peak = Variable(simd.full(lanes, 1, "i4"))
         for four in loop(group.length, _ROWS_AT_ONCE):
@@ -79,11 +89,12 @@ def _quantize(
                 word |= (rows[byte % how.ways] & 0xFF) << 8 * byte
             (words + j // how.ways * TILE_BUCKETS + bucket).store(word)
         (units + bucket).store(unit * 0.5)
+        (sums + bucket).store(total.value)
         (middles + bucket).add(total.value.to("f4") * (unit * 0.5 * offset))
-    return words, units
+    return _Coefficients(words, units, sums)
 
 
-def _interleaved(rows: list[Vec]) -> list[Vec]:
+def _interleaved(rows: Sequence[Vec]) -> list[Vec]:
     """Two or four rows' bytes side by side. Vector `t` has the `t`-th part of each bucket."""
     if len(rows) == 2:
         return simd.interleave(*rows)
@@ -91,28 +102,43 @@ def _interleaved(rows: list[Vec]) -> list[Vec]:
     return [v.view("u1") for a, b in pairs for v in simd.interleave(a.view("u2"), b.view("u2"))]
 
 
-def _add_rank(
-    rows: Pointer, row_bytes: Vec, group: _Group, words: Pointer, units: Pointer, weight: Vec,
-    sums: Pointer, ahead: Prefetcher, how: Dots,
+def _joined(first: Vec, second: Vec) -> list[Vec]:
+    """Two ranks as four-bit fields: the even outputs' in one vector, the odd ones' in the other."""
+    first, second = first.view("u2"), second.view("u2")
+    swapped = (first ^ second >> 2) & 0x3333
+    return [(second ^ swapped << 2).view("u1"), (first ^ swapped).view("u1")]
+
+
+def _add_ranks(
+    rows: Pointer, row_bytes: Vec, group: _Group, given: _Coefficients, weight: Vec,
+    sums: Pointer, ahead: Prefetcher, how: Dots, ranks: int,
 ) -> None:  # fmt: skip
+    """One rank or two. `weight` is that of the last."""
     width = simd.register_bytes()
     buckets, lanes = width // BUCKET_BYTES, width // how.ways
+    of_lanes = [i * buckets // lanes for i in range(lanes)]
+    fields = how.fields if ranks == 1 else ((0, 15), (4, 15))
     for byte in loop(row_bytes, width):
-        bucket = byte // BUCKET_BYTES
-        totals = [Variable(simd.full(lanes, 0, how.total_type)) for _ in range(4 * how.ways)]
-        for four in loop(group.length, _ROWS_AT_ONCE):
+        bucket, start = byte // BUCKET_BYTES, simd.full(lanes, 0, how.total_type)
+        if ranks == 2:
+            start = ((given.sums + bucket).load(buckets) * -_JOINED_ZERO).to("i2").pick(of_lanes)
+        totals = [Variable(start) for _ in range(4 * how.ways)]
+        for first in loop(group.length, _ROWS_AT_ONCE // ranks):
             ahead.advance()
-            for j in (four + i for i in range(0, _ROWS_AT_ONCE, how.ways)):
-                word = (words + j // how.ways * TILE_BUCKETS + bucket).load(buckets)
+            for j in (first + i for i in range(0, _ROWS_AT_ONCE // ranks, how.ways)):
+                word = (given.words + j // how.ways * TILE_BUCKETS + bucket).load(buckets)
                 coefficients = word.pick([i // 4 for i in range(4 * buckets)]).view("i1")
-                loaded = [(rows + byte + group.offsets[j + i]).load(width) for i in range(how.ways)]
-                for t, vector in enumerate(map(simd.in_order, _interleaved(loaded))):
-                    for total, (shift, mask) in zip(totals[4 * t :], how.fields, strict=False):
-                        field = (vector.view("u2") >> shift).view("u1") & mask
-                        total.value = simd.in_order(how.add(total.value, field, coefficients))
-        unit = ((units + bucket).load(buckets) * weight).pick(
-            [i * buckets // lanes for i in range(lanes)]
-        )
+                places = [rows + byte + group.offsets[j + i] for i in range(how.ways)]
+                loaded = [[place.load(width)] for place in places]
+                if ranks == 2:
+                    loaded = [_joined(p.load(width), (p + row_bytes).load(width)) for p in places]
+                for odd, side_by_side in enumerate(zip(*loaded, strict=True)):
+                    for t, vector in enumerate(map(simd.in_order, _interleaved(side_by_side))):
+                        for k, (shift, mask) in enumerate(fields):
+                            total = totals[4 * t + ranks * k + odd]
+                            field = (vector.view("u2") >> shift).view("u1") & mask
+                            total.value = simd.in_order(how.add(total.value, field, coefficients))
+        unit = ((given.units + bucket).load(buckets) * weight).pick(of_lanes)
         for n, total in enumerate(totals):
             place = sums + byte * 4 + n * lanes
             place.store(simd.multiply_add(total.value.to("f4"), unit, place.load(lanes)))
@@ -145,12 +171,14 @@ def add_rows(
         ahead.catch_up()
         ahead.aim_at(number + parts)
         group = _stage(choice, number, layout, xs + vector * x_stride, factors)
-        words, units = _quantize(tile, layout.buckets, group, factors, sums + _MIDDLES, ahead, how)
-        weight = Variable(simd.full(0, 1.0, "f4"))
-        for rank in loop(group.ranks):
-            rows = tile + layout.first_row + rank * layout.row
-            _add_rank(rows, layout.row, group, words, units, weight.value, sums, ahead, how)
-            weight.value *= 0.25
+        given = _quantize(tile, layout.buckets, group, factors, sums + _MIDDLES, ahead, how)
+        weight, rank = Variable(simd.full(0, 4.0, "f4")), Variable(0)
+        for ranks in (2, 1) if how.joins_ranks else (1,):
+            for _ in loop((group.ranks - rank.value) // ranks):
+                rows = tile + layout.first_row + rank.value * layout.row
+                weight.value *= 0.25**ranks
+                _add_ranks(rows, layout.row, group, given, weight.value, sums, ahead, how, ranks)
+                rank.value += ranks
 
 
 @Kernel
