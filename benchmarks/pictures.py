@@ -16,7 +16,7 @@ from effort.cli import plots
 SERIES = (
     ("Planes, by effort", "tab:blue", r"Planes, effort ([\d.]+)"),
     ("Planes, fewer ranks loaded", "tab:cyan", r"Planes, (\d ranks), effort 1"),
-    ("llama.cpp, calibrated", "tab:red", r"llama.cpp (.*)"),
+    ("llama.cpp, K-quants calibrated", "tab:red", r"llama.cpp (.*)"),
     ("MLX", "tab:gray", r"MLX (.*)"),
 )
 

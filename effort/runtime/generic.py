@@ -27,6 +27,7 @@ from effort.models.layout import Slot
 from effort.models.rope import Rotation
 from effort.runtime.layers import BucketLinear, Head, Projection, Table
 from effort.runtime.model import Dense, Model, Project
+from effort.runtime.offsets import with_exact_offsets
 from effort.runtime.rope import Rope
 
 _WHERE = "the model's config"
@@ -66,10 +67,12 @@ class GenericModel(Model):
     def _place_ends(
         self, graph: Any, slots: Mapping[str, Slot], dense: Dense, head: Projection | None
     ) -> None:
-        recorded, table = manifest.of(self.config), _table(dense(slots[layout.EMBEDDINGS]))
+        recorded, embeddings = manifest.of(self.config), dense(slots[layout.EMBEDDINGS])
+        table = _table(embeddings)
         logits: Any
         if head is not None:
-            logits = _BucketHead(head, self.dial)
+            tied = layout.HEAD not in slots
+            logits = _BucketHead(with_exact_offsets(head, embeddings) if tied else head, self.dial)
         elif layout.HEAD in slots:
             logits = _DenseHead(dense(slots[layout.HEAD]))
         else:

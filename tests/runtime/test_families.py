@@ -61,6 +61,21 @@ def changed(moe, tmp_path):
     return shutil.copytree(moe, tmp_path / "source", ignore=shutil.ignore_patterns("out"))
 
 
+@pytest.mark.parametrize("ranks", [None, 3])
+def test_a_tied_head_that_shifts_every_logit_as_gpt2s_does(tmp_path, ranks):
+    made = tiny.build(tiny.config_of("gpt2", 2, tie_word_embeddings=True))
+    made.transformer.wte.weight.data[:, [3, 40]] = -0.3
+    made.transformer.ln_f.bias.data[[3, 40]] = 250
+    made.save_pretrained(tmp_path)
+    models.save_tokenizer(tmp_path)
+    want, got = (
+        tiny.logits_of(tmp_path, TOKENS),
+        logits(effort.load(planes(tmp_path), ranks=ranks)[0]),
+    )
+    assert want.max() < -100 and abs(got.mean() - want.mean()) < 0.01
+    assert kl(want, got) < 0.004
+
+
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("family", NAMED)
 def test_planes_at_full_effort_agree_with_transformers(tmp_path, family, tied):
