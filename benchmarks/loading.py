@@ -1,11 +1,11 @@
 """What checking a folder adds to `effort.load`, with the files in the page cache.
 
-python benchmarks/loading.py [--model SOURCE] [--rounds 7]
+python benchmarks/loading.py [--model SOURCE] [--rounds 7] [--formats planes q8 fp16]
 """
 
 import argparse
-import functools
 import gc
+import time
 
 import common
 import mlx.core as mx
@@ -19,18 +19,22 @@ CASES = {"planes": (None, 2), "q8": (None, 4), "fp16": (None, 8)}  # the ranks t
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default=common.SMOLLM2)
 parser.add_argument("--rounds", type=int, default=7)
+parser.add_argument("--formats", nargs="+", choices=CASES, default=list(CASES))
 args = parser.parse_args()
 source = common.local(args.model)
 
 
-def load(index, ranks, verify):
+def seconds(index, ranks, verify):
+    gc.collect()  # or this load would share the memory with the last
+    start = time.perf_counter()
     mx.eval(effort.load(index, ranks=ranks, verify=verify)[0].parameters())
-    gc.collect()  # or the next load would share the memory with this one
+    return time.perf_counter() - start
 
 
 def compare(label, index, ranks):
-    jobs = {str(verify): functools.partial(load, index, ranks, verify) for verify in (False, True)}
-    plain, checked = common.medians(jobs, args.rounds).values()
+    """The fastest of each: fresh memory can cost a load several times what the checks do."""
+    rounds = [[seconds(index, ranks, v) for v in (False, True)] for _ in range(args.rounds)]
+    plain, checked = map(min, zip(*rounds, strict=True))
     print(f"{label:28}{ranks or 'all':>6}{plain:14.3f}{checked:12.3f}{checked / plain - 1:8.1%}")
 
 
@@ -62,11 +66,11 @@ def keep_only_the_shards_checksums(index):
 
 print(f"{args.model}; {common.machine()}")
 print(f"{'':28}{'ranks':>6}{'unchecked, s':>14}{'checked, s':>12}{'cost':>8}")
-for flag, choices in CASES.items():
+for flag in args.formats:
     with common.workspace() as work:
         (index,) = convert(source, work, quiet=True, **{flag: True})
         prove_that_it_checks(index)
-        for ranks in choices:
+        for ranks in CASES[flag]:
             compare(flag, index, ranks)
         if flag == "q8":
             keep_only_the_shards_checksums(index)

@@ -26,7 +26,7 @@ from effort.version import __version__
 log = logging.getLogger("effort.serve")
 
 # Waking the HTTP thread costs the model's thread the GIL, so a fast model's chunks go in bunches.
-_SECONDS_BETWEEN_WAKINGS = 0.04
+_SECONDS_BETWEEN_WAKINGS = 0.1
 
 
 class Job(Listener):
