@@ -25,7 +25,7 @@ def with_exact_offsets(head: Projection, embeddings: np.ndarray) -> Projection:
     if not columns:
         return head
     exact = mx.array(to_float32(embeddings[:, columns].T.copy()))
-    chosen, others = mx.array(columns), mx.array(~np.isin(np.arange(sample.shape[1]), columns))
+    chosen, others = mx.array(columns), mx.array([i not in columns for i in range(len(excess))])
 
     def product(x: mx.array, experts: mx.array | None, effort: float) -> tuple[mx.array, mx.array]:
         y, rows_read = head.product(x * others, experts, effort)
