@@ -35,15 +35,16 @@ def draw(name, across, x_label):
             found = filter(None, (re.fullmatch(pattern, row) for row in across if row in quality))
             points = sorted((across[m[0]], quality[m[0]]["kl"], m[1]) for m in found)
             if points:
-                axes.plot(*list(zip(*points, strict=True))[:2], "o-", color=colour, label=legend)
+                mark = "o-" if legend.startswith("Planes") else "s"
+                axes.plot(*list(zip(*points, strict=True))[:2], mark, color=colour, label=legend)
             for x, kl, label in points:
-                offset = (-6, -12) if colour == "tab:blue" else (5, 3)
+                offset = {"tab:blue": (-22, -13), "tab:red": (-32, -14)}.get(colour, (6, 4))
                 style = {"textcoords": "offset points", "fontsize": "small", "color": colour}
                 axes.annotate(label, (x, kl), offset, **style)
         axes.set_yscale("log")
         axes.yaxis.set_major_formatter("{x:g}")
         axes.yaxis.set_minor_formatter(NullFormatter())
-        axes.margins(0.08)
+        axes.margins(0.1)
         plots.label(axes, args.title, x_label, "KL from the unchanged model (lower is better)")
 
 
