@@ -102,6 +102,7 @@ def resident(pid):
 
 def served_rate(client, level):
     """Timed at the client, which parses afterwards: it shares the server's cores."""
+    time.sleep(2)  # let the `generate` before it finish going away
     with client.chat.completions.with_streaming_response.create(
         model=f"any:{level}",
         messages=STORY,
