@@ -11,12 +11,13 @@ import functools
 import common
 import mlx.core as mx
 import numpy as np
-from metal_traffic import SHAPES
 
 from effort.backends import PIPELINES, choose_encoder
 from effort.backends.metal.encoder import MetalEncoder
 from effort.formats import FP16, Q8, Planes
 from effort.pipeline.arena import Arena
+
+SHAPES = {"q, o": (4096, 4096), "k, v": (1024, 4096), "up": (14336, 4096), "down": (4096, 14336)}
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--reference", action="store_true", help="also time NumPy: it takes minutes")
