@@ -129,9 +129,10 @@ def _add_ranks(
                 word = (given.words + j // how.ways * TILE_BUCKETS + bucket).load(buckets)
                 coefficients = word.pick([i // 4 for i in range(4 * buckets)]).view("i1")
                 places = [rows + byte + group.offsets[j + i] for i in range(how.ways)]
-                loaded = [[place.load(width)] for place in places]
                 if ranks == 2:
                     loaded = [_joined(p.load(width), (p + row_bytes).load(width)) for p in places]
+                else:
+                    loaded = [[p.load(width)] for p in places]
                 for odd, side_by_side in enumerate(zip(*loaded, strict=True)):
                     for t, vector in enumerate(map(simd.in_order, _interleaved(side_by_side))):
                         for k, (shift, mask) in enumerate(fields):
