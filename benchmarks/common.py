@@ -18,10 +18,10 @@ import numpy as np
 from effort import store
 from effort.backends.metal.table import KERNELS
 from effort.checkpoint import open_checkpoint
+from effort.families import config, layout
 from effort.formats import Format
 from effort.io import sources, tensorfile
 from effort.io.arrays import BF16, Shape, Spec, Tensors, cut_to_bf16
-from effort.models import config, layout
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 EFFORT = [sys.executable, "-m", "effort"]

@@ -12,8 +12,8 @@ import common
 from common import EFFORT, run
 
 import effort
-from effort.runtime.generation import Generator, Listener, Settings
-from effort.runtime.prompts import PromptCache
+from effort.runtime.engine.generation import Generator, Listener, Settings
+from effort.runtime.engine.prompts import PromptCache
 
 PROMPTS = (
     "Explain why the sky is blue.",

@@ -25,11 +25,11 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 from effort import EffortError, store
 from effort.checkpoint import open_checkpoint
 from effort.convert import convert
+from effort.families.config import FULL
+from effort.families.generic import classes, meaning
 from effort.io.folders import Folder
-from effort.models.config import FULL
-from effort.models.generic import classes, meaning
-from effort.runtime import dense
 from effort.runtime.loading import load_buckets
+from effort.runtime.model import dense
 from tests import models, tiny
 
 BOUND = 0.004

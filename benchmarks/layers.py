@@ -14,7 +14,7 @@ import numpy as np
 
 from effort import store
 from effort.cli import plots
-from effort.models import config, layout
+from effort.families import config, layout
 
 LINE = re.compile(
     r"layer \d+/\d+: .* in ([\d.]+) s \(read ([\d.]+), compute ([\d.]+), write ([\d.]+), "

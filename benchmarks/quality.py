@@ -25,12 +25,13 @@ from effort.backends.cpu.planes import resident
 from effort.backends.plain import ReferenceMultiplier
 from effort.checkpoint import open_checkpoint
 from effort.convert import convert
+from effort.families import layout
 from effort.formats import planes
 from effort.io import files, sources
-from effort.models import layout
 from effort.quality import evaluation
-from effort.runtime import dense, loading
-from effort.runtime.tokenizer import load_tokenizer
+from effort.runtime import loading
+from effort.runtime.model import dense
+from effort.text.tokenizer import load_tokenizer
 
 EFFORTS = (1.0, 0.75, 0.625, 0.5, 0.375, 0.25)
 

@@ -1,6 +1,6 @@
 """Timing a loaded model through the code that `effort generate` runs."""
 
-from effort.runtime.generation import Generator, Listener, Settings
+from effort.runtime.engine.generation import Generator, Listener, Settings
 
 _STORY = "Paris is a city with a long history, and many people visit it every year. "
 

@@ -13,10 +13,10 @@ from effort.errors import EffortError
 from effort.version import __version__
 
 if TYPE_CHECKING:
+    from effort.families.config import Config
     from effort.formats import Format
     from effort.io.folders import Folder, PathLike
     from effort.io.progress import Progress
-    from effort.models.config import Config
 
 __all__ = ["convert"]
 
@@ -103,7 +103,7 @@ def convert_to(
 
 def _check_tokenizer(folder: Folder, config: Config) -> None:
     """Only a user's own files are worth the seconds that the runtime takes to import."""
-    from effort.runtime.tokenizer import load_tokenizer
+    from effort.text.tokenizer import load_tokenizer
 
     tokenizer, rows = load_tokenizer(folder, config), config["vocab_size"]
     if tokenizer.vocab_size > rows:

@@ -10,11 +10,11 @@ from effort.checkpoint import discovery, names, pickles, sifting
 from effort.checkpoint.pickles import Pickled
 from effort.checkpoint.weights import Weight, are_tied, same_values
 from effort.errors import EffortError
+from effort.families import config as configs
+from effort.families import layout, settings
 from effort.io import files
 from effort.io.folders import Folder
 from effort.io.tensorfile import Stored
-from effort.models import config as configs
-from effort.models import layout, settings
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ def _open_built_in(
 
 def _open_generic(folder: Folder, shards: list[str], raw: configs.Config, where: str) -> Checkpoint:
     from effort.checkpoint import generic  # with mlx-lm, which is slow to import
-    from effort.models.generic import blueprint
+    from effort.families.generic import blueprint
 
     configs.refuse_quantized(raw, where)
     drawn = blueprint.draw(raw, where)

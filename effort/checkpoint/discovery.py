@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from effort.errors import EffortError
+from effort.families import filenames
 from effort.io import files
 from effort.io.folders import Folder
 from effort.io.sources import shard_names
-from effort.models import filenames
 
 _FIVE_DIGITS = "[0-9]" * 5
 _NUMBERED = f"-{_FIVE_DIGITS}-of-{_FIVE_DIGITS}"

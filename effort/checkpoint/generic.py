@@ -13,12 +13,12 @@ from effort.checkpoint import names, sanitizing
 from effort.checkpoint.deferred import Deferred
 from effort.checkpoint.weights import Weight, are_tied
 from effort.errors import EffortError
+from effort.families import layout
+from effort.families.generic import classes, manifest
+from effort.families.generic.blueprint import Blueprint, Part
+from effort.families.values import Config
 from effort.io.arrays import F16, Shape, to_float32
 from effort.io.tensorfile import DTYPE_NAMES
-from effort.models import layout
-from effort.models.generic import classes, manifest
-from effort.models.generic.blueprint import Blueprint, Part
-from effort.models.values import Config
 
 _HEAD = re.compile(r"(.*\.)?lm_head\.weight")
 _IN_LAYER = re.compile(r"(?!.*mtp)[a-z_.]*\.([0-9]{1,9})\.(?!.*put_m(?:in|ax)$)(.*)")

@@ -8,9 +8,9 @@ from dataclasses import replace
 
 from effort.checkpoint.weights import Weight
 from effort.errors import EffortError
+from effort.families import layout
+from effort.families.config import Config, expert_count
 from effort.io.arrays import Shape
-from effort.models import layout
-from effort.models.config import Config, expert_count
 
 _RENAMES = (
     (re.compile(r"^((language_)?model\.)*(?=(layers|embed_tokens|norm)\.)"), "model."),

@@ -15,7 +15,7 @@ import mlx.core as mx
 
 from effort.checkpoint import deferred
 from effort.checkpoint.deferred import Deferred
-from effort.models.generic import classes
+from effort.families.generic import classes
 
 Tensors = dict[str, Deferred]
 

@@ -7,7 +7,7 @@ import sys
 from effort.io.files import size_text
 from effort.io.terminal import inert, warn
 from effort.runtime import memory
-from effort.runtime.generation import Generator, Listener, Outcome, Settings, Step
+from effort.runtime.engine.generation import Generator, Listener, Outcome, Settings, Step
 
 
 def read_stdin_as_text() -> None:

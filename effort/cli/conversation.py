@@ -13,7 +13,7 @@ from prompt_toolkit.key_binding import KeyBindings
 from effort.cli import console, options
 from effort.cli.session import Session, say
 from effort.errors import EffortError
-from effort.runtime.prompts import PromptCache
+from effort.runtime.engine.prompts import PromptCache
 
 HELP = (
     "/effort 0.3 turns the dial, /retry 1 answers again at another effort, "

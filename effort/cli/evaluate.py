@@ -13,7 +13,7 @@ from effort.cli import options
 from effort.errors import EffortError
 
 if TYPE_CHECKING:
-    from effort.quality.evaluation import Score
+    from effort.quality.evaluation import Measurement
 
 
 def _listed(parse: Callable[[str], Any]) -> Callable[[str], list[Any]]:
@@ -55,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--plot", type=Path, metavar="FILE", help="draw KL divergence against bits read")
 
 
-def _print_table(scores: list["Score"]) -> None:
+def _print_table(scores: list["Measurement"]) -> None:
     quality = f"{'share':>8}{'KL':>10}{'top-1':>8}{'perplexity':>12}"
     print(f"{'':14}{'bits read':>10}{quality}{'resident':>10}{'head':>7}{'tokens/s':>10}")
     for s in scores:
@@ -73,11 +73,11 @@ def run(args: argparse.Namespace) -> None:
     from effort import store
     from effort.checkpoint import open_checkpoint
     from effort.cli import plots
+    from effort.families import identity
     from effort.io import files, sources
     from effort.io.progress import Progress
-    from effort.models import identity
     from effort.quality import evaluation
-    from effort.runtime.tokenizer import load_tokenizer
+    from effort.text.tokenizer import load_tokenizer
 
     text = files.read_text(args.text)
     if args.plot:

@@ -14,8 +14,8 @@ from effort.cli.options import bounded
 from effort.errors import one_line
 
 if TYPE_CHECKING:
-    from effort.models.config import Config
-    from effort.models.layout import Slot
+    from effort.families.config import Config
+    from effort.families.layout import Slot
     from effort.store import Store
 
 _DIMENSIONS = {
@@ -76,7 +76,7 @@ def describe(opened: Store, ranks: int | None = None) -> dict[str, Any]:
 
 def _model(config: Config) -> dict[str, Any]:
     """None for a dimension that the family does not have, or calls something else."""
-    from effort.models.config import expert_count
+    from effort.families.config import expert_count
 
     dimensions = {name: config.get(key) for name, key in _DIMENSIONS.items()}
     return {"type": config["model_type"], **dimensions, "experts": expert_count(config)}

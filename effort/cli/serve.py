@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from effort.cli.session import Session, say
     from effort.runtime import memory
-    from effort.runtime.prompts import PromptCache
+    from effort.runtime.engine.prompts import PromptCache
     from effort.serve import jobs, server
     from effort.serve.app import Rules
     from effort.serve.tasks import Service

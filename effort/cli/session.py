@@ -9,11 +9,11 @@ import numpy as np
 
 from effort.errors import EffortError, one_line
 from effort.io.terminal import warn
-from effort.runtime import templates
-from effort.runtime.decoding import KVQuantization
-from effort.runtime.generation import Generator, Settings
+from effort.runtime.engine.decoding import KVQuantization
+from effort.runtime.engine.generation import Generator, Settings
+from effort.runtime.engine.sampling import Sampling
 from effort.runtime.loading import load
-from effort.runtime.sampling import Sampling
+from effort.text import templates
 
 
 def say(message: str) -> None:

@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _every_index(folder: Folder) -> list[str]:
     from effort import store
-    from effort.models import filenames
+    from effort.families import filenames
 
     finished = filenames.kinds_among(folder.names)
     for kind in filenames.kinds():
@@ -57,9 +57,9 @@ def _every_index(folder: Folder) -> list[str]:
 
 
 def _check_sums(opened: Store) -> None:
+    from effort.families import companions
     from effort.io.files import size_text
     from effort.io.terminal import warn
-    from effort.models import companions
     from effort.store import checks, seal
 
     folder, recorded = opened.folder, opened.metadata.get("files", {})

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from effort.checkpoint.discovery import weight_files
 from effort.errors import EffortError
+from effort.families import companions, filenames
 from effort.io import commit, files
-from effort.models import companions, filenames
 
 SMALL_FILES = ("config.json", "params.json", *companions.NAMES)
 _MODEL_FILES = (

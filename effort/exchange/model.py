@@ -8,13 +8,13 @@ from effort import store
 from effort.checkpoint import Checkpoint, open_checkpoint
 from effort.errors import EffortError, NonFiniteError
 from effort.exchange import streams
+from effort.families import layout
+from effort.families.config import FAMILIES, Config
+from effort.families.layout import Slot
 from effort.formats import Matrix, Planes
 from effort.io.arrays import F32
 from effort.io.folders import Folder
 from effort.io.progress import Progress
-from effort.models import layout
-from effort.models.config import FAMILIES, Config
-from effort.models.layout import Slot
 
 
 class Buckets:

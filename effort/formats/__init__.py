@@ -6,9 +6,20 @@ from effort.formats.matrix import Matrix
 from effort.formats.ordered import MAX_OUTPUTS, MAX_PROBES, probe_coordinates
 from effort.formats.planes import Planes
 from effort.formats.q8 import Q8
-from effort.formats.registry import Table, register
+from effort.formats.registry import ByFormat, register
 
 __all__ = [
-    "FP16", "MAX_INPUTS", "MAX_OUTPUTS", "MAX_PROBES", "MAX_WEIGHTS", "Q8", "Described", "Format",
-    "Matrix", "Planes", "Table", "probe_coordinates", "register",
+    "FP16",
+    "MAX_INPUTS",
+    "MAX_OUTPUTS",
+    "MAX_PROBES",
+    "MAX_WEIGHTS",
+    "Q8",
+    "ByFormat",
+    "Described",
+    "Format",
+    "Matrix",
+    "Planes",
+    "probe_coordinates",
+    "register",
 ]  # fmt: skip

@@ -43,7 +43,7 @@ def from_settings(settings: Mapping[str, Any]) -> Format:
     return fmt
 
 
-class Table(Generic[Entry]):
+class ByFormat(Generic[Entry]):
     """What one back end has for each format. `owner` names it in an error."""
 
     def __init__(self, owner: str, entries: Mapping[type[Format], Entry]) -> None:

@@ -8,14 +8,14 @@ from pathlib import Path
 from effort.backends import Encoder
 from effort.checkpoint import Checkpoint
 from effort.errors import EffortError
+from effort.families import companions
+from effort.families.config import Config
 from effort.formats import Format
 from effort.io import commit, files
 from effort.io.folders import Folder
 from effort.io.progress import Progress
-from effort.models import companions
-from effort.models.config import Config
 from effort.pipeline import plan, publish, resume, small, stream
-from effort.pipeline.plan import Target
+from effort.pipeline.plan import Output
 from effort.store.seal import CONFIG
 
 
@@ -38,9 +38,9 @@ def run(
     if not chosen or chosen[0] not in every_layer or chosen[-1] not in every_layer:
         raise EffortError(f"the model has layers 0-{every_layer[-1]}, and --layers goes past them")
 
-    def targets_for(checkpoint: Checkpoint) -> list[Target]:
+    def targets_for(checkpoint: Checkpoint) -> list[Output]:
         return [
-            Target(out, checkpoint.config, fmt, fmt.core_by_default if core is None else core)
+            Output(out, checkpoint.config, fmt, fmt.core_by_default if core is None else core)
             for fmt in formats
         ]
 
@@ -79,7 +79,7 @@ def run(
 
 
 def _check(
-    checkpoint: Checkpoint, targets: list[Target], layers: range, force: bool, progress: Progress
+    checkpoint: Checkpoint, targets: list[Output], layers: range, force: bool, progress: Progress
 ) -> None:
     """Everything that can be refused before a weight is read."""
     for target in targets:
@@ -101,7 +101,7 @@ def _check(
 
 
 def _survey(
-    checkpoint: Checkpoint, targets: list[Target], layers: range, force: bool
+    checkpoint: Checkpoint, targets: list[Output], layers: range, force: bool
 ) -> list[resume.Survey]:
     fingerprint = resume.fingerprints(checkpoint)
     resume.check_other_formats(targets, layers, fingerprint)

@@ -13,19 +13,19 @@ from effort import store
 from effort.checkpoint import Checkpoint
 from effort.checkpoint.weights import Weight
 from effort.errors import EffortError
+from effort.families import layout
+from effort.families.config import FAMILIES, Config, is_generic
+from effort.families.layout import Slot
 from effort.formats import Format
 from effort.io import tensorfile
 from effort.io.arrays import Allocate, Spec
 from effort.io.tensorfile import BLANK_DIGEST, Digest
-from effort.models import layout
-from effort.models.config import FAMILIES, Config, is_generic
-from effort.models.layout import Slot
 
 PIECE_BYTES = 16 << 20  # dense tables, such as the embeddings, go through in pieces of this size
 
 
 @dataclass(frozen=True)
-class Target:
+class Output:
     """One format's files in the output folder."""
 
     folder: Path
@@ -91,7 +91,7 @@ class Target:
         return tensorfile.file_size(self.specs(layer), self.shard_metadata())
 
 
-def check_shapes(checkpoint: Checkpoint, target: Target) -> None:
+def check_shapes(checkpoint: Checkpoint, target: Output) -> None:
     if is_generic(target.config) and not target.format.any_family:
         raise EffortError(
             f"a {target.config['model_type']} converts only with --planes: {target.format.name} is "
@@ -104,7 +104,7 @@ def check_shapes(checkpoint: Checkpoint, target: Target) -> None:
         )
 
 
-class Piece(NamedTuple):
+class StoredPart(NamedTuple):
     """What is read at once: a matrix, a vector, or some rows of a dense table."""
 
     slot: Slot
@@ -120,7 +120,7 @@ class Piece(NamedTuple):
         return self.weight.read(allocate, fingerprint)
 
 
-def pieces(checkpoint: Checkpoint, layer: int) -> Iterator[Piece]:
+def pieces(checkpoint: Checkpoint, layer: int) -> Iterator[StoredPart]:
     slots = layout.layer_slots(checkpoint.config, layer)
     head = layout.head_source(slots)
     for slot in slots:
@@ -128,6 +128,6 @@ def pieces(checkpoint: Checkpoint, layer: int) -> Iterator[Piece]:
         if len(slot.shape) > 1 and not slot.bucketed:
             rows = max(PIECE_BYTES // (2 * math.prod(slot.shape[1:])), 1)
             for start in range(0, slot.shape[0], rows):
-                yield Piece(slot, weight.rows(start, start + rows), slot is head)
+                yield StoredPart(slot, weight.rows(start, start + rows), slot is head)
         else:
-            yield Piece(slot, weight)
+            yield StoredPart(slot, weight)

@@ -7,17 +7,17 @@ from typing import Any
 
 from effort import store
 from effort.errors import EffortError
+from effort.families import filenames
 from effort.io import commit, files, tensorfile
 from effort.io.folders import Folder
 from effort.io.tensorfile import Header
-from effort.models import filenames
 from effort.pipeline import small
-from effort.pipeline.plan import Target
+from effort.pipeline.plan import Output
 from effort.pipeline.resume import Survey
 from effort.store import records, seal
 
 
-def recover(targets: Sequence[Target], layers: range) -> None:
+def recover(targets: Sequence[Output], layers: range) -> None:
     """Drop what a killed run had half written."""
     for target in targets:
         _recover_version_1(target)
@@ -26,7 +26,7 @@ def recover(targets: Sequence[Target], layers: range) -> None:
                 leftover.unlink()
 
 
-def _recover_version_1(target: Target) -> None:
+def _recover_version_1(target: Output) -> None:
     """The first release staged files under other names, and committed by writing the index."""
     committed = []
     with contextlib.suppress(EffortError, FileNotFoundError):

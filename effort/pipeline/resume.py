@@ -12,13 +12,13 @@ from typing import Any
 from effort import store
 from effort.checkpoint import Checkpoint, discovery
 from effort.errors import EffortError
+from effort.families import config as configs
+from effort.families import filenames, identity
 from effort.io import commit, files, tensorfile
 from effort.io.folders import Folder
 from effort.io.tensorfile import BLANK_DIGEST, Digest, Header
-from effort.models import config as configs
-from effort.models import filenames, identity
 from effort.pipeline.arena import Arena
-from effort.pipeline.plan import Target, pieces
+from effort.pipeline.plan import Output, pieces
 from effort.store.checks import DamagedError
 
 Fingerprints = Callable[[int], str]
@@ -43,7 +43,7 @@ def shares_source(folder: Path, checkpoint: Checkpoint) -> bool:
     return folder.exists() and folder.samefile(checkpoint.folder.path)
 
 
-def check_owner(checkpoint: Checkpoint, targets: Sequence[Target], force: bool) -> None:
+def check_owner(checkpoint: Checkpoint, targets: Sequence[Output], force: bool) -> None:
     """Refuse a folder that holds another model, as far as names and headers can tell."""
     folder, shapes = targets[0].folder, identity.shape_digest(checkpoint.config)
     if not folder.exists():
@@ -72,7 +72,7 @@ def check_owner(checkpoint: Checkpoint, targets: Sequence[Target], force: bool) 
 
 
 def check_other_formats(
-    targets: Sequence[Target], layers: Sequence[int], fingerprint: Fingerprints
+    targets: Sequence[Output], layers: Sequence[int], fingerprint: Fingerprints
 ) -> None:
     """The formats in a folder share a config and a tokenizer, so they must share their weights."""
     target = targets[0]
@@ -93,7 +93,7 @@ class Survey:
     `shards` has those that can be kept, by layer, and gains the others as they are written.
     """
 
-    target: Target
+    target: Output
     shards: dict[int, Header]
     old: dict[str, Any] | None
     replacing: bool
@@ -103,7 +103,7 @@ class Survey:
         return commit.staged(path) if self.replacing else path
 
 
-def survey(target: Target, layers: Sequence[int], fingerprint: Fingerprints, force: bool) -> Survey:
+def survey(target: Output, layers: Sequence[int], fingerprint: Fingerprints, force: bool) -> Survey:
     old, difference = None, None
     if target.index_path.exists():
         old, difference = _compare(target, target.format.name, layers, fingerprint)
@@ -124,7 +124,7 @@ def survey(target: Target, layers: Sequence[int], fingerprint: Fingerprints, for
     return Survey(target, kept, None if difference else old, difference is not None)
 
 
-def least_bytes_to_write(target: Target, layers: Sequence[int]) -> int:
+def least_bytes_to_write(target: Output, layers: Sequence[int]) -> int:
     """Supposing that every shard with the right header stays, and leftovers go."""
     missing = [layer for layer in layers if not _candidates(target, layer)]
     paths = [path for layer in missing for path in _places(target, layer)]
@@ -132,7 +132,7 @@ def least_bytes_to_write(target: Target, layers: Sequence[int]) -> int:
     return max(sum(map(target.shard_size, missing)) - freed, 0)
 
 
-def _places(target: Target, layer: int) -> tuple[Path, Path]:
+def _places(target: Output, layer: int) -> tuple[Path, Path]:
     return target.shard_path(layer), commit.staged(target.shard_path(layer))
 
 
@@ -147,7 +147,7 @@ def _header(path: Path) -> Header | None:
     return None
 
 
-def _candidates(target: Target, layer: int) -> list[Header]:
+def _candidates(target: Output, layer: int) -> list[Header]:
     """The layer's shards on disk whose headers are as this conversion would write them."""
     blanks = {"checksum": BLANK_DIGEST, "source": BLANK_DIGEST}
     return [
@@ -161,7 +161,7 @@ def _candidates(target: Target, layer: int) -> list[Header]:
 
 
 def _compare(
-    target: Target, kind: str, layers: Sequence[int], fingerprint: Fingerprints
+    target: Output, kind: str, layers: Sequence[int], fingerprint: Fingerprints
 ) -> tuple[dict[str, Any] | None, str | None]:
     """The folder's index of this kind, and how its model differs, in words."""
     names = {layer: store.shard_name(kind, layer, len(target.layers)) for layer in layers}

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from effort import store
 from effort.errors import EffortError
+from effort.families import companions, filenames
 from effort.io.folders import Folder
-from effort.models import companions, filenames
 from effort.store import records, seal
 from effort.store.seal import CONFIG, FileRecord
 

@@ -19,12 +19,12 @@ import numpy as np
 from effort.backends import Encoder
 from effort.checkpoint import Checkpoint
 from effort.errors import NonFiniteError
+from effort.families import layout
+from effort.families.layout import Slot
 from effort.io.arrays import F16, Tensors, to_float32
 from effort.io.tensorfile import Digest, Writer
-from effort.models import layout
-from effort.models.layout import Slot
 from effort.pipeline.arena import Arena
-from effort.pipeline.plan import PIECE_BYTES, Piece, Target, pieces
+from effort.pipeline.plan import PIECE_BYTES, Output, StoredPart, pieces
 from effort.pipeline.spool import Spool, SpooledBands
 
 STAGES = ("read", "compute", "write", "flush")
@@ -36,7 +36,7 @@ class Layer:
     """A layer to convert, the shards that it becomes, and the seconds that each stage took."""
 
     number: int
-    shards: list[tuple[Target, Path]]
+    shards: list[tuple[Output, Path]]
     seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(STAGES, 0.0))
     fingerprint: Digest = field(default_factory=Digest)
     writers: list[Writer] = field(default_factory=list)
@@ -72,7 +72,7 @@ def convert_layers(
         with layer.timing("read"):
             return piece.read(sources[step % 2].reset(), layer.fingerprint)
 
-    def write(layer: Layer, piece: Piece, encoded: list[Tensors]) -> None:
+    def write(layer: Layer, piece: StoredPart, encoded: list[Tensors]) -> None:
         _write(layer, encoded)
         advanced(piece.nbytes)
 
@@ -121,14 +121,14 @@ def _drain(futures: deque[Future[None]], keep: int) -> None:
         futures.popleft().result()
 
 
-def _result_size(layer: Layer, piece: Piece) -> int:
+def _result_size(layer: Layer, piece: StoredPart) -> int:
     if not piece.slot.bucketed:
         return PIECE_BYTES
     return sum(s.nbytes for t, _ in layer.shards for s in t.slot_specs(piece.slot).values())
 
 
 def _encode(
-    encoder: Encoder, layer: Layer, piece: Piece, weights: np.ndarray, arena: Arena
+    encoder: Encoder, layer: Layer, piece: StoredPart, weights: np.ndarray, arena: Arena
 ) -> list[Tensors]:
     """The piece's tensors, for each of the layer's shards."""
     slot, dense, encoded = piece.slot, None, []

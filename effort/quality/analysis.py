@@ -12,10 +12,10 @@ from typing import NamedTuple
 import numpy as np
 
 from effort.checkpoint import Checkpoint, open_checkpoint
+from effort.families import identity, layout
+from effort.families.layout import Slot
 from effort.io import sources
 from effort.io.arrays import to_float32
-from effort.models import identity, layout
-from effort.models.layout import Slot
 from effort.store import Store
 
 _BLOCK = 256

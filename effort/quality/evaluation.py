@@ -18,8 +18,9 @@ from effort.checkpoint import Checkpoint
 from effort.errors import EffortError
 from effort.io import files
 from effort.io.progress import Progress, time_text
-from effort.runtime import dense, device, loading
-from effort.runtime.layers import Meter
+from effort.runtime import device, loading
+from effort.runtime.model import dense
+from effort.runtime.model.layers import Meter
 from effort.store import Store
 
 TIMED_TOKENS, TIMED_SECONDS = 64, 3.0  # a speed is from whichever ends first
@@ -27,7 +28,7 @@ _LABELS = {"source": "source", "buckets": "effort {:g}", "mlx": "MLX {}-bit"}
 
 
 @dataclasses.dataclass(frozen=True)
-class Score:
+class Measurement:
     """Bits are per weight: of the layers' matrices, and of a head that is not left dense."""
 
     method: str  # "source", "buckets" or "mlx"
@@ -91,7 +92,7 @@ class Judge:
     folder: Path
     advanced: Callable[[str], None]
 
-    def score(self, model: Any, method: str, setting: Any) -> Score:
+    def score(self, model: Any, method: str, setting: Any) -> Measurement:
         meter = model.dial.meter = Meter()
         results, label = [], _LABELS.get(method, "{}").format(setting)
         for number, window in enumerate(self.windows):
@@ -102,7 +103,7 @@ class Judge:
             self.advanced(f"{label}: window {number + 1}/{len(self.windows)}")
         kl, top1, loss = np.mean(results, axis=0).tolist()
         layers, head = meter.totals(), meter.totals(head=True)
-        return Score(
+        return Measurement(
             method,
             setting,
             kl,
@@ -127,7 +128,7 @@ def evaluate(
     backend: str,
     threads: int | None,
     progress: Progress,
-) -> Iterator[Score]:
+) -> Iterator[Measurement]:
     """One model is in memory at a time."""
 
     def advanced(what: str) -> None:

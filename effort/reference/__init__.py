@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from effort.formats import FP16, Q8, Format, Matrix, Planes, Table, selection
+from effort.formats import FP16, Q8, ByFormat, Format, Matrix, Planes, selection
 from effort.io.arrays import Tensors
 from effort.reference import fp16, ordered, planes, q8
 from effort.reference.halves import to_half
@@ -26,7 +26,7 @@ class Codec(NamedTuple):
     row_bins: Callable[[Matrix, np.ndarray], np.ndarray]
 
 
-CODECS = Table(
+CODECS = ByFormat(
     "the reference",
     {
         FP16: Codec(fp16.encode, fp16.decode_rows, ordered.row_bins),

@@ -16,11 +16,13 @@ from effort.formats.base import check_count
 from effort.io import sources
 from effort.io.folders import PathLike
 from effort.io.terminal import warn
-from effort.runtime import adapters, dense, graphs, host, kvcache, memory
-from effort.runtime.layers import Cost, Projection, Siblings, Table, on_gpu
+from effort.runtime import memory
+from effort.runtime.cpu import host
 from effort.runtime.matrices import check_ranks
-from effort.runtime.model import Model
-from effort.runtime.tokenizer import load_tokenizer
+from effort.runtime.model import adapters, dense, graphs, kvcache
+from effort.runtime.model.base import Model
+from effort.runtime.model.layers import Cost, Embeddings, Projection, Siblings, on_gpu
+from effort.text.tokenizer import load_tokenizer
 
 MAX_THREADS = 256
 
@@ -80,7 +82,7 @@ def load_buckets(
             _as_head(multiplier, opened.matrix(opened.head, ranks)) if opened.head else None,
         )
         if multiplier.name == "cpu":
-            for table in (m for m in model.modules() if isinstance(m, Table)):
+            for table in (m for m in model.modules() if isinstance(m, Embeddings)):
                 table.threads = threads
             host.accelerate(model)
         else:

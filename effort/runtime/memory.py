@@ -8,8 +8,8 @@ import mlx.core as mx
 
 from effort.formats.registry import most_ranks
 from effort.io.files import size_text
-from effort.runtime import kvcache
-from effort.runtime.layers import on_gpu
+from effort.runtime.model import kvcache
+from effort.runtime.model.layers import on_gpu
 from effort.store import Store
 
 HEADROOM = 0.85  # the rest is for activations, the KV cache and the system

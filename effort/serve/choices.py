@@ -8,8 +8,8 @@ from typing import Any
 
 from mlx_lm.generate import TextStateMachine, make_text_state_machine
 
-from effort.runtime.generation import Step
-from effort.runtime.sampling import Score
+from effort.runtime.engine.generation import Step
+from effort.runtime.engine.sampling import Logprobs
 from effort.serve.schema import ChatRequest, TextRequest
 from effort.serve.tasks import Prompt
 
@@ -23,10 +23,10 @@ class Choice:
 
     def __init__(self, index: int, tokenizer: Any) -> None:
         self._index, self._tokenizer = index, tokenizer
-        self._text, self._scores = "", list[Score]()
+        self._text, self._scores = "", list[Logprobs]()
         self._finish: str | None = None
 
-    def scored(self, scores: list[Score]) -> None:
+    def scored(self, scores: list[Logprobs]) -> None:
         self._scores += scores
 
     def add(self, step: Step) -> None:
@@ -92,7 +92,7 @@ class TextChoice(Choice):
         self._first_token = prompt.tokens[0]
         self._unscored: list[int] = []
 
-    def scored(self, scores: list[Score]) -> None:
+    def scored(self, scores: list[Logprobs]) -> None:
         super().scored(scores)
         self._unscored = [self._first_token]  # nothing comes before it
 

@@ -15,12 +15,12 @@ from collections import deque
 from typing import Any
 
 from effort.errors import EffortError
-from effort.runtime.generation import Listener, Outcome, Step
-from effort.runtime.sampling import Score
+from effort.runtime.engine.generation import Listener, Outcome, Step
+from effort.runtime.engine.sampling import Logprobs
 from effort.serve.choices import ChatChoice, Choice, Json, TextChoice
 from effort.serve.failures import ApiError
 from effort.serve.schema import ChatRequest
-from effort.serve.tasks import Prompt, Service, Task
+from effort.serve.tasks import Completion, Prompt, Service
 from effort.version import __version__
 
 log = logging.getLogger("effort.serve")
@@ -32,7 +32,7 @@ _SECONDS_BETWEEN_WAKINGS = 0.1
 class Job(Listener):
     """Made on the HTTP thread, which reads `output` when `news` is set and may set `halted`."""
 
-    def __init__(self, service: Service, task: Task) -> None:
+    def __init__(self, service: Service, task: Completion) -> None:
         self._service, self._task, self._request = service, task, task.request
         self.stream = self._request.stream
         self.output: deque[Json] = deque()  # a stream's chunks, or the one whole answer
@@ -83,7 +83,7 @@ class Job(Listener):
         self.error, self.done = error, True
         self._wake()
 
-    def scored(self, scores: list[Score]) -> None:
+    def scored(self, scores: list[Logprobs]) -> None:
         self._choice.scored(scores)
 
     def step(self, step: Step) -> None:

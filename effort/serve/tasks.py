@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 from effort.errors import EffortError
 from effort.formats import selection
 from effort.io.terminal import warn
-from effort.runtime import templates
-from effort.runtime.generation import ContextError, Generator, Settings
-from effort.runtime.sampling import Sampling
+from effort.runtime.engine.generation import ContextError, Generator, Settings
+from effort.runtime.engine.sampling import Sampling
 from effort.serve.failures import ApiError
 from effort.serve.schema import MOST_CHOICES, ChatRequest, Request, TextRequest, Tool
+from effort.text import templates
 
 # How a chat is spelled for a model without a template, unless the request has a `role_mapping`.
 _ROLES = {
@@ -34,7 +34,7 @@ class Prompt(NamedTuple):
     calling: bool = False  # it ends by opening a tool call
 
 
-class Task(NamedTuple):
+class Completion(NamedTuple):
     request: ChatRequest | TextRequest
     prompts: list[Prompt]
     settings: Settings
@@ -72,7 +72,7 @@ class Service:
                 return self.defaults.effort
         raise ApiError(f"the effort in {model} must be above 0 and at most 1", "model")
 
-    def task(self, request: ChatRequest | TextRequest) -> Task:
+    def task(self, request: ChatRequest | TextRequest) -> Completion:
         settings = self._settings(request)
         with _blaming("messages" if isinstance(request, ChatRequest) else "prompt"):
             if isinstance(request, ChatRequest):
@@ -84,7 +84,7 @@ class Service:
             for prompt in prompts:
                 self.generator.check(prompt.tokens, replying=settings.max_tokens > 0)
         self._check_scores(request.n, prompts, settings)
-        return Task(request, prompts, settings)
+        return Completion(request, prompts, settings)
 
     def _check_scores(self, copies: int, prompts: list[Prompt], settings: Settings) -> None:
         """They are all in memory until the response is sent."""

@@ -1,6 +1,6 @@
 """Bucket folders: their index, and reading them back. Every reader goes through here."""
 
-from effort.models.filenames import index_name, shard_name
+from effort.families.filenames import index_name, shard_name
 from effort.store.index import current_shard, index_bytes, ranked, read_index, shard_metadata
 from effort.store.reading import (
     Store,

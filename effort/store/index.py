@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from effort.errors import EffortError
+from effort.families import config as configs
+from effort.families import filenames, identity
+from effort.families.layout import Slot
 from effort.formats import FP16, Q8, Format, registry
 from effort.io import files, tensorfile
 from effort.io.arrays import Spec
 from effort.io.tensorfile import Header
-from effort.models import config as configs
-from effort.models import filenames, identity
-from effort.models.layout import Slot
 from effort.store import seal
 from effort.store.checks import DamagedError, damaged, shard_record
 from effort.version import __version__

@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from effort.errors import EffortError
+from effort.families import config as configs
+from effort.families import filenames, layout
+from effort.families.layout import Slot
 from effort.formats import Format, Matrix
 from effort.io import files, sources, tensorfile
 from effort.io.arrays import F16, Spec
 from effort.io.folders import WEIGHT_ENDINGS, Folder, PathLike
 from effort.io.tensorfile import Header, Stored
-from effort.models import config as configs
-from effort.models import filenames, layout
-from effort.models.layout import Slot
 from effort.store import seal
 from effort.store.checks import Checked, Guard
 from effort.store.index import current_shard, declared_format, guessed_format, read_index

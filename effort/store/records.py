@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from effort.errors import EffortError
+from effort.families import companions, filenames
 from effort.io import commit, files
 from effort.io.folders import Folder
-from effort.models import companions, filenames
 from effort.store import seal
 from effort.store.index import read_index
 from effort.store.seal import FileRecord

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypedDict
 
+from effort.families import companions
 from effort.io import files
 from effort.io.folders import Folder
 from effort.io.tensorfile import BLANK_DIGEST, Digest
-from effort.models import companions
 from effort.store.checks import MEND, DamagedError
 
 CONFIG = "config.json"

@@ -15,13 +15,13 @@ from safetensors.torch import load_file, save_file
 from effort import reference, store
 from effort.checkpoint import open_checkpoint
 from effort.convert import convert
+from effort.families import config as configs
+from effort.families.config import FULL, SLIDING
+from effort.families.rope import TRAINED
 from effort.io.folders import Folder
-from effort.models import config as configs
-from effort.models.config import FULL, SLIDING
-from effort.models.rope import TRAINED
 from effort.pipeline import plan, spool
-from effort.runtime import dense
 from effort.runtime.loading import load_buckets
+from effort.runtime.model import dense
 from tests import models
 from tests.cases import assert_same_bytes
 from tests.converting.helpers import converted, index, stored

@@ -13,8 +13,8 @@ import effort
 from effort.backends.cpu.native import Kernel
 from effort.backends.cpu.pool import POOL
 from effort.convert import convert
-from effort.runtime import fused
-from effort.runtime.layers import Meter
+from effort.runtime.cpu import fused
+from effort.runtime.model.layers import Meter
 from tests import models
 
 TOKENS = np.random.default_rng(0).integers(3, 320, (1, 300))

@@ -11,8 +11,8 @@ import transformers
 from effort.convert import convert
 from effort.exchange import streams
 from effort.exchange.export import gguf_file
-from effort.models import layout
-from effort.models.config import FAMILIES, from_params
+from effort.families import layout
+from effort.families.config import FAMILIES, from_params
 from tests import models
 from tests.exchange import llama_cpp, vocabularies
 from tests.running import refuses, run, succeeds

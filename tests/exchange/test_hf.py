@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 from effort import reference, store
 from effort.convert import convert
 from effort.exchange import streams
-from effort.models import layout
+from effort.families import layout
 from tests import mistral_tokenizers, models
 from tests.running import refuses, succeeds
 

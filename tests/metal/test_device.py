@@ -11,8 +11,9 @@ import effort
 from effort import store
 from effort.convert import convert
 from effort.errors import EffortError
-from effort.runtime import device, kvcache, layers, memory
-from effort.runtime.layers import Cost, Head, Meter
+from effort.runtime import device, memory
+from effort.runtime.model import kvcache, layers
+from effort.runtime.model.layers import Cost, Head, Meter
 from tests import models
 
 TOKENS = [[5, 9, 2, 7, 1, 3]]

@@ -4,7 +4,7 @@ import pytest
 
 import effort
 from effort.backends.metal import selftest
-from effort.runtime import layers
+from effort.runtime.model import layers
 from tests import models, tiny
 from tests.runtime.test_families import TOKENS, large_gemma, logits, planes
 

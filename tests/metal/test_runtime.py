@@ -9,7 +9,7 @@ import pytest
 import effort
 from effort.backends.metal import kernel, selftest
 from effort.convert import convert
-from effort.runtime import kvcache
+from effort.runtime.model import kvcache
 from tests import models
 
 pytestmark = pytest.mark.metal

@@ -12,10 +12,10 @@ import torch
 import effort
 from effort import EffortError, store
 from effort.convert import convert
+from effort.families.config import FULL, SLIDING
 from effort.io.arrays import BF16, F16
-from effort.models.config import FULL, SLIDING
 from effort.runtime import loading
-from effort.runtime.layers import Meter
+from effort.runtime.model.layers import Meter
 from tests import models, tiny
 from tests.cases import assert_same_bytes
 from tests.converting.helpers import stored

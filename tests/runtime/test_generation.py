@@ -12,11 +12,11 @@ from mlx_lm.models import cache as caches
 import effort
 from effort.convert import convert
 from effort.errors import EffortError
-from effort.runtime import generation, prompts
-from effort.runtime.decoding import KVQuantization
-from effort.runtime.generation import Generator, Listener, Settings
-from effort.runtime.prompts import PromptCache
-from effort.runtime.sampling import Sampler, Sampling
+from effort.runtime.engine import generation, prompts
+from effort.runtime.engine.decoding import KVQuantization
+from effort.runtime.engine.generation import Generator, Listener, Settings
+from effort.runtime.engine.prompts import PromptCache
+from effort.runtime.engine.sampling import Sampler, Sampling
 from tests import models
 
 END = 2

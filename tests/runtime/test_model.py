@@ -14,9 +14,10 @@ from mlx_lm.models.cache import make_prompt_cache
 import effort
 from effort import EffortError, reference, store
 from effort.convert import convert
-from effort.models.config import FULL, SLIDING
-from effort.runtime import layers, loading, memory
-from effort.runtime.layers import Meter
+from effort.families.config import FULL, SLIDING
+from effort.runtime import loading, memory
+from effort.runtime.model import layers
+from effort.runtime.model.layers import Meter
 from tests import models
 from tests.converting.helpers import unseal
 from tests.exchange import vocabularies

@@ -15,9 +15,9 @@ import effort
 from effort import EffortError
 from effort.checkpoint import open_checkpoint
 from effort.convert import convert
+from effort.families import rope
 from effort.io.folders import Folder
-from effort.models import rope
-from effort.runtime import dense
+from effort.runtime.model import dense
 from tests import models
 
 TOKENS = np.random.default_rng(0).integers(3, 320, (1, 40))

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from mlx_lm import sample_utils
 
-from effort.runtime.sampling import Sampler, Sampling
-from effort.runtime.spelling import Speller
+from effort.runtime.engine.sampling import Sampler, Sampling
+from effort.text.stops import StopMatcher
 
 LOGITS = np.random.default_rng(0).normal(0, 1.5, 24).astype(np.float32)
 DRAWS = 600
@@ -61,7 +61,7 @@ class Letters:
     st.lists(st.text("ab", max_size=3), min_size=1), st.lists(st.text("ab", min_size=2), max_size=2)
 )
 def test_text_is_given_up_to_the_first_stop_string(tokens, stops):
-    speller, seen, given_out = Speller(Letters(), stops), "", ""
+    speller, seen, given_out = StopMatcher(Letters(), stops), "", ""
     for count, token in enumerate(tokens, 1):
         seen += token
         given_out += speller.add(token, count == len(tokens))

@@ -8,7 +8,7 @@ from mlx_lm.tool_parsers import json_tools
 from transformers import AutoTokenizer
 
 import effort
-from effort.runtime.generation import Generator, Settings, Step
+from effort.runtime.engine.generation import Generator, Settings, Step
 from effort.serve.choices import ChatChoice
 from effort.serve.failures import ApiError
 from effort.serve.schema import ChatRequest

@@ -6,7 +6,7 @@ import itertools
 import pytest
 
 from effort.convert import convert
-from effort.runtime.generation import Generator
+from effort.runtime.engine.generation import Generator
 from tests import mistral_tokenizers as real
 from tests import models
 from tests.running import succeeds

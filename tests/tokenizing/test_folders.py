@@ -11,7 +11,7 @@ import transformers
 
 from effort.errors import EffortError
 from effort.io.folders import Folder
-from effort.runtime.tokenizer import load_tokenizer
+from effort.text.tokenizer import load_tokenizer
 from tests import models
 from tests.exchange import vocabularies
 from tests.tokenizing.test_mistral import TOOLS, call_and_result, chat, streamed

@@ -14,7 +14,7 @@ from transformers.integrations.mistral.tokenizer import MistralConverter
 
 from effort.errors import EffortError
 from effort.io.folders import Folder
-from effort.runtime.tokenizer import load_tokenizer
+from effort.text.tokenizer import load_tokenizer
 from tests import mistral_tokenizers as real
 from tests.exchange.vocabularies import LLAMA3, MIXED
 

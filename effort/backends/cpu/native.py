@@ -40,7 +40,7 @@ class Task(NamedTuple):
     thread: Vec
 
 
-class Job(NamedTuple):
+class Launch(NamedTuple):
     """A compiled kernel with its arguments."""
 
     address: int
@@ -71,7 +71,7 @@ class Kernel:
         self._function = function
         self._compiled: dict[Any, tuple[int, Any]] = {}
 
-    def __call__(self, *values: np.ndarray | float, **shape: Any) -> Job:
+    def __call__(self, *values: np.ndarray | float, **shape: Any) -> Launch:
         kinds, words = [], []
         for value in values:
             if isinstance(value, np.ndarray):
@@ -87,7 +87,7 @@ class Kernel:
         if key not in self._compiled:
             with _lock:
                 self._compiled.setdefault(key, self._load(*key))
-        return Job(self._compiled[key][0], np.array(words, np.int64), values)
+        return Launch(self._compiled[key][0], np.array(words, np.int64), values)
 
     def module(self, cpu: Target, kinds: tuple[str, ...], shape: Any = ()) -> Any:
         """The kernel as optimized LLVM code."""

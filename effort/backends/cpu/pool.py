@@ -22,10 +22,10 @@ from effort.backends.cpu import emit, flow, native
 from effort.backends.cpu.emit import current
 from effort.backends.cpu.flow import Pointer, Variable, when
 from effort.backends.cpu.governor import Governor
-from effort.backends.cpu.native import Job, Kernel, Task
+from effort.backends.cpu.native import Kernel, Launch, Task
 from effort.backends.cpu.simd import Vec
 
-Phase = Sequence[tuple[Job, int]]  # each job with its count of tasks
+Phase = Sequence[tuple[Launch, int]]  # each job with its count of tasks
 
 # The shared words. The three counters only ever grow, and each has a cache line to itself.
 _TAKEN, _DONE, _READY, _FIRST, _END, _TABLE, _THREADS, _STALLED = 0, 16, 32, 48, 49, 50, 51, 64
@@ -137,7 +137,7 @@ class Pool:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self._shared = np.zeros(_STALLED + 16, np.int64)
-        self._job: Job | None = None
+        self._job: Launch | None = None
         self._alarms: list[threading.Event] = []
         self._governor = Governor()
 
@@ -161,7 +161,7 @@ class Pool:
                 stalled = int(shared[_STALLED]) / 1e9 / threads
                 self._governor.observe(threads, stalled, start, time.monotonic())
 
-    def _wake(self, job: Job, count: int) -> None:
+    def _wake(self, job: Launch, count: int) -> None:
         while len(self._alarms) < count:
             self._alarms.append(threading.Event())
             arguments = job, len(self._alarms), self._alarms[-1]
@@ -171,7 +171,7 @@ class Pool:
                 alarm.set()
 
 
-def _serve(job: Job, thread: int, alarm: threading.Event) -> None:
+def _serve(job: Launch, thread: int, alarm: threading.Event) -> None:
     while alarm.wait():
         alarm.clear()
         job.run(thread=thread)

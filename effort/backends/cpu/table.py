@@ -12,7 +12,7 @@ from effort.backends.cpu.planes.decode import decode_planes
 from effort.backends.cpu.planes.encode import encode_planes
 from effort.backends.cpu.planes.resident import PlanesResident
 from effort.backends.cpu.workspace import Workspace
-from effort.formats import FP16, Q8, Matrix, Planes, Table
+from effort.formats import FP16, Q8, ByFormat, Matrix, Planes
 from effort.io.arrays import Tensors
 
 
@@ -26,17 +26,17 @@ class Resident(Protocol):
         """Compile what only a prompt would run."""
 
 
-class Kernels(NamedTuple):
+class CpuKernels(NamedTuple):
     encode: Callable[[Workspace, np.ndarray, Any, Tensors], None]  # fills the tensors
     decode: Callable[[Matrix], np.ndarray]  # to fp32 `[in, out]`
     resident: Callable[[Workspace, Matrix], Resident]
 
 
-KERNELS = Table(
+KERNELS = ByFormat(
     "the CPU back end",
     {
-        FP16: Kernels(ordered_encode.fp16, ordered_decode.columns, OrderedResident),
-        Q8: Kernels(ordered_encode.q8, ordered_decode.columns, OrderedResident),
-        Planes: Kernels(encode_planes, decode_planes, PlanesResident),
+        FP16: CpuKernels(ordered_encode.fp16, ordered_decode.columns, OrderedResident),
+        Q8: CpuKernels(ordered_encode.q8, ordered_decode.columns, OrderedResident),
+        Planes: CpuKernels(encode_planes, decode_planes, PlanesResident),
     },
 )

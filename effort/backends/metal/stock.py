@@ -15,7 +15,7 @@ from effort.backends.metal import planes, products
 from effort.backends.metal.planes import BUCKET, PlanesProduct
 from effort.backends.metal.products import Result
 from effort.backends.metal.shared import checked
-from effort.formats import Matrix, Planes, Table, selection
+from effort.formats import ByFormat, Matrix, Planes, selection
 from effort.formats.planes import RANK_OFFSETS, SCALES
 
 
@@ -63,7 +63,7 @@ def _chosen(scores: mx.array, ranks: int, wanted: int) -> mx.array:
 
 class StockMultiplier:
     name = "metal (MLX's quantized_matmul)"
-    _place = Table(name, {Planes: planes.place})
+    _place = ByFormat(name, {Planes: planes.place})
 
     def place(self, matrices: Sequence[Matrix]) -> Product:
         return StockProduct(self._place[matrices[0].format](matrices, products.GROUPS))

@@ -10,11 +10,11 @@ from effort.backends import Multiplier, Product
 from effort.backends.metal import fp16, planes, q8
 from effort.backends.metal.stages import Weights
 from effort.backends.metal.stock import StockMultiplier
-from effort.formats import FP16, Q8, Matrix, Planes, Table
+from effort.formats import FP16, Q8, ByFormat, Matrix, Planes
 from effort.io.arrays import Tensors
 
 
-class Kernels(NamedTuple):
+class MetalKernels(NamedTuple):
     # Weights, format and pipeline to launches: the tensors' bits, and `peaks` for the finite check.
     graph: Callable[[Weights, Any, str], dict[str, mx.array]]
     # The tensors that the host works out from those bits.
@@ -27,12 +27,12 @@ class Kernels(NamedTuple):
     stand_in: Multiplier | None = None
 
 
-KERNELS = Table(
+KERNELS = ByFormat(
     "the Metal back end",
     {
-        FP16: Kernels(fp16.graph, fp16.on_host, fp16.spot_check, fp16.place),
-        Q8: Kernels(q8.graph, q8.on_host, q8.spot_check, q8.place),
-        Planes: Kernels(
+        FP16: MetalKernels(fp16.graph, fp16.on_host, fp16.spot_check, fp16.place),
+        Q8: MetalKernels(q8.graph, q8.on_host, q8.spot_check, q8.place),
+        Planes: MetalKernels(
             planes.graph, planes.on_host, planes.spot_check, planes.place, StockMultiplier()
         ),
     },

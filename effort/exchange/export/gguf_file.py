@@ -15,11 +15,11 @@ from effort.exchange import streams
 from effort.exchange.destination import Destination
 from effort.exchange.export import gguf_rope, gguf_tokenizer
 from effort.exchange.model import Model
+from effort.families import layout
+from effort.families.config import Config, expert_count, windows
+from effort.families.layout import Slot
 from effort.io.arrays import F16, F32, U8, Spec
 from effort.io.progress import Progress
-from effort.models import layout
-from effort.models.config import Config, expert_count, windows
-from effort.models.layout import Slot
 
 
 class Architecture(NamedTuple):

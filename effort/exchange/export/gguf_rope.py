@@ -6,8 +6,8 @@ import numpy as np
 from gguf import GGUFWriter, RopeScalingType
 
 from effort.errors import EffortError
-from effort.models import rope
-from effort.models.config import Config, family_of
+from effort.families import rope
+from effort.families.config import Config, family_of
 
 # llama.cpp's yarn runs these families with these values, whatever a file says.
 _FIXED = {"beta_fast": (32, 0, None), "beta_slow": (1, 0, None), "truncate": (True,)}

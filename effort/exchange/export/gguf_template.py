@@ -13,8 +13,8 @@ from gguf import TokenType
 from effort.errors import EffortError
 from effort.exchange.export.gguf_vocabulary import Vocabulary
 from effort.io.progress import Progress
-from effort.models.mistral_vocabulary import flatten
-from effort.models.tokenizer_files import TokenizerFiles, blaming
+from effort.text.mistral_vocabulary import flatten
+from effort.text.tokenizer_files import TokenizerFiles, blaming
 
 _SAMPLE = [{"role": role, "content": "Text"} for role in ("user", "assistant", "user")]
 

@@ -8,12 +8,12 @@ from gguf import GGUFWriter, TokenType
 from effort.errors import EffortError
 from effort.exchange.export import gguf_template, gguf_vocabulary
 from effort.exchange.export.gguf_vocabulary import Vocabulary
+from effort.families.config import Config
 from effort.io.folders import Folder
 from effort.io.progress import Progress
-from effort.models import tokenizer_files
-from effort.models.config import Config
-from effort.models.spiece import Piece
-from effort.models.tokenizer_files import read_json
+from effort.text import tokenizer_files
+from effort.text.spiece import Piece
+from effort.text.tokenizer_files import read_json
 
 _USUAL = {"bos": "<s>", "eos": "</s>", "unk": "<unk>", "pad": None}
 _ORDINARY = (TokenType.NORMAL, TokenType.BYTE)

@@ -8,12 +8,13 @@ from gguf import TokenType
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
 from effort.errors import EffortError
+from effort.families import companions
 from effort.io import files
 from effort.io.folders import Folder
-from effort.models import companions, spiece
-from effort.models.mistral_vocabulary import TEKKEN_PATTERN, Described, flatten
-from effort.models.spiece import Piece
-from effort.models.tokenizer_files import TokenizerFiles, blaming
+from effort.text import spiece
+from effort.text.mistral_vocabulary import TEKKEN_PATTERN, Described, flatten
+from effort.text.spiece import Piece
+from effort.text.tokenizer_files import TokenizerFiles, blaming
 
 _LLAMA3, _QWEN2 = (
     "|".join([

@@ -8,11 +8,12 @@ from effort.errors import EffortError
 from effort.exchange import streams
 from effort.exchange.destination import Destination
 from effort.exchange.model import Model
+from effort.families import companions, layout
 from effort.io import files
 from effort.io.arrays import Spec
 from effort.io.folders import Folder
 from effort.io.progress import Progress
-from effort.models import companions, layout, tokenizer_files
+from effort.text import tokenizer_files
 
 
 def export(model: Model, dtype: np.dtype, out: Destination, progress: Progress) -> None:

@@ -17,7 +17,7 @@ from effort.io.arrays import BF16, F16, F32, Spec
 from effort.io.folders import Folder
 from effort.io.progress import Progress
 from effort.io.tensorfile import DTYPE_NAMES, Stored
-from effort.models import spiece
+from effort.text import spiece
 
 MAGIC = 0x7265706C
 _DIMENSIONS = ("vocab_size", "max_seq_len", "d_model", "n_heads", "n_layers")

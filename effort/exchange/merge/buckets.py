@@ -8,12 +8,12 @@ from effort.errors import EffortError
 from effort.exchange import streams
 from effort.exchange.destination import Destination
 from effort.exchange.merge import rules
+from effort.families import companions, filenames, identity, layout
+from effort.families.layout import Slot
 from effort.formats import Format, registry
 from effort.io import files
 from effort.io.progress import Progress
 from effort.io.tensorfile import Header, Stored
-from effort.models import companions, filenames, identity, layout
-from effort.models.layout import Slot
 from effort.store import Store, seal
 
 WEIGHTS = filenames.ANY

@@ -12,12 +12,12 @@ from effort.errors import EffortError
 from effort.exchange import streams
 from effort.exchange.destination import Destination
 from effort.exchange.merge import ktransformers, rules
+from effort.families import companions, identity
+from effort.families.config import Config
 from effort.io import files, sources
 from effort.io.folders import Folder
 from effort.io.progress import Progress
 from effort.io.tensorfile import Stored
-from effort.models import companions, identity
-from effort.models.config import Config
 
 _LAYER = re.compile(r"(?:^|\.)(?:layers|blk)\.([0-9]{1,9})\.")
 _NUMBERED = re.compile(r"model-[0-9]{5}-of-([0-9]{5})\.safetensors")

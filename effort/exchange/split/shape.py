@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 from effort import store
 from effort.errors import EffortError
+from effort.families import config as configs
 from effort.io import files
 from effort.io.arrays import F16
 from effort.io.folders import Folder
-from effort.models import config as configs
 
 
 class Neurons(NamedTuple):

@@ -23,7 +23,7 @@ _SPREAD = 24  # bins that a group of large columns may span: three quarters of a
 _SHORT_GROUPS = BINS // _SPREAD + 8  # the most that end before they are full
 
 
-class Choice(NamedTuple):
+class Selection(NamedTuple):
     """One vector's share of the scratch memory."""
 
     group_count: Pointer
@@ -37,7 +37,7 @@ class Choice(NamedTuple):
         return (inputs // LANES + _SHORT_GROUPS) * 2 + (inputs + LANES) * 2 + 1
 
     @classmethod
-    def at(cls, memory: Pointer, inputs: Vec, vector: Vec) -> Choice:
+    def at(cls, memory: Pointer, inputs: Vec, vector: Vec) -> Selection:
         start, groups = memory + vector * cls.length(inputs), inputs // LANES + _SHORT_GROUPS
         order = start + 1 + groups * 2
         return cls(start, start + 1, start + 1 + groups, order, order + inputs + LANES)
@@ -68,7 +68,7 @@ def choose(
     rows_read: Pointer,
 ) -> None:
     layout = Layout.read(shape)
-    inputs, choice = layout.inputs, Choice.at(choices, layout.inputs, task.number)
+    inputs, choice = layout.inputs, Selection.at(choices, layout.inputs, task.number)
     low, high = _bin_columns(xs + task.number * x_stride, norms, inputs, choice.bins)
 
     # A counting sort, the highest bin first. Afterwards `ends` has where each bin ends.

@@ -8,7 +8,7 @@ from effort.backends.cpu import simd
 from effort.backends.cpu.flow import LINE, Pointer, Variable, as_long_as, count, loop, stack, when
 from effort.backends.cpu.planes import dots
 from effort.backends.cpu.planes.bits import BUCKET_BYTES
-from effort.backends.cpu.planes.choose import Choice
+from effort.backends.cpu.planes.choose import Selection
 from effort.backends.cpu.planes.layout import TILE_BUCKETS, Layout
 from effort.backends.cpu.simd import Vec
 from effort.formats import Planes
@@ -19,7 +19,7 @@ _LANES = 16
 class Prefetcher:
     """`step` is the bytes that each `advance` asks for."""
 
-    def __init__(self, tile: Pointer, layout: Layout, choice: Choice, step: int) -> None:
+    def __init__(self, tile: Pointer, layout: Layout, choice: Selection, step: int) -> None:
         self._tile, self._layout, self._choice, self._step = tile, layout, choice, step
         longest_run = Planes.all_ranks * TILE_BUCKETS * BUCKET_BYTES
         self._offsets = stack(dots.best().group * longest_run // step + _LANES, "i4")

@@ -15,7 +15,7 @@ from effort.backends.cpu.flow import Pointer, Variable, loop, stack
 from effort.backends.cpu.native import Kernel, Task
 from effort.backends.cpu.planes import bits, dots
 from effort.backends.cpu.planes.bits import BUCKET, BUCKET_BYTES
-from effort.backends.cpu.planes.choose import Choice
+from effort.backends.cpu.planes.choose import Selection
 from effort.backends.cpu.planes.dots import Dots
 from effort.backends.cpu.planes.layout import TILE_BUCKETS, Layout
 from effort.backends.cpu.planes.prefetch import Prefetcher
@@ -42,7 +42,7 @@ class _Coefficients(NamedTuple):
     sums: Pointer  # each bucket's
 
 
-def _stage(choice: Choice, number: Vec, layout: Layout, x: Pointer, factors: Pointer) -> _Group:
+def _stage(choice: Selection, number: Vec, layout: Layout, x: Pointer, factors: Pointer) -> _Group:
     start, end = choice.starts[number], choice.starts[number + 1]
     offsets, length = stack(dots.best().group, "i8"), end - start + 3 & -_ROWS_AT_ONCE
     for j in loop(length):
@@ -161,7 +161,7 @@ def add_rows(
     layout, how, vector = Layout.read(shape), dots.best(), task.number // parts % vectors
     tile, choice = (
         layout.tile(records, task.number // parts // vectors),
-        Choice.at(choices, layout.inputs, vector),
+        Selection.at(choices, layout.inputs, vector),
     )
     sums, factors = all_sums + task.number * SUMS, stack(how.group, "f4")
     sums.clear((layout.buckets + 3 & -4) * BUCKET)

@@ -10,7 +10,7 @@ import numpy as np
 from effort.backends.cpu.flow import LINE
 from effort.backends.cpu.planes import prompt, reply
 from effort.backends.cpu.planes.bits import BUCKET
-from effort.backends.cpu.planes.choose import Choice, choose
+from effort.backends.cpu.planes.choose import Selection, choose
 from effort.backends.cpu.planes.decode import output_factors
 from effort.backends.cpu.planes.layout import Layout
 from effort.backends.cpu.pool import Phase, Program
@@ -78,7 +78,9 @@ class PlanesResident:
         threads = self.work.threads
         parts = 1 if spans >= 4 * threads else threads // math.gcd(threads, spans)
         parts = min(parts, max(self.inputs // _LEAST_COLUMNS, 1))
-        choices = scratch(("choices", given.lane), vectors * Choice.length(self.inputs), np.int32)
+        choices = scratch(
+            ("choices", given.lane), vectors * Selection.length(self.inputs), np.int32
+        )
         sums = scratch(("sums", given.lane), spans * parts * reply.SUMS, np.float32)
         x, y = (given.x, given.x.strides[0] // 4), (given.y, given.y.strides[0] // 4)
         chosen = choose(self._shape, self._norms, *x, given.effort, choices, given.rows_read)

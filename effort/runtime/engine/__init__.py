@@ -1,0 +1,1 @@
+"""Sequences, and the step that advances them all."""

@@ -1,0 +1,1 @@
+"""Bucket layers in mlx-lm's graphs."""
