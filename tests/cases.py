@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 
 from effort.formats import FP16, Q8, Planes
+from effort.reference.fitted import at_depths
 
 DTYPES = {"bf16": ml_dtypes.bfloat16, "fp16": np.float16, "fp32": np.float32}
 FORMATS = {"fp16": FP16(), "q8-row": Q8(), "q8-slice": Q8("slice"), "planes": Planes()}
@@ -31,6 +32,12 @@ KINDS = {
 def weights(kind, shape, dtype="fp16", seed=0):
     values = KINDS[kind](np.random.default_rng(seed), shape)
     return values.astype(np.float32).astype(DTYPES[dtype])
+
+
+def fitted(shape, kind="random", seed=0, depths=range(9)):
+    """A Fitted matrix whose columns' depths are drawn from `depths`."""
+    drawn = np.random.default_rng(seed).choice(list(depths), shape[1])
+    return at_depths(weights(kind, shape, seed=seed), drawn)
 
 
 def golden_weights():

@@ -25,7 +25,7 @@ class Toy(Format):
     """Rank 0 is each weight rounded to a grid, and rank 1 what that left."""
 
     name = "Toy"
-    version = 3
+    version = 4
     revision = 1
     size = 1
     all_ranks = 2

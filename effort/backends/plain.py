@@ -42,6 +42,6 @@ class ReferenceMultiplier:
             chosen = np.zeros(len(x), int) if experts is None else np.asarray(experts)
             pairs = [(matrices[e], v) for e, v in zip(chosen, np.asarray(x), strict=True)]
             y = np.stack([reference.bucket_mul(m, v, effort) for m, v in pairs])
-            return mx.array(y), mx.array([len(reference.select_rows(*p, effort)) for p in pairs])
+            return mx.array(y), mx.array([reference.rows_read(*p, effort) for p in pairs])
 
         return product

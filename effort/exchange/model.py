@@ -11,7 +11,7 @@ from effort.exchange import streams
 from effort.families import layout
 from effort.families.config import FAMILIES, Config
 from effort.families.layout import Slot
-from effort.formats import Matrix, Planes
+from effort.formats import Matrix
 from effort.io.arrays import F32
 from effort.io.folders import Folder
 from effort.io.progress import Progress
@@ -60,21 +60,14 @@ def _bands(matrix: Matrix, spans: Iterator[tuple[int, int]]) -> Iterator[np.ndar
     """Copies, since a view in the caller's hands would keep the whole matrix alive."""
     from effort.backends.cpu.decoder import decode
 
-    if not isinstance(matrix.format, Planes):
-        whole = decode(matrix)
-        yield from (whole[start:stop].copy() for start, stop in spans)
-        return
-    # Only the buckets that hold the band, since a dense head can take gigabytes.
-    size, tensors = matrix.format.size, matrix.tensors
+    size, whole = matrix.format.size, None
     for start, stop in spans:
-        first, last = start // size, -(-stop // size)
-        band = tensors | {
-            "planes": tensors["planes"][:, first * size // 4 : last * size // 4],
-            "scales": tensors["scales"][:, first:last],
-            "gains": tensors["gains"][first * size : stop],
-        }
-        decoded = decode(Matrix(matrix.format, len(band["gains"]), matrix.inputs, band))
-        yield decoded[start % size :].copy()
+        # Only the buckets that hold the band, since a dense head can take gigabytes.
+        if band := matrix.band(start - start % size, stop):
+            yield decode(band)[start % size :].copy()
+        else:
+            whole = decode(matrix) if whole is None else whole
+            yield whole[start:stop].copy()
 
 
 def _spans(slot: Slot) -> Iterator[tuple[int, int]]:

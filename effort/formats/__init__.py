@@ -1,6 +1,7 @@
 """The formats: each owns its name, version, tensors, ranks and checks."""
 
 from effort.formats.base import MAX_INPUTS, MAX_WEIGHTS, Described, Format
+from effort.formats.fitted import Fitted
 from effort.formats.fp16 import FP16
 from effort.formats.matrix import Matrix
 from effort.formats.ordered import MAX_OUTPUTS, MAX_PROBES, probe_coordinates
@@ -17,6 +18,7 @@ __all__ = [
     "Q8",
     "ByFormat",
     "Described",
+    "Fitted",
     "Format",
     "Matrix",
     "Planes",

@@ -37,7 +37,7 @@ class Format:
     revision: ClassVar[int]
     size: ClassVar[int]  # weights in a bucket
     all_ranks: ClassVar[int]  # an effort is a share of these, however many are stored or loaded
-    row_parts: ClassVar[tuple[str, ...]]  # the tensors whose row `rank * in + i` is that row's
+    row_parts: ClassVar[tuple[str, ...]]  # the tensors that hold the rows, rank after rank
     max_outputs: ClassVar[int] = MAX_WEIGHTS
     core_by_default: ClassVar[bool] = False  # whether dense attention copies are stored too
     any_family: ClassVar[bool] = False  # whether it takes every shape that a model may have
@@ -48,6 +48,23 @@ class Format:
     @property
     def stored_ranks(self) -> int:
         return self.all_ranks
+
+    def prefix_length(self, ranks: int, inputs: int) -> int:
+        """How long each of `row_parts` is when it holds only the first `ranks`."""
+        return ranks * inputs
+
+    def loaded_ranks(self, tensors: Tensors, inputs: int) -> int:
+        length = len(tensors[self.row_parts[0]])
+        counts = range(1, self.stored_ranks + 1)
+        return sum(self.prefix_length(ranks, inputs) <= length for ranks in counts)
+
+    def all_rows(self, inputs: int) -> int:
+        """What an effort is a share of: the sizes of every rank's rows, loaded or not."""
+        return self.all_ranks * inputs
+
+    def row_sizes(self, tensors: Tensors, ranks: int, inputs: int) -> np.ndarray:
+        """`[ranks, in]`: what each column's row counts for, or 0 where it has none."""
+        return np.ones((ranks, inputs), np.int64)
 
     def settings(self) -> dict[str, Any]:
         """The choices that change the bytes."""
@@ -75,9 +92,12 @@ class Format:
             return f"at most {MAX_WEIGHTS} weights in a matrix"
         return None
 
+    def check_tensors(self, tensors: Tensors, name: str = "the matrix") -> None:
+        """Refuse values that would lead a kernel outside the tensors."""
+
     def bytes_read(self, tensors: Tensors) -> tuple[int, int]:
-        """What a product reads: per chosen row, and whichever rows it chooses."""
-        per_row = sum(tensors[part][0].nbytes for part in self.row_parts)
+        """What a product reads: per row of size 1, and whichever rows it chooses."""
+        per_row = sum(tensors[part].itemsize * tensors[part].shape[1] for part in self.row_parts)
         return per_row, sum(t.nbytes for part, t in tensors.items() if part not in self.row_parts)
 
     def cost_of_ranks(self, ranks: int) -> str | None:
@@ -102,6 +122,10 @@ class Format:
     def head_ranks(self, ranks: int) -> int:
         """How many ranks the head keeps when the layers keep `ranks`."""
         return ranks
+
+    def band(self, tensors: Tensors, start: int, stop: int) -> Tensors | None:
+        """The tensors of some outputs, from a bucket's edge. None if they cannot stand alone."""
+        return None
 
     def join(self, whole: Tensors, band: Tensors, first_output: int) -> None:
         """Copy in the tensors of a band of outputs that starts on a bucket's edge."""

@@ -3,11 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import NamedTuple
 
 from effort.errors import EffortError
 from effort.formats.base import Format
 from effort.formats.registry import FORMATS
 from effort.io.arrays import Spec, Tensors
+
+
+class Traffic(NamedTuple):
+    """What one product of a matrix has to read, and what the matrix holds in memory."""
+
+    weights: int
+    rows: int  # `Matrix.all_rows`
+    bytes_per_row: int
+    fixed_bytes: int  # read whichever rows are chosen
+    resident_bytes: int
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -31,7 +42,7 @@ class Matrix:
         matrix = cls(fmt, outputs, inputs, tensors)
         for part, spec in fmt.specs(outputs, inputs).items():
             if part in fmt.row_parts:
-                rows = min(max(matrix.ranks, 1), fmt.stored_ranks) * inputs
+                rows = fmt.prefix_length(max(matrix.ranks, 1), inputs)
                 spec = Spec(spec.dtype, (rows, *spec.shape[1:]))
             if part in tensors and (tensors[part].dtype, tensors[part].shape) != spec:
                 raise EffortError(
@@ -42,8 +53,31 @@ class Matrix:
 
     @property
     def ranks(self) -> int:
-        return len(self.tensors[self.format.row_parts[0]]) // self.inputs
+        return self.format.loaded_ranks(self.tensors, self.inputs)
+
+    @property
+    def all_rows(self) -> int:
+        """What an effort is a share of, in the units of a product's rows read."""
+        return self.format.all_rows(self.inputs)
+
+    @property
+    def loaded_rows(self) -> int:
+        """In the same units: what a product reads at most."""
+        return len(self.tensors[self.format.row_parts[0]])
+
+    @property
+    def traffic(self) -> Traffic:
+        resident = sum(tensor.nbytes for tensor in self.tensors.values())
+        per_row, fixed = self.format.bytes_read(self.tensors)
+        return Traffic(self.inputs * self.outputs, self.all_rows, per_row, fixed, resident)
+
+    def band(self, start: int, stop: int) -> Matrix | None:
+        """The outputs from `start`, a bucket's edge, to `stop`, if the format can part them."""
+        tensors = self.format.band(self.tensors, start, stop)
+        outputs = min(stop, self.outputs) - start
+        return None if tensors is None else Matrix(self.format, outputs, self.inputs, tensors)
 
     def first_ranks(self, ranks: int) -> Matrix:
-        cut = {part: self.tensors[part][: ranks * self.inputs] for part in self.format.row_parts}
+        length = self.format.prefix_length(min(ranks, self.format.all_ranks), self.inputs)
+        cut = {part: self.tensors[part][:length] for part in self.format.row_parts}
         return dataclasses.replace(self, tensors=self.tensors | cut)

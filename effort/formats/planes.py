@@ -120,6 +120,15 @@ class Planes(Format):
         """With no more than the layers, the head alone would lose more than all of them."""
         return min(max(ranks + 1, 3), self.all_ranks)
 
+    def band(self, tensors: Tensors, start: int, stop: int) -> Tensors:
+        """The norms stay those of the whole columns."""
+        first, last = start // self.size, -(-stop // self.size)
+        return tensors | {
+            "planes": tensors["planes"][:, first * self.size // 4 : last * self.size // 4],
+            "scales": tensors["scales"][:, first:last],
+            "gains": tensors["gains"][start:stop],
+        }
+
     def join(self, whole: Tensors, band: Tensors, first_output: int) -> None:
         for part, outputs_per_item in (("planes", 4), ("scales", self.size), ("gains", 1)):
             start = first_output // outputs_per_item

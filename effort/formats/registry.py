@@ -5,6 +5,7 @@ from typing import Any, Generic, TypeVar
 
 from effort.errors import EffortError
 from effort.formats.base import Format
+from effort.formats.fitted import Fitted
 from effort.formats.fp16 import FP16
 from effort.formats.planes import Planes
 from effort.formats.q8 import Q8
@@ -12,7 +13,7 @@ from effort.formats.q8 import Q8
 Entry = TypeVar("Entry")
 
 # Of several formats in one folder, the last is the one that the folder means.
-FORMATS: dict[str, type[Format]] = {kind.name: kind for kind in (FP16, Q8, Planes)}
+FORMATS: dict[str, type[Format]] = {kind.name: kind for kind in (FP16, Q8, Planes, Fitted)}
 
 
 def register(kind: type[Format]) -> None:

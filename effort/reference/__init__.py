@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from effort.formats import FP16, Q8, ByFormat, Format, Matrix, Planes, selection
+from effort.formats import FP16, Q8, ByFormat, Fitted, Format, Matrix, Planes, selection
 from effort.io.arrays import Tensors
-from effort.reference import fp16, ordered, planes, q8
+from effort.reference import fitted, fp16, ordered, planes, q8
 from effort.reference.halves import to_half
 
-__all__ = ["CODECS", "Codec", "bucket_mul", "decode", "encode", "select_rows", "to_half"]
+__all__ = [
+    "CODECS", "Codec", "bucket_mul", "decode", "encode", "rows_read", "select_rows", "to_half",
+]  # fmt: skip
 
 _ROWS_AT_ONCE = 1024  # bounds the memory of a product
 
@@ -32,6 +34,7 @@ CODECS = ByFormat(
         FP16: Codec(fp16.encode, fp16.decode_rows, ordered.row_bins),
         Q8: Codec(q8.encode, q8.decode_rows, ordered.row_bins),
         Planes: Codec(planes.encode, planes.decode_rows, planes.row_bins),
+        Fitted: Codec(fitted.encode, fitted.decode_rows, fitted.row_bins),
     },
 )
 
@@ -58,16 +61,26 @@ def decode(matrix: Matrix | Tensors) -> np.ndarray:
 
 
 def select_rows(matrix: Matrix, x: np.ndarray, effort: float) -> np.ndarray:
-    """The bucket rows to read for one input vector, rising.
+    """The rows to read for one input vector, rising: `r * in + i` is column `i`'s rank `r`.
 
     The cutoff is the highest bin that lets enough rows through. Bin 0 holds the scores of
     zero, which are read only when every loaded row is wanted.
     """
-    wanted = selection.rows_wanted(effort, matrix.format.all_ranks * matrix.inputs)
-    if wanted >= matrix.ranks * matrix.inputs:
-        return np.arange(matrix.ranks * matrix.inputs)
+    wanted, sizes = selection.rows_wanted(effort, matrix.all_rows), _row_sizes(matrix)
+    if wanted >= matrix.loaded_rows:
+        return np.flatnonzero(sizes)
     bins = CODECS[matrix.format].row_bins(matrix, x.astype(np.float32))
-    return np.flatnonzero(bins >= max(np.sort(bins)[-wanted], 1))
+    cutoff = max(np.sort(bins.repeat(sizes))[-wanted], 1)
+    return np.flatnonzero((bins >= cutoff) & (sizes > 0))
+
+
+def rows_read(matrix: Matrix, x: np.ndarray, effort: float) -> int:
+    """The count that a product reports: the sizes of the rows that it selects."""
+    return int(_row_sizes(matrix)[select_rows(matrix, x, effort)].sum())
+
+
+def _row_sizes(matrix: Matrix) -> np.ndarray:
+    return matrix.format.row_sizes(matrix.tensors, matrix.ranks, matrix.inputs).ravel()
 
 
 def bucket_mul(matrix: Matrix, x: np.ndarray, effort: float) -> np.ndarray:

@@ -11,12 +11,18 @@ _FIELD_SHIFTS = np.array([0, 2, 4, 6], np.uint8)  # where four neighbours lie in
 
 
 def encode(halves: np.ndarray, fmt: Planes) -> Tensors:
+    codes, scales, gains = codes_of(halves)
+    rows = split(codes, fmt.ranks)
+    return {"planes": rows, "scales": scales, "gains": gains, "norms": planes.norms_of(scales)}
+
+
+def codes_of(halves: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The codes `[in, n, 64]`, the scale bytes and the gains."""
     gains = planes.gain_bytes(row_sums(halves), halves.shape[1])
     rotated = hadamard(level(halves, gains) * SIGNS)
     scales = np.searchsorted(SCALES, np.abs(rotated).max(axis=2)).astype(np.uint8)
     codes = np.floor(rotated * RECIPROCALS[scales][..., None]) + 128
-    rows = split(codes.clip(0, 255).astype(np.uint8), fmt.ranks)
-    return {"planes": rows, "scales": scales, "gains": gains, "norms": planes.norms_of(scales)}
+    return codes.clip(0, 255).astype(np.uint8), scales, gains
 
 
 def row_sums(halves: np.ndarray) -> np.ndarray:
@@ -52,7 +58,12 @@ def decode_rows(matrix: Matrix, rows: np.ndarray) -> np.ndarray:
     fields = matrix.tensors["planes"][rows][..., None] >> _FIELD_SHIFTS & 3
     steps = SCALES[matrix.tensors["scales"][columns]] / (2 * 4.0**ranks)[:, None]
     rotated = (fields.reshape(*steps.shape, Planes.size) - 1.5) * steps[..., None]
-    levelled = (hadamard(rotated) * SIGNS).reshape(len(rows), -1)[:, : matrix.outputs]
+    return turn_back(matrix, rotated)
+
+
+def turn_back(matrix: Matrix, rotated: np.ndarray) -> np.ndarray:
+    """From buckets `[rows, n, 64]` to weights `[rows, out]`."""
+    levelled = (hadamard(rotated) * SIGNS).reshape(len(rotated), -1)[:, : matrix.outputs]
     return (levelled * planes.OUTPUT_FACTORS[matrix.tensors["gains"]]).astype(np.float32)
 
 

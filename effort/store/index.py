@@ -78,12 +78,13 @@ def shard_metadata(
 
 
 def ranked(matrices: Mapping[Slot, Format]) -> dict[str, int]:
-    """The tensors that are stored rank by rank, and how many ranks each has."""
-    return {
-        f"{slot.name}.{part}": fmt.stored_ranks
-        for slot, fmt in matrices.items()
-        for part in fmt.row_parts
-    }
+    """The tensors that are stored in ranks of one length, and how many ranks each has."""
+    found = {}
+    for slot, fmt in matrices.items():
+        ends = [fmt.prefix_length(n + 1, slot.shape[1]) for n in range(fmt.stored_ranks)]
+        if all(end == ends[0] * (n + 1) for n, end in enumerate(ends)):
+            found |= {f"{slot.name}.{part}": len(ends) for part in fmt.row_parts}
+    return found
 
 
 def index_bytes(

@@ -85,7 +85,8 @@ class Store:
 
     def parts(self, slot: Slot, ranks: int | None = None) -> dict[str, Stored]:
         """A matrix's tensors by their short names, cut to the first `ranks`."""
-        fmt, rows = self.formats[slot], self.ranks_to_load(slot, ranks) * slot.shape[1]
+        fmt = self.formats[slot]
+        rows = fmt.prefix_length(self.ranks_to_load(slot, ranks), slot.shape[1])
         whole = {part: self.tensors[f"{slot.name}.{part}"] for part in fmt.specs(*slot.shape)}
         return whole | {part: whole[part].rows(0, rows) for part in fmt.row_parts}
 
@@ -94,6 +95,7 @@ class Store:
         copy = None if ranks else self.tensors.get(f"{slot.name}.core")
         with copy.guard.checking(copy) if isinstance(copy, Checked) else contextlib.nullcontext():
             tensors = {part: tensor.read() for part, tensor in self.parts(slot, ranks).items()}
+        self.formats[slot].check_tensors(tensors, f"{slot.name} in {self.folder.label}")
         return Matrix(self.formats[slot], slot.shape[0], slot.shape[1], tensors)
 
 

@@ -1,0 +1,210 @@
+"""Fitted: Planes whose columns each have a depth of 0 to 8 bits. `docs/format.md` defines it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from effort.errors import EffortError
+from effort.formats.base import MAX_INPUTS, Described, Format, check_count
+from effort.formats.planes import OUTPUT_FACTORS, SCALES, Planes
+from effort.io.arrays import U8, Spec, Tensors
+
+MAX_DEPTH = 8
+HALF_ROW_BYTES = Planes.size // 8  # for each bucket
+
+# The mean squared error of a Gaussian bucket at each depth, under its best scale, over its own.
+ERROR_AT_DEPTH = np.array([1, 0.36, 0.108, 0.0325, 0.0094, 0.0026, 0.00067, 0.00017, 0.000043])
+
+_FIELD_SHIFTS = np.array([0, 2, 4, 6], U8)
+
+
+class Rank(NamedTuple):
+    """Where a rank lies in `planes`.
+
+    The first `rows` columns of the stored order have a row each, which is two rows of the tensor,
+    from `start` on. The next `halves` columns have a half row each, from `halves_start` on.
+    """
+
+    start: int
+    rows: int
+    halves: int
+
+    @property
+    def halves_start(self) -> int:
+        return self.start + 2 * self.rows
+
+    @property
+    def stop(self) -> int:
+        return self.halves_start + self.halves
+
+
+@dataclass(frozen=True)
+class Fitted(Format):
+    """`columns[d]` counts a matrix's columns of depth `d`.
+
+    The counts give its tensors' shapes, as its own shape does. So they are no part of which format
+    it is in, and experts of different depths are run together.
+    """
+
+    name = "Fitted"
+    version = 3
+    revision = 1
+    size = Planes.size
+    all_ranks = Planes.all_ranks
+    row_parts = ("planes",)
+    any_family = True
+    head_effort_bonus = Planes.head_effort_bonus
+
+    columns: tuple[int, ...] = field(default=(0,) * (MAX_DEPTH + 1), compare=False)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.columns, list | tuple) or len(self.columns) != MAX_DEPTH + 1:
+            raise EffortError(f"Fitted needs a count of columns for each depth to {MAX_DEPTH}")
+        counts = tuple(check_count(n, 0, MAX_INPUTS, "a count of columns") for n in self.columns)
+        object.__setattr__(self, "columns", counts)
+
+    @classmethod
+    def of_depths(cls, depths: np.ndarray) -> Fitted:
+        return cls(tuple(np.bincount(depths, minlength=MAX_DEPTH + 1).tolist()))
+
+    def settings(self) -> dict[str, Any]:
+        return {"format": self.name, "columns": list(self.columns)}
+
+    @property
+    def stored_columns(self) -> int:
+        return sum(self.columns[1:])
+
+    @property
+    def bits(self) -> int:
+        """The sum of the depths."""
+        return sum(depth * count for depth, count in enumerate(self.columns))
+
+    @property
+    def stored_ranks(self) -> int:
+        deepest = max((depth for depth, count in enumerate(self.columns) if count), default=0)
+        return max(-(-deepest // 2), 1)
+
+    def rank(self, rank: int) -> Rank:
+        start = sum(min(depth, 2 * rank) * count for depth, count in enumerate(self.columns))
+        return Rank(start, sum(self.columns[2 * rank + 2 :]), self.columns[2 * rank + 1])
+
+    def prefix_length(self, ranks: int, inputs: int) -> int:
+        return self.rank(ranks - 1).stop
+
+    def all_rows(self, inputs: int) -> int:
+        return self.bits
+
+    def row_sizes(self, tensors: Tensors, ranks: int, inputs: int) -> np.ndarray:
+        return (tensors["depths"].astype(np.int64) - 2 * np.arange(ranks)[:, None]).clip(0, 2)
+
+    def specs(self, outputs: int, inputs: int) -> dict[str, Spec]:
+        buckets = -(-outputs // self.size)
+        return {
+            "planes": Spec(U8, (self.bits, buckets * HALF_ROW_BYTES)),
+            "depths": Spec(U8, (inputs,)),
+            "scales": Spec(U8, (self.stored_columns, buckets)),
+            "gains": Spec(U8, (outputs,)),
+        }
+
+    @classmethod
+    def recognize(cls, tensors: Mapping[str, np.ndarray]) -> Described | None:
+        if not tensors.keys() >= {"planes", "depths", "scales", "gains"}:
+            return None
+        depths = tensors["depths"]
+        if depths.dtype != U8 or depths.ndim != 1:
+            return None
+        return Described(cls.of_depths(depths), len(tensors["gains"]), len(depths))
+
+    def check_tensors(self, tensors: Tensors, name: str = "the matrix") -> None:
+        if tuple(np.bincount(tensors["depths"], minlength=MAX_DEPTH + 1)) != self.columns:
+            raise EffortError(f"{name} is damaged: its depths are not those that its index counts")
+
+    def cost_of_ranks(self, ranks: int) -> str | None:
+        if ranks == 1:
+            return Planes().cost_of_ranks(1)
+        return "fitting again, with --memory auto, answers better"
+
+    def head_ranks(self, ranks: int) -> int:
+        return Planes().head_ranks(ranks)
+
+    def band(self, tensors: Tensors, start: int, stop: int) -> Tensors:
+        first, last = start // self.size, -(-stop // self.size)
+        planes = tensors["planes"]
+        cut = np.empty((len(planes), (last - first) * HALF_ROW_BYTES), U8)
+        for rank in map(self.rank, range(self.loaded_ranks(tensors, len(tensors["depths"])))):
+            halves = slice(rank.halves_start, rank.stop)
+            cut[halves] = planes[halves, first * HALF_ROW_BYTES : last * HALF_ROW_BYTES]
+            span = slice(2 * first * HALF_ROW_BYTES, 2 * last * HALF_ROW_BYTES)
+            whole_rows(cut, rank)[:] = whole_rows(planes, rank)[:, span]
+        scales = np.ascontiguousarray(tensors["scales"][:, first:last])
+        return tensors | {"planes": cut, "scales": scales, "gains": tensors["gains"][start:stop]}
+
+    def _squared_scales(self, tensors: Tensors) -> np.ndarray:
+        """For each stored column, summed over its weights and in their units."""
+        factors = np.square(OUTPUT_FACTORS[tensors["gains"]], dtype=np.float64)
+        by_bucket = np.add.reduceat(factors, np.arange(0, len(factors), self.size))
+        return np.square(SCALES)[tensors["scales"]] @ by_bucket
+
+    def estimated_loss(self, tensors: Tensors, squared_weights: float) -> float:
+        """Of the rounding. A fit also moves weights on purpose, which only the source can show."""
+        depths = tensors["depths"][stored_order(tensors["depths"])]
+        rounding = float(self._squared_scales(tensors) @ (2 / 2.0**depths) ** 2) / 12
+        return rounding + squared_weights * self.columns[0] / max(self.stored_columns, 1)
+
+    def magnitude_by_rank(self, tensors: Tensors, inputs: int) -> np.ndarray:
+        scales = np.sqrt(self._squared_scales(tensors) / len(tensors["gains"]))
+        ranks = map(self.rank, range(self.loaded_ranks(tensors, inputs)))
+        means = [scales[: r.rows + r.halves].sum() / max(r.rows + r.halves, 1) for r in ranks]
+        return np.array(means) / 2 / 4.0 ** np.arange(len(means))
+
+
+def stored_order(depths: np.ndarray) -> np.ndarray:
+    """The input that each stored column belongs to. Those of depth 0 are left out."""
+    return np.argsort(MAX_DEPTH - depths, kind="stable")[: np.count_nonzero(depths)]
+
+
+def whole_rows(planes: np.ndarray, rank: Rank) -> np.ndarray:
+    """A view of a rank's rows, `[rank.rows, 16 * n]`, each as in Planes."""
+    return planes[rank.start : rank.halves_start].reshape(rank.rows, 2 * planes.shape[1])
+
+
+def half_rows(planes: np.ndarray, rank: Rank) -> np.ndarray:
+    """A view of a rank's half rows, `[rank.halves, 8 * n]`."""
+    return planes[rank.halves_start : rank.stop]
+
+
+def pack(codes: np.ndarray, scales: np.ndarray, depths: np.ndarray, gains: np.ndarray) -> Tensors:
+    """The tensors for U8 `codes[in, 64 * n]` and `scales[in, n]`, both in input order.
+
+    A code's first bit is its byte's highest, and the bits past its column's depth are dropped.
+    """
+    fmt, order = Fitted.of_depths(depths), stored_order(depths)
+    planes = np.empty((fmt.bits, codes.shape[1] // 8), U8)
+    for r in range(fmt.all_ranks):
+        rank = fmt.rank(r)
+        # Four codes at once, as the bytes of a word: the product gathers their fields at its top.
+        fields = codes[order[: rank.rows]].view("<u4") >> (6 - 2 * r) & 0x03030303
+        whole_rows(planes, rank)[:] = fields * 0x01041040 >> 24
+        bits = codes[order[rank.rows : rank.rows + rank.halves]] >> (7 - 2 * r) & 1
+        half_rows(planes, rank)[:] = np.packbits(bits, axis=1, bitorder="little")
+    return {"planes": planes, "depths": depths.astype(U8), "scales": scales[order], "gains": gains}
+
+
+def unpack(tensors: Tensors) -> tuple[np.ndarray, np.ndarray]:
+    """The codes and the scales that `pack` took, with zeros for what is not stored or loaded."""
+    planes, depths = tensors["planes"], tensors["depths"]
+    fmt, order = Fitted.of_depths(depths), stored_order(depths)
+    codes = np.zeros((len(depths), 8 * planes.shape[1]), U8)
+    for r in range(fmt.loaded_ranks(tensors, len(depths))):
+        rank = fmt.rank(r)
+        fields = whole_rows(planes, rank)[..., None] >> _FIELD_SHIFTS & 3
+        codes[order[: rank.rows]] |= fields.reshape(rank.rows, codes.shape[1]) << (6 - 2 * r)
+        bits = np.unpackbits(half_rows(planes, rank), axis=1, bitorder="little")
+        codes[order[rank.rows : rank.rows + rank.halves]] |= bits << (7 - 2 * r)
+    scales = np.zeros((len(depths), tensors["scales"].shape[1]), U8)
+    scales[order] = tensors["scales"]
+    return codes, scales
