@@ -9,10 +9,10 @@ import numpy as np
 
 from effort.errors import EffortError, one_line
 from effort.io.terminal import warn
-from effort.runtime.engine.decoding import KVQuantization
 from effort.runtime.engine.generation import Generator, Settings
 from effort.runtime.engine.sampling import Sampling
 from effort.runtime.loading import load
+from effort.runtime.model.graph_route import KVQuantization
 from effort.text import templates
 
 

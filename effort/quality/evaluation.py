@@ -20,7 +20,7 @@ from effort.io import files
 from effort.io.progress import Progress, time_text
 from effort.runtime import device, loading
 from effort.runtime.model import dense
-from effort.runtime.model.layers import Meter
+from effort.runtime.model.meter import Meter
 from effort.store import Store
 
 TIMED_TOKENS, TIMED_SECONDS = 64, 3.0  # a speed is from whichever ends first

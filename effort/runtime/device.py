@@ -16,14 +16,24 @@ _OUT_OF_MEMORY = re.compile(r"\[(metal::)?malloc\]|Insufficient Memory|OutOfMemo
 
 @contextlib.contextmanager
 def generating(model: Any) -> Iterator[None]:
-    """Around every use of a model, and of its logits.
+    """Around every use of a model, and of its logits. One on the CPU keeps MLX's work there too."""
+    with naming_shortage(model), mx.stream(model.device), wired(model):
+        yield
 
-    A model on the CPU keeps MLX's operations there too. One on the GPU gets the wired limit,
-    without which macOS pages a large one out.
-    """
+
+@contextlib.contextmanager
+def wired(model: Any) -> Iterator[None]:
+    """Without the wired limit, macOS pages a large model out of the GPU's memory."""
+    with contextlib.ExitStack() as stack:
+        with mx.stream(model.device):
+            stack.enter_context(wired_limit(model))
+        yield
+
+
+@contextlib.contextmanager
+def naming_shortage(model: Any) -> Iterator[None]:
     try:
-        with mx.stream(model.device), wired_limit(model):
-            yield
+        yield
     except RuntimeError as error:
         if not _OUT_OF_MEMORY.search(str(error)):
             raise

@@ -21,7 +21,9 @@ from effort.runtime.cpu import host
 from effort.runtime.matrices import check_ranks
 from effort.runtime.model import adapters, dense, graphs, kvcache
 from effort.runtime.model.base import Model
-from effort.runtime.model.layers import Cost, Embeddings, Projection, Siblings, on_gpu
+from effort.runtime.model.embeddings import Embeddings
+from effort.runtime.model.layers import Projection, Siblings, on_gpu
+from effort.runtime.model.meter import Cost
 from effort.text.tokenizer import load_tokenizer
 
 MAX_THREADS = 256

@@ -14,7 +14,7 @@ from effort.backends.cpu.native import Kernel
 from effort.backends.cpu.pool import POOL
 from effort.convert import convert
 from effort.runtime.cpu import fused
-from effort.runtime.model.layers import Meter
+from effort.runtime.model.meter import Meter
 from tests import models
 
 TOKENS = np.random.default_rng(0).integers(3, 320, (1, 300))

@@ -13,7 +13,8 @@ from effort.convert import convert
 from effort.errors import EffortError
 from effort.runtime import device, memory
 from effort.runtime.model import kvcache, layers
-from effort.runtime.model.layers import Cost, Head, Meter
+from effort.runtime.model.embeddings import Head
+from effort.runtime.model.meter import Cost, Meter
 from tests import models
 
 TOKENS = [[5, 9, 2, 7, 1, 3]]

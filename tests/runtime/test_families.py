@@ -15,7 +15,7 @@ from effort.convert import convert
 from effort.families.config import FULL, SLIDING
 from effort.io.arrays import BF16, F16
 from effort.runtime import loading
-from effort.runtime.model.layers import Meter
+from effort.runtime.model.meter import Meter
 from tests import models, tiny
 from tests.cases import assert_same_bytes
 from tests.converting.helpers import stored

@@ -12,11 +12,11 @@ from mlx_lm.models import cache as caches
 import effort
 from effort.convert import convert
 from effort.errors import EffortError
-from effort.runtime.engine import generation, prompts
-from effort.runtime.engine.decoding import KVQuantization
+from effort.runtime.engine import prompts
 from effort.runtime.engine.generation import Generator, Listener, Settings
 from effort.runtime.engine.prompts import PromptCache
-from effort.runtime.engine.sampling import Sampler, Sampling
+from effort.runtime.engine.sampling import Sampling
+from effort.runtime.model.graph_route import KVQuantization
 from tests import models
 
 END = 2
@@ -141,10 +141,7 @@ def test_drafting_and_working_ahead_change_no_token(request, monkeypatch, model,
     assert [score.token for score in scores] == wanted
     assert 0 < outcome.accepted < outcome.drafted and outcome.share_read == 1
 
-    def as_on_a_gpu(*arguments, lazy):
-        return Sampler(*arguments, lazy=True)
-
-    monkeypatch.setattr(generation, "Sampler", as_on_a_gpu)
+    monkeypatch.setattr(plain.route, "lazy", True)  # as on a GPU
     assert tokens(plain, sampling=sampling) == tokens(drafting, sampling=sampling) == wanted
 
 

@@ -17,7 +17,7 @@ from effort.convert import convert
 from effort.families.config import FULL, SLIDING
 from effort.runtime import loading, memory
 from effort.runtime.model import layers
-from effort.runtime.model.layers import Meter
+from effort.runtime.model.meter import Meter
 from tests import models
 from tests.converting.helpers import unseal
 from tests.exchange import vocabularies

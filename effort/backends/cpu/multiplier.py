@@ -37,6 +37,9 @@ class CpuProduct:
                 y[its], counts[its] = self.residents[expert](vectors[its], effort)
         return mx.array(y), mx.array(counts)
 
+    def compile(self) -> None:
+        self.residents[0].compile_prompts()
+
 
 class CpuMultiplier:
     name = "cpu"

@@ -4,8 +4,6 @@ There MLX's own attention runs on an unoptimised BLAS, and every hand-over betwe
 the kernels' is a wait. The modules, the weights and the KV cache stay mlx-lm's.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import mlx.core as mx
@@ -72,20 +70,6 @@ def accelerate(model: Any) -> None:
     from effort.runtime.cpu import fused
 
     fused.fuse(model.model)
-
-
-@contextlib.contextmanager
-def compiling(model: Any, say: Callable[[str], None]) -> Iterator[None]:
-    """Announce any compile in the block, and compile the prompts' kernels without running one."""
-    from effort.backends.cpu.multiplier import CpuProduct
-    from effort.backends.cpu.native import announcing
-
-    products = [m.projection.product for m in model.modules() if isinstance(m, BucketLinear)]
-    by_format = {p.format: p for p in products if isinstance(p, CpuProduct)}
-    with announcing(say):
-        for product in by_format.values():
-            product.residents[0].compile_prompts()
-        yield
 
 
 class HostBlock(llama.TransformerBlock):

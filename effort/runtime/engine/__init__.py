@@ -1,1 +1,20 @@
 """Sequences, and the step that advances them all."""
+
+from effort.runtime.engine.events import (
+    End,
+    Event,
+    Outcome,
+    PromptLogits,
+    PromptLogprobs,
+    PromptRead,
+    Sampled,
+)
+from effort.runtime.engine.sampling import Logprobs, Sampling
+from effort.runtime.engine.scheduler import ContextError, Engine
+from effort.runtime.engine.sequence import Sequence
+from effort.runtime.engine.settings import Constraint, Settings
+
+__all__ = [
+    "Constraint", "ContextError", "End", "Engine", "Event", "Logprobs", "Outcome", "PromptLogits",
+    "PromptLogprobs", "PromptRead", "Sampled", "Sampling", "Sequence", "Settings",
+]  # fmt: skip

@@ -7,17 +7,15 @@ whole pieces are reused: a cached prompt is then the very numbers that reading i
 
 from __future__ import annotations
 
-import copy
 import itertools
 from collections.abc import Container, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from mlx_lm.models.cache import KVCache, QuantizedKVCache, RotatingKVCache
+from effort.runtime.model.route import Cache
 
 LONGEST_PIECE = 256
 SHORTEST_PIECE = 64  # each piece costs a pass over the weights
 
-Cache = list[Any]  # mlx-lm's: an object per layer
 Pieces = tuple[tuple[int, ...], ...]
 
 
@@ -35,19 +33,25 @@ def length(pieces: Pieces) -> int:
     return sum(map(len, pieces))
 
 
-def can_rewind(cache: Cache, tokens: int) -> bool:
-    """Whether the cache will still hold every token separately once it has `tokens` of them."""
-    return all(
-        tokens < layer.max_size
-        if isinstance(layer, RotatingKVCache)
-        else isinstance(layer, KVCache | QuantizedKVCache)
-        for layer in cache
-    )
+def partings(pieces: Pieces, turn_ends: Container[int]) -> set[int]:
+    """The counts of pieces after which a later prompt is likely to go another way.
+
+    All of them serve this prompt again, and all but the last the chat's next turn. Those of the
+    first turn, the system prompt, serve a new chat. Its last few tokens may share a piece with
+    the next turn, and where they do, that piece is left out.
+    """
+    counts = {len(pieces) - 1, len(pieces)}
+    for count, piece in enumerate(pieces):
+        ends = [at for at, token in enumerate(piece, 1) if token in turn_ends]
+        if ends:
+            return counts | {count + (ends[0] == len(piece))}
+    return counts
 
 
-def rewind(cache: Cache, tokens: int) -> None:
-    for layer in cache:
-        layer.trim(layer.offset - tokens)
+def shared(first: Pieces, second: Pieces) -> int:
+    """How many pieces two prompts start with alike."""
+    pairs = zip(first, second, strict=False)
+    return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
 class _Entry(NamedTuple):
@@ -77,23 +81,26 @@ class PromptCache:
         cache = entry.cache
         # A prompt that carries a conversation on replaces the entry, which saves a copy.
         if not entry.rewinds or count < len(key) - 1:
-            self._entries[key], cache = entry, copy.deepcopy(cache)
+            self._entries[key], cache = entry, cache.copy()
         if count < len(key):
-            rewind(cache, length(key[:count]))
+            cache.rewind(length(key[:count]))
         return cache, count
 
+    def holds(self, pieces: Pieces) -> int:
+        """How many of the pieces `take` would give."""
+        return max((self._usable(key, pieces) for key in self._entries), default=0)
+
     def _usable(self, key: Pieces, pieces: Pieces) -> int:
-        pairs = zip(key, pieces, strict=False)
-        shared = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
-        return shared if shared == len(key) or self._entries[key].rewinds else 0
+        count = shared(key, pieces)
+        return count if count == len(key) or self._entries[key].rewinds else 0
 
     def keep(self, pieces: Pieces, cache: Cache, *, rewinds: bool) -> None:
         """A cache that rewinds is handed over. Any other is copied, so its user can go on."""
-        if not pieces or (nbytes := sum(layer.nbytes for layer in cache)) > self._max_bytes:
+        if not pieces or (nbytes := cache.nbytes) > self._max_bytes:
             return
         self._entries.pop(pieces, None)
         while self._entries and (
             len(self._entries) >= self._max_prompts or self.nbytes + nbytes > self._max_bytes
         ):
             del self._entries[next(iter(self._entries))]
-        self._entries[pieces] = _Entry(cache if rewinds else copy.deepcopy(cache), nbytes, rewinds)
+        self._entries[pieces] = _Entry(cache if rewinds else cache.copy(), nbytes, rewinds)

@@ -55,7 +55,7 @@ class Sampler:
     ) -> None:
         self.lazy = lazy
         self._xp: Any = mx if lazy else np
-        self._sampling, self._token_count = sampling, token_count
+        self._sampling, self.token_count = sampling, token_count
         self._processors = make_logits_processors(
             sampling.logit_bias,
             sampling.repetition_penalty,
@@ -71,19 +71,23 @@ class Sampler:
         if sampling.xtc_probability:
             self._spared = self._xp.array(np.isin(np.arange(token_count), spared))
 
-    def pick(self, logits: mx.array, fed: mx.array, position: int) -> tuple[mx.array, Any]:
+    def pick(
+        self, logits: Any, fed: mx.array, position: int, allowed: np.ndarray | None = None
+    ) -> tuple[mx.array, Any]:
         """What follows the token `fed` at `position`, and the logits after any penalties.
 
-        Tokens are `[1, 1]`, as the model takes them, and `logits` is `[1, 1, vocabulary]`.
+        Tokens are `[1, 1]`, as the model takes them. `allowed` has a bool for each token.
         """
         if self._processors:
             self._history = mx.concatenate([self._history[:position], fed[0]])
-            logits = logits[0]
+            logits = mx.asarray(logits).reshape(1, -1)
             for process in self._processors:
                 logits = process(self._history, logits)
         row = self._xp.asarray(logits).reshape(-1)
-        real = row[: self._token_count]
-        greedy = self._sampling.temperature < _COLDEST
+        real = row[: self.token_count]
+        if allowed is not None:
+            real = self._xp.where(self._xp.asarray(allowed[: len(real)]), real, -math.inf)
+        greedy = self._sampling.temperature < _COLDEST or self._sampling.top_p == 0
         token = real.argmax() if greedy else self._draw(real, position)
         return token.astype(mx.int32).reshape(1, 1) if self.lazy else mx.array([[int(token)]]), row
 
@@ -101,7 +105,7 @@ class Sampler:
     def _shortlist(self, logits: Any, exclude_top: bool) -> Any:
         """`logits` peak at 0. The filters come in mlx-lm's order, before the temperature."""
         xp, settings = self._xp, self._sampling
-        if 0 < settings.top_p < 1:
+        if settings.top_p < 1:
             weights = xp.exp(logits)
             total, contenders = weights.sum(), logits
             if not self.lazy:

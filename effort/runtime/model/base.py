@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
+from effort.backends.cpu.multiplier import CpuProduct
+from effort.backends.cpu.native import announcing
 from effort.families.config import Config
 from effort.families.layout import Slot
 from effort.formats import selection
-from effort.runtime.cpu import host
 from effort.runtime.model import longrope
-from effort.runtime.model.layers import Dial, Projection
+from effort.runtime.model.graph_route import GraphRoute
+from effort.runtime.model.layers import BucketLinear, Dial, Projection
+from effort.runtime.model.route import Route
 
 Dense = Callable[[Slot], np.ndarray]  # a slot's values
 Project = Callable[[Sequence[Slot]], Projection]  # from its slots, one per expert
-
-_PROMPT_TOKENS = 16  # enough to take the path that prompts take
 
 
 class Model(nn.Module):
@@ -48,33 +48,49 @@ class Model(nn.Module):
         """Once every module is in place."""
         self.rope_switch = longrope.switch_of(self)
         self.eval()
+        self.choose_route(lambda model: GraphRoute(model, "no other was chosen"))
+
+    def choose_route(self, choose: Callable[[Model], Route]) -> None:
+        """`choose` is asked again whenever a module or a parameter has been replaced."""
+        parts = [(m, key, value) for m in self.modules() for key, value in m.items()]
+        vars(self).update(_choose=choose, _route=choose(self), _route_parts=parts)
+
+    @property
+    def route(self) -> Route:
+        if not all(owner.get(key) is value for owner, key, value in self._route_parts):
+            self.choose_route(self._choose)
+        return self._route
 
     def logits(self, tokens: mx.array, cache: Any, **options: Any) -> mx.array:
+        """Run mlx-lm's graph."""
         raise NotImplementedError
 
     def read(self, tokens: mx.array, cache: Sequence[Any]) -> None:
-        """Run all but the head."""
+        """Run all of that graph but the head."""
         raise NotImplementedError
 
     def __call__(self, inputs: mx.array, cache: Any = None, **options: Any) -> mx.array:
         with mx.stream(self.device):
             if self.rope_switch and cache:
-                longrope.prepare(inputs, cache, self.rope_switch, self.read)
-            return self.logits(inputs, cache, **options)
+                longrope.prepare(inputs, cache, self.rope_switch, self._read)
+            return cast(mx.array, self.route.with_layer_caches(inputs, cache, **options))
 
     def prefill(self, tokens: Sequence[int], cache: Sequence[Any], effort: float = 1.0) -> None:
         """Read tokens into the cache at their own effort. The head and the meter take no part."""
         with self.dial.turned(effort), mx.stream(self.device):
             if self.rope_switch:
-                longrope.prepare(mx.array([tokens]), cache, self.rope_switch, self.read)
-            self.read(mx.array([tokens]), cache)
+                longrope.prepare(mx.array([tokens]), cache, self.rope_switch, self._read)
+            self._read(mx.array([tokens]), cache)
             mx.eval([layer.state for layer in cache])
+
+    def _read(self, tokens: mx.array, cache: Sequence[Any]) -> None:
+        self.route.with_layer_caches(tokens, cache, logits=False)
 
     def warm_up(self, say: Callable[[str], None]) -> None:
         """Compile the kernels now, so that no figure of speed includes it."""
-        on_gpu = self.device == mx.gpu
-        with contextlib.nullcontext() if on_gpu else host.compiling(self, say):
-            # A GPU compiles only what it runs: a prompt, and a reply that chooses its rows.
-            for length, effort in [(_PROMPT_TOKENS, 1.0), (1, 0.5)] * on_gpu + [(1, self.effort)]:
-                with self.dial.turned(effort):
-                    mx.eval(self(mx.zeros((1, length), mx.int32)))
+        with announcing(say):
+            for module in self.modules():
+                product = module.projection.product if isinstance(module, BucketLinear) else None
+                if isinstance(product, CpuProduct):
+                    product.compile()
+            self.route.warm_up()

@@ -14,7 +14,8 @@ from mlx_lm.models import llama, mixtral, qwen3
 from effort.families import layout, rope
 from effort.families.config import Config, expert_count, family_of, windows
 from effort.runtime.model.base import Dense, Model, Project
-from effort.runtime.model.layers import BucketLinear, Embeddings, Head, Projection
+from effort.runtime.model.embeddings import Embeddings, Head
+from effort.runtime.model.layers import BucketLinear, Projection
 from effort.runtime.model.rope import GrowingAttention, Rope
 
 _ATTENTION = {"wq": "q_proj", "wk": "k_proj", "wv": "v_proj", "wo": "o_proj"}

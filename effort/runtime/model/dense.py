@@ -21,7 +21,8 @@ from effort.io.arrays import F16, is_bf16, to_float32
 from effort.runtime.cpu import host
 from effort.runtime.model import graphs
 from effort.runtime.model.base import Model
-from effort.runtime.model.layers import Cost, Projection
+from effort.runtime.model.layers import Projection
+from effort.runtime.model.meter import Cost
 
 GROUP_SIZE = 64
 

@@ -26,7 +26,8 @@ from effort.families.layout import Slot
 from effort.families.rope import Rotation
 from effort.io.arrays import F16, U16, is_bf16, to_float32
 from effort.runtime.model.base import Dense, Model, Project
-from effort.runtime.model.layers import BucketLinear, Embeddings, Head, Projection
+from effort.runtime.model.embeddings import Embeddings, Head
+from effort.runtime.model.layers import BucketLinear, Projection
 from effort.runtime.model.offsets import with_exact_offsets
 from effort.runtime.model.rope import Rope
 

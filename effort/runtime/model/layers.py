@@ -6,8 +6,8 @@ import contextlib
 import itertools
 import operator
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -16,84 +16,11 @@ import numpy as np
 from effort.backends import Multiplier, Product, Products
 from effort.formats import selection
 from effort.runtime.model import lora
+from effort.runtime.model.meter import Cost, Meter
 
 
 def on_gpu() -> bool:
     return mx.default_device() == mx.gpu
-
-
-class Cost(NamedTuple):
-    """What one product of a matrix has to read, and what the matrix holds in memory."""
-
-    weights: int
-    rows: int  # of every rank, loaded or not
-    bytes_per_row: float
-    fixed_bytes: float  # read whichever rows are chosen
-    resident_bytes: float
-    in_head: bool = False
-
-
-@dataclass
-class Totals:
-    """Sums over products."""
-
-    weights: float = 0
-    weights_read: float = 0
-    bytes_read: float = 0
-    bytes_resident: float = 0
-
-
-@dataclass
-class Meter:
-    """Counts what the products read, without making the host wait for the device.
-
-    A count that is still lazy keeps its whole graph alive, and nothing else may ever ask for it: no
-    one uses the last layer's results for a prompt. So counts are started in batches, and a batch is
-    added up when the next one starts, by when it has long been computed.
-    """
-
-    BATCH = 1024  # vectors
-
-    _lazy: list[tuple[mx.array, Cost]] = field(default_factory=list)
-    _lazy_vectors: int = 0
-    _started: list[tuple[mx.array, Cost]] = field(default_factory=list)
-    _totals: tuple[Totals, Totals] = field(default_factory=lambda: (Totals(), Totals()))
-
-    def add(self, rows_read: mx.array | np.ndarray, cost: Cost) -> None:
-        """`rows_read` has a count for each vector."""
-        if isinstance(rows_read, np.ndarray):
-            self.count(float(rows_read.sum(dtype=np.float64)), rows_read.size, cost)
-            return
-        self._lazy.append((rows_read, cost))
-        self._lazy_vectors += rows_read.size
-        if self._lazy_vectors >= self.BATCH:
-            self._start_batch()
-
-    def count(self, rows: float, vectors: int, cost: Cost) -> None:
-        """As `add`, for a sum that is already known."""
-        totals = self._totals[cost.in_head]
-        totals.weights += vectors * cost.weights
-        totals.weights_read += rows / cost.rows * cost.weights
-        totals.bytes_read += rows * cost.bytes_per_row + vectors * cost.fixed_bytes
-        totals.bytes_resident += vectors * cost.resident_bytes
-
-    def _start_batch(self) -> None:
-        done, self._started, self._lazy, self._lazy_vectors = self._started, self._lazy, [], 0
-        mx.async_eval([rows_read for rows_read, _ in self._started])
-        mx.eval([rows_read for rows_read, _ in done])
-        for rows_read, cost in done:
-            self.add(np.asarray(rows_read), cost)
-
-    def totals(self, head: bool = False) -> Totals:
-        """Of the layers, or of a head that is stored as buckets."""
-        while self._lazy or self._started:
-            self._start_batch()
-        return self._totals[head]
-
-    @property
-    def share(self) -> float:
-        """Of the layers' rows, each counted by its length."""
-        return self.totals().weights_read / max(self.totals().weights, 1)
 
 
 @dataclass
@@ -104,10 +31,10 @@ class Dial:
     meter: Meter | None = None
 
     @contextlib.contextmanager
-    def turned(self, effort: float) -> Iterator[None]:
-        """For a while at another effort, and unmetered."""
+    def turned(self, effort: float, meter: Meter | None = None) -> Iterator[None]:
+        """For a while at another effort, and with another meter or none."""
         before = self.effort, self.meter
-        self.effort, self.meter = selection.check_effort(effort), None
+        self.effort, self.meter = selection.check_effort(effort), meter
         try:
             yield
         finally:
@@ -212,43 +139,3 @@ class Siblings:
         if not self._ready:
             self._given = ()
         return result if served else projection.product(vectors, experts, effort)
-
-
-class Embeddings(nn.Module):
-    """The fp16 embeddings or head. Without a GPU it stays out of MLX, which is slow at fp16.
-
-    `head` gives the logits in place of embeddings that the head is tied to.
-    """
-
-    def __init__(self, halves: np.ndarray, head: BucketLinear | None = None) -> None:
-        super().__init__()
-        self.head = head
-        self.threads: int | None = None  # of the product, without a GPU
-        self.weight = mx.array(halves) if on_gpu() else halves
-
-    def __call__(self, tokens: mx.array) -> mx.array:
-        if isinstance(self.weight, mx.array):
-            return self.weight[tokens].astype(mx.float32)
-        return mx.array(self.weight[np.asarray(tokens)].astype(np.float32))
-
-    def to_lora(self, r: int, scale: float, dropout: float) -> Any:
-        return lora.around_embedding(self, self.weight.shape, r, scale)
-
-    def as_linear(self, x: mx.array) -> mx.array:
-        if self.head is not None:
-            return self.head(x)
-        if isinstance(self.weight, mx.array):
-            # Some models' activations pass fp16's range, so each vector is scaled to at most 1.
-            peak = mx.maximum(mx.abs(x).max(axis=-1, keepdims=True), 1).astype(mx.float32)
-            return ((x / peak).astype(mx.float16) @ self.weight.T) * peak
-        from effort.backends.cpu.multiplier import dense_product
-
-        y = dense_product(self.weight, np.asarray(x).reshape(-1, x.shape[-1]), self.threads)
-        return mx.array(y).reshape(*x.shape[:-1], -1)
-
-
-class Head(Embeddings):
-    __call__ = Embeddings.as_linear  # type: ignore[assignment]
-
-    def to_lora(self, r: int, scale: float, dropout: float) -> Any:
-        return lora.around_linear(self, self.weight.shape, r, scale)

@@ -1,0 +1,158 @@
+"""One request inside the engine: its tokens, cache, sampler and parser."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from effort.runtime.engine import prompts
+from effort.runtime.engine.events import (
+    Event,
+    Finish,
+    Outcome,
+    PromptLogits,
+    PromptLogprobs,
+    PromptRead,
+    Sampled,
+)
+from effort.runtime.engine.prompts import Pieces
+from effort.runtime.engine.sampling import Logprobs, Sampler, score
+from effort.runtime.engine.settings import Settings
+from effort.runtime.model.meter import Meter
+from effort.runtime.model.route import Feed, Logits, Route
+from effort.text.events import ReplyParser
+
+
+class Pick(NamedTuple):
+    """A token that is chosen but not yet reported. On a GPU it may still be on its way."""
+
+    token: mx.array
+    logits: Any
+
+
+class Sequence:
+    """The engine calls its methods. A client only tells one from another, and reads `settings`.
+
+    The pieces are all of the prompt but its last token, whose pass gives the reply's first token
+    and so has the reply's effort.
+    """
+
+    def __init__(
+        self,
+        prompt: list[int],
+        pieces: Pieces,
+        settings: Settings,
+        *,
+        limit: int,
+        sampler: Sampler,
+        parser: ReplyParser | None,
+        turn_ends: frozenset[int],
+        meter: Meter,
+    ) -> None:
+        self.prompt, self.pieces, self.settings, self.limit = prompt, pieces, settings, limit
+        self.sampler, self._parser, self._turn_ends, self.meter = sampler, parser, turn_ends, meter
+        self.outcome = Outcome(len(prompt))
+        self.events: list[Event] = []  # since the last step
+        self.ended = False
+
+        self.cache: Any = None  # from its admission on
+        self.rewinds = False  # whether that cache can go back to any earlier length
+        self.pieces_read = 0
+        self._prompt_logprobs: list[Logprobs] = []
+
+        self.last = mx.array([prompt[-1:]])  # the token that the next pass takes
+        self.position = len(prompt) - 1  # of that token
+        self.picks: deque[Pick] = deque()
+        self._started = self._replying_since = 0.0
+
+    @property
+    def reading(self) -> bool:
+        return self.pieces_read < len(self.pieces)
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.settings.score_prompt or self.settings.prompt_logits
+
+    @property
+    def left(self) -> int:
+        """The tokens that may still be picked."""
+        return self.limit - self.outcome.tokens - len(self.picks)
+
+    def start(self, cache: Any, pieces_held: int, rewinds: bool) -> None:
+        self.cache, self.pieces_read, self.rewinds = cache, pieces_held, rewinds
+        self.outcome.cached_tokens = prompts.length(self.pieces[:pieces_held])
+        self._started = time.perf_counter()
+        self._after_reading()
+
+    def read_piece(self, route: Route, prompt_effort: float) -> None:
+        start = prompts.length(self.pieces[: self.pieces_read])
+        piece = self.pieces[self.pieces_read]
+        if self.scores_prompt:
+            feed = Feed(mx.array([piece]), self.cache, self.meter)
+            self._score(np.asarray(route.read(feed, self.settings.effort, logits=True)), start)
+        else:
+            route.read(Feed(mx.array([piece]), self.cache), prompt_effort)
+        self.pieces_read += 1
+        self.events.append(PromptRead(start + len(piece), len(self.prompt) - 1))
+        self._after_reading()
+
+    def _score(self, logits: np.ndarray, start: int) -> None:
+        if self.settings.prompt_logits:
+            self.events.append(PromptLogits(logits))
+        if self.settings.score_prompt:
+            top, count = self.settings.top_logprobs or 0, self.sampler.token_count
+            for row, token in zip(logits, self.prompt[start + 1 :], strict=False):
+                self._prompt_logprobs.append(score(row, token, top, count))
+
+    def _after_reading(self) -> None:
+        if self.reading:
+            return
+        if self.settings.score_prompt:
+            self.events.append(PromptLogprobs(self._prompt_logprobs))
+        self._replying_since = time.perf_counter()
+        self.outcome.prompt_seconds = self._replying_since - self._started
+        if not self.limit:
+            self._end("length")
+
+    def pick(self, logits: Logits) -> None:
+        """Choose what follows `last`, from the logits of its pass."""
+        constraint = self.settings.constraint
+        allowed = constraint.allowed() if constraint else None
+        self.last, row = self.sampler.pick(logits, self.last, self.position, allowed)
+        self.position += 1
+        self.picks.append(Pick(self.last, row))
+        if self.sampler.lazy:
+            mx.async_eval(self.last)
+
+    def report(self) -> int:
+        """Wait for the oldest pick, and turn it into events."""
+        picked, logits = self.picks.popleft()
+        token, top, outcome = int(picked.item()), self.settings.top_logprobs, self.outcome  # type: ignore[arg-type]
+        outcome.tokens += 1
+        now = time.perf_counter()
+        outcome.reply_seconds = now - self._replying_since
+        if outcome.tokens == 1:
+            outcome.prompt_seconds = now - self._started
+        logprobs = None if top is None else score(logits, token, top, self.sampler.token_count)
+        ends_turn = token in self._turn_ends
+        self.events.append(Sampled(token, logprobs, ends_turn))
+        if not ends_turn:
+            if self.settings.constraint:
+                self.settings.constraint.advance(token)
+            if self._parser:
+                self.events += self._parser.add(token)
+        if ends_turn or (self._parser and self._parser.stopped):
+            self._end("stop")
+        elif outcome.tokens == self.limit:
+            self._end("length")
+        return token
+
+    def _end(self, finish: Finish) -> None:
+        if self._parser:
+            self.events += self._parser.finish()
+            finish = "stop" if self._parser.stopped else finish
+        self.outcome.finish, self.ended = finish, True
