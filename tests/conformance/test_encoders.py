@@ -17,14 +17,17 @@ from effort.errors import NonFiniteError
 from effort.formats import FP16, MAX_INPUTS, Q8, Planes, planes
 from effort.io.arrays import BF16
 from tests import cases
+from tests.metal.sweeps import sweep
 
 each_format = pytest.mark.parametrize("fmt", cases.FORMATS.values(), ids=cases.FORMATS)
-each_dtype = pytest.mark.parametrize("dtype", cases.DTYPES)
+each_dtype = sweep("dtype", list(cases.DTYPES), ["bf16"])
+ON_METAL = [
+    pytest.param("fused", marks=[pytest.mark.metal]),
+    pytest.param("staged", marks=[pytest.mark.metal, pytest.mark.slow]),
+]
 
 
-@pytest.fixture(
-    params=["cpu", *(pytest.param(name, marks=pytest.mark.metal) for name in ("fused", "staged"))]
-)
+@pytest.fixture(params=["cpu", *ON_METAL])
 def encoder(request):
     """Metal without its guard, which would hide a failure behind its own report."""
     if request.param == "cpu":
@@ -43,21 +46,23 @@ def assert_conforms(encoder, weights, fmt):
 
 @each_format
 @each_dtype
-@pytest.mark.parametrize("kind", cases.KINDS)
+@sweep("kind", list(cases.KINDS), ["negative-zero", "every-exponent"])
 def test_kinds_of_weights(encoder, fmt, dtype, kind):
     assert_conforms(encoder, cases.weights(kind, (560, 35), dtype), fmt)
 
 
 @each_format
-@pytest.mark.parametrize(
+@sweep(
     ("buckets", "inputs"),
     [(1, 1), (1, 70), (2, 7), (31, 33), (32, 64), (33, 17), (129, 130), (1024, 3)],
+    [(1, 1), (33, 17)],
 )
 def test_shapes_around_the_tiles(encoder, fmt, buckets, inputs):
     for kind, dtype in (("tied", "bf16"), ("every-exponent", "fp32")):
         assert_conforms(encoder, cases.weights(kind, (buckets * fmt.size, inputs), dtype), fmt)
 
 
+@pytest.mark.slow
 @each_format
 def test_the_most_outputs_and_the_largest_sums(encoder, fmt):
     weights = cases.weights("huge", (65536, 2))
@@ -65,12 +70,12 @@ def test_the_most_outputs_and_the_largest_sums(encoder, fmt):
     assert_conforms(encoder, weights, fmt)
 
 
-@pytest.mark.parametrize("shape", [(1, 1), (200, 300), (49153, 2), (65601, 1), (3, 4100)], ids=str)
+@sweep("shape", [(1, 1), (200, 300), (49153, 2), (65601, 1), (3, 4100)], [(200, 300)], ids=str)
 def test_planes_of_any_height(encoder, shape):
     assert_conforms(encoder, cases.weights("heavy-tailed", shape, "bf16"), Planes())
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
+@sweep("ranks", [1, 2, 3], [3])
 def test_fewer_ranks_of_planes(encoder, ranks):
     assert_conforms(encoder, cases.weights("random", (130, 21)), Planes(ranks))
 
@@ -91,7 +96,7 @@ def test_the_widest_planes_cannot_overflow_a_scale():
 
 
 @pytest.mark.parametrize("ranges", ["row", "slice"])
-@pytest.mark.parametrize("pairs", range(9))
+@sweep("pairs", range(9), [3])
 def test_every_outlier_count(encoder, ranges, pairs):
     for kind, buckets in (("random", 1), ("tied", max(pairs, 2)), ("heavy-tailed", 300)):
         assert_conforms(encoder, cases.weights(kind, (8 * buckets, 5)), Q8(ranges, pairs))
@@ -103,7 +108,7 @@ def test_outliers_that_crowd_one_lane(encoder):
     assert_conforms(encoder, weights, Q8("row", 8))
 
 
-@pytest.mark.parametrize("shape", [(16, 4096), (48, 4100), (64, 4097)], ids=str)
+@sweep("shape", [(16, 4096), (48, 4100), (64, 4097)], [(48, 4100)], ids=str)
 def test_probes_of_wide_matrices(encoder, shape):
     assert_conforms(encoder, cases.weights("random", shape, "bf16"), FP16())
 
@@ -114,6 +119,11 @@ def test_bf16_as_a_checkpoint_is_read(encoder):
     cases.assert_same_bytes(encoder.encode(weights.view(BF16), Q8()), expected)
 
 
+@pytest.mark.parametrize(
+    "encoder",
+    ["cpu", *(pytest.param(*on.values, marks=[*on.marks, pytest.mark.slow]) for on in ON_METAL)],
+    indirect=True,
+)
 def test_golden_values(encoder):
     tensors = encoder.encode(cases.golden_weights(), FP16())
     sums = {name: hashlib.sha256(tensor.tobytes()).hexdigest() for name, tensor in tensors.items()}
@@ -121,7 +131,7 @@ def test_golden_values(encoder):
 
 
 @each_dtype
-@pytest.mark.parametrize("shape", [(0,), (1,), (7,), (3, 5, 11), (67, 131)], ids=str)
+@sweep("shape", [(0,), (1,), (7,), (3, 5, 11), (67, 131)], [(0,), (3, 5, 11)], ids=str)
 def test_dense_tensors(encoder, dtype, shape):
     for kind in ("subnormal", "negative-zero", "huge"):
         weights = cases.weights(kind, shape, dtype)
@@ -131,7 +141,7 @@ def test_dense_tensors(encoder, dtype, shape):
 
 
 @each_dtype
-@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf, 65520, -1e30])
+@sweep("value", [np.nan, np.inf, -np.inf, 65520, -1e30], [-1e30])
 def test_a_weight_that_is_not_finite(encoder, dtype, value):
     for fmt, at in zip(
         cases.FORMATS.values(), [(0, 0), (559, 34), (301, 17), (400, 33)], strict=True
@@ -167,6 +177,7 @@ def real_layer(fmt):
         return [(w, reference.encode(w, fmt)) for w in map(file.get_tensor, names)]
 
 
+@pytest.mark.slow
 @each_format
 def test_a_real_layer(encoder, fmt):
     layer = real_layer(fmt)

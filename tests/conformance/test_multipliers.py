@@ -9,14 +9,19 @@ import pytest
 
 from effort import reference
 from effort.backends import choose_multiplier
+from effort.backends.metal.compare import TOLERANCE
 from effort.backends.metal.multiplier import MetalMultiplier
 from effort.errors import EffortError
 from effort.formats import FP16, Q8, Matrix, Planes
 from tests import cases
+from tests.metal.sweeps import sweep
 
 FORMATS = {**cases.FORMATS, "q8-no-outliers": Q8("row", 0)}
-TOLERANCES = {FP16: (2e-5, 2e-5), Q8: (2e-3, 2e-5), Planes: (8e-3, 2e-4)}
-each_format = pytest.mark.parametrize("fmt", FORMATS.values(), ids=FORMATS)
+# The CPU's kernels round to integers on the way.
+ON_CPU = {FP16: 2e-5, Q8: 2e-3, Planes: 8e-3}
+# Never more than the self-test allows, or a kernel could pass here and be switched off on a Mac.
+ON_METAL = {FP16: TOLERANCE / 5, Q8: TOLERANCE / 5, Planes: TOLERANCE}
+each_format = sweep("fmt", FORMATS, ["fp16", "q8-row", "planes"])
 
 
 @pytest.fixture(params=["cpu", pytest.param("metal", marks=pytest.mark.metal)])
@@ -34,9 +39,8 @@ def vectors(count, inputs=75):
 
 
 def assert_conforms(multiplier, matrices, x, efforts=(0.3, 1.0), experts=None):
-    # The CPU's kernels round to integers on the way, and Metal's Planes sums its fields in place.
-    on_cpu, on_metal = TOLERANCES[type(matrices[0].format)]
-    tolerance = on_cpu if multiplier.name.startswith("cpu") else on_metal
+    on_cpu = multiplier.name.startswith("cpu")
+    tolerance = (ON_CPU if on_cpu else ON_METAL)[type(matrices[0].format)]
     copies = [copy.deepcopy(m) for m in matrices]
     product = multiplier.place(copies)
     chosen = [matrices[e] for e in experts or [0] * len(x)]
@@ -60,25 +64,25 @@ def test_efforts(multiplier, fmt):
 
 
 @each_format
-@pytest.mark.parametrize(("buckets", "inputs"), [(1, 1), (3, 7), (128, 33), (131, 9), (5, 1100)])
+@sweep(("buckets", "inputs"), [(1, 1), (3, 7), (128, 33), (131, 9), (5, 1100)], [(1, 1), (131, 9)])
 def test_shapes_around_the_tiles(multiplier, fmt, buckets, inputs):
     assert_conforms(multiplier, [matrix(fmt, (buckets * fmt.size, inputs))], vectors(2, inputs))
 
 
 @each_format
-@pytest.mark.parametrize("kind", ["tied", "zero", "subnormal", "constant", "huge", "heavy-tailed"])
+@sweep("kind", ["tied", "zero", "subnormal", "constant", "huge", "heavy-tailed"], ["zero", "huge"])
 def test_kinds_of_weights(multiplier, fmt, kind):
     assert_conforms(multiplier, [matrix(fmt, (272, 75), kind)], vectors(2))
 
 
 @each_format
-@pytest.mark.parametrize("experts", [[2], [1, 0], [2, 0, 1, 1, 2, 0, 0, 2, 1]], ids=len)
+@sweep("experts", [[2], [1, 0], [2, 0, 1, 1, 2, 0, 0, 2, 1]], [[1, 0]], ids=len)
 def test_experts(multiplier, fmt, experts):
     matrices = [matrix(fmt, (272, 75), seed=seed) for seed in range(3)]
     assert_conforms(multiplier, matrices, vectors(len(experts)), experts=experts)
 
 
-@pytest.mark.parametrize("name", ["fp16", "q8-row", "planes"])
+@sweep("name", ["fp16", "q8-row", "planes"], ["planes"])
 def test_a_long_prompt(multiplier, name):
     matrices = [matrix(FORMATS[name], (48, 150), seed=seed) for seed in range(2)]
     experts = np.random.default_rng(0).integers(0, 2, 300).tolist()
@@ -86,7 +90,7 @@ def test_a_long_prompt(multiplier, name):
 
 
 @each_format
-@pytest.mark.parametrize(("count", "shape"), [(17, (16, 1)), (70, (272, 35)), (275, (48, 17))])
+@sweep(("count", "shape"), [(17, (16, 1)), (70, (272, 35)), (275, (48, 17))], [(70, (272, 35))])
 def test_a_batch_for_one_matrix(multiplier, fmt, count, shape):
     x = vectors(count, shape[1])
     x[3] = 0
@@ -94,7 +98,7 @@ def test_a_batch_for_one_matrix(multiplier, fmt, count, shape):
 
 
 @each_format
-@pytest.mark.parametrize(("ranks", "count"), [(1, 2), (3, 2), (3, 40)])
+@sweep(("ranks", "count"), [(1, 2), (3, 2), (3, 40)], [(3, 2)])
 def test_only_the_first_ranks(multiplier, fmt, ranks, count):
     first = matrix(fmt, (272, 75)).first_ranks(ranks)
     assert_conforms(multiplier, [first], vectors(count), (0.04, 0.15, 0.5, 1.0))
@@ -112,7 +116,7 @@ def test_unusual_vectors(multiplier, fmt):
     assert_conforms(multiplier, [matrix(fmt)], x)
 
 
-@pytest.mark.parametrize("shape", [(1, 5), (200, 300), (4100, 20), (9000, 3)], ids=str)
+@sweep("shape", [(1, 5), (200, 300), (4100, 20), (9000, 3)], [(200, 300)], ids=str)
 def test_planes_of_any_height(multiplier, shape):
     for count in (1, 7):
         assert_conforms(multiplier, [matrix(Planes(), shape)], vectors(count, shape[1]))
@@ -130,7 +134,7 @@ def test_a_zero_column_or_output_of_planes_adds_nothing(multiplier, count):
 
 @each_format
 @pytest.mark.parametrize(("count", "effort"), [(1, 0.5), (1, 1.0), (20, 1.0)])
-@pytest.mark.parametrize("value", [np.nan, np.inf])
+@sweep("value", [np.nan, np.inf], [np.inf])
 def test_an_input_that_is_not_finite_shows_in_the_result(multiplier, fmt, count, effort, value):
     x = vectors(count)
     x[0, 11] = value

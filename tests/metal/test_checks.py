@@ -22,6 +22,7 @@ from effort.formats import FP16, MAX_INPUTS, MAX_OUTPUTS, MAX_WEIGHTS, Q8, Plane
 from effort.io.arrays import F32
 from tests.metal.rig import strict
 from tests.metal.rig.launch import KernelFault
+from tests.metal.sweeps import sweep
 
 pytestmark = pytest.mark.metal
 each_kernel = pytest.mark.parametrize("name", kernel.names())
@@ -124,6 +125,7 @@ def test_no_index_wraps_at_the_largest_matrix(rig, name):
     check_largest(rig, name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fmt", "inputs"), [(FP16(), 300), (Q8(), 300), (Planes(), 2100)], ids=str)
 def test_three_members_and_many_turns_in_one_group_run_clean(rig, fmt, inputs):
     siblings, metal = [Case(fmt, (n, inputs), 1) for n in (48, 16, 32)], MetalMultiplier(groups=1)
@@ -135,6 +137,7 @@ def test_three_members_and_many_turns_in_one_group_run_clean(rig, fmt, inputs):
         rig.runner.sanitize(launch)
 
 
+@pytest.mark.slow
 def test_damaged_tensors_and_wild_inputs_stay_in_bounds(rig):
     case = Case(Q8(), (1048, 40))
     for matrix in case.matrices:
@@ -170,6 +173,7 @@ def test_damaged_planes_and_wild_inputs_stay_in_bounds(rig):
         rig.runner.run(launch, "address")
 
 
+@pytest.mark.slow
 def test_weights_that_are_not_finite_stay_in_bounds(rig):
     """The host learns of them only after every launch has run."""
     words = np.random.default_rng(0).integers(0x7B00, 0x8100, (80, 9), np.uint16)
@@ -236,14 +240,14 @@ def check_make_stats(rig):
     strict.check(rig.launches[0])
 
 
-@pytest.mark.parametrize(("code", "report"), REJECTED.values(), ids=REJECTED)
+@sweep(("code", "report"), REJECTED, ["double", "bare pointer", "device pointer to a tiny input"])
 def test_the_strict_compile_rejects(rig, plant, code, report):
     plant("makeStats.metal", START, START + code)
     with pytest.raises(KernelFault, match=report):
         check_make_stats(rig)
 
 
-@pytest.mark.parametrize(("code", "report"), REJECTED_HELPERS.values(), ids=REJECTED_HELPERS)
+@sweep(("code", "report"), REJECTED_HELPERS, ["clash with MLX"])
 def test_the_strict_compile_rejects_a_helper(rig, plant, code, report):
     plant("common.h", "struct EfPrefix", f"{code}\nstruct EfPrefix")
     with pytest.raises(KernelFault, match=report):
@@ -301,7 +305,7 @@ CAUGHT = {
 }
 
 
-@pytest.mark.parametrize(("name", "old", "new", "report"), CAUGHT.values(), ids=CAUGHT)
+@sweep(("name", "old", "new", "report"), CAUGHT, ["no barrier", "device overrun"])
 def test_the_sanitizers_catch(rig, plant, name, old, new, report):
     plant(f"{name}.metal", old, new)
     rig.running = False
@@ -309,6 +313,7 @@ def test_the_sanitizers_catch(rig, plant, name, old, new, report):
         check_sanitized(rig, name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "old", "new"),
     [

@@ -24,6 +24,7 @@ from effort.formats import FP16, Q8, Planes
 from effort.quality import speed
 from effort.runtime import matrices
 from tests import cases, models, running
+from tests.metal.sweeps import sweep
 
 pytestmark = pytest.mark.metal
 
@@ -54,7 +55,7 @@ def shards(folder):
     return {path.name: path.read_bytes() for path in folder.glob("*.safetensors")}
 
 
-@pytest.mark.parametrize("pipeline", backends.PIPELINES)
+@sweep("pipeline", backends.PIPELINES, ["fused"])
 def test_sound_kernels_pass(pipeline):
     encoder = guarded_encoder(pipeline, ReferenceEncoder, pytest.fail)
     for fmt in (FP16(), Q8(), Q8("slice"), Q8("slice", 0), Planes(3)):
@@ -77,8 +78,10 @@ def test_bad_input_is_not_blamed_on_the_gpu():
     assert encoder.name == "metal (fused)"
 
 
-@pytest.mark.parametrize(
-    ("fault", "report"), [(SYNTAX_ERROR, "nothing"), (WRONG_TIE_BREAK, r"buckets\[")]
+@sweep(
+    ("fault", "report"),
+    {"compile": (SYNTAX_ERROR, "nothing"), "tie": (WRONG_TIE_BREAK, r"buckets\[")},
+    ["compile"],
 )
 def test_the_self_test_catches(plant, fault, report):
     plant(*fault)
@@ -90,7 +93,7 @@ def test_the_self_test_catches(plant, fault, report):
     assert len(warnings) == 1 and "carrying on with the CPU" in warnings[0]
 
 
-@pytest.mark.parametrize(
+@sweep(
     ("fault", "fmt"),
     [
         *((LATE_BIT, fmt) for fmt in (FP16(), Q8(), Q8("slice"))),
@@ -100,6 +103,7 @@ def test_the_self_test_catches(plant, fault, report):
         (("getProbes.metal", "ushort(probe[0])", "ushort(count == 96u ? 0u : probe[0])"), FP16()),
         (("sliceRanges.metal", "ushort(p5)", "ushort(p1)"), Q8("slice")),
     ],
+    [(LATE_FIELD, Planes())],
 )
 def test_a_fault_after_the_self_test_is_caught_and_the_matrix_redone(plant, fault, fmt):
     plant(*fault)
@@ -112,13 +116,14 @@ def test_a_fault_after_the_self_test_is_caught_and_the_matrix_redone(plant, faul
     assert (encoder.name, len(warnings)) == ("reference", 1)
 
 
+@pytest.mark.slow
 def test_a_wrong_dense_tensor_is_caught(plant):
     plant("toHalf.metal", "ushort(loaded[k])", "ushort(count == 96u ? 0u : loaded[k])")
     with pytest.raises(BackendError, match="dense"):
         guarded_encoder("fused", None, pytest.fail).to_half(cases.weights("random", (96,)))
 
 
-@pytest.mark.parametrize("fault", [None, SYNTAX_ERROR, LATE_BIT], ids=["sound", "compile", "late"])
+@sweep("fault", {"sound": None, "compile": SYNTAX_ERROR, "late": LATE_BIT}, ["compile"])
 def test_convert_writes_the_right_files_or_none(
     on_a_mac, plant, checkpoint, tmp_path, capsys, fault
 ):
@@ -179,7 +184,7 @@ PLANES_FAULTS = {
 }
 
 
-@pytest.mark.parametrize("fault", ORDERED_FAULTS.values(), ids=ORDERED_FAULTS)
+@sweep("fault", ORDERED_FAULTS, ["compile"])
 def test_a_faulty_q8_product_gives_way_to_the_cpu(plant, fault):
     plant(*fault)
     warnings = []
@@ -187,7 +192,7 @@ def test_a_faulty_q8_product_gives_way_to_the_cpu(plant, fault):
     assert len(warnings) == 1 and "carrying on with the CPU" in warnings[0]
 
 
-@pytest.mark.parametrize("fault", PLANES_FAULTS.values(), ids=PLANES_FAULTS)
+@sweep("fault", PLANES_FAULTS, ["prompt"])
 def test_a_faulty_planes_product_gives_way_to_quantized_matmul(plant, fault):
     plant(*fault)
     warnings = []
@@ -246,6 +251,7 @@ def doctor_lines(capsys, monkeypatch):
     return code, out, {line[:28].strip(): line[28:] for line in checks}
 
 
+@pytest.mark.slow
 def test_doctor_names_the_faulty_kernel_and_gives_its_whole_report(plant, capsys, monkeypatch):
     monkeypatch.setattr(selftest, "sample", functools.partial(small_sample, selftest.sample))
     monkeypatch.setattr(selftest, "check_kernels", lambda fmt: None)
@@ -273,6 +279,7 @@ def test_doctor_without_metal(capsys, monkeypatch):
     assert [result.split()[-1] for result in lines.values()] == ["GB/s"] * 3 + ["us"] * 3
 
 
+@pytest.mark.slow
 def test_the_suite_passes_under_require_gpu_only_on_a_gpu(request):
     test = "tests/metal/test_stages.py::test_rounds_every_bf16_and_every_tie_between_halves"
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", test]

@@ -14,11 +14,12 @@ from effort.backends.metal.shared import Shared
 from effort.backends.metal.stock import StockMultiplier
 from effort.formats import FP16, Q8, Matrix, Planes
 from tests import cases
+from tests.metal.sweeps import sweep
 
 pytestmark = pytest.mark.metal
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
+@sweep("ranks", [1, 2, 3, 4], [1, 4])
 def test_our_kernels_agree_with_mlx_s_quantized_matmul(ranks):
     """From the weights to the product, neither side uses the reference."""
     weights = cases.weights("heavy-tailed", (200, 96), "bf16")
@@ -67,9 +68,10 @@ def test_rows_that_are_not_chosen_take_no_part():
 
 
 @pytest.mark.parametrize("fmt", [FP16(), Q8(), Planes()], ids=lambda fmt: fmt.name)
-@pytest.mark.parametrize(
+@sweep(
     ("vectors", "effort", "routed"),
     [(3, 0.5, True), (5, 1.0, True), (32, 1.0, True), (30, 0.6, False)],
+    [(3, 0.5, True)],
 )
 def test_shared_launches_in_pieces(monkeypatch, fmt, vectors, effort, routed):
     monkeypatch.setattr(products, "MAX_RESULTS", (vectors - 1) * (16 + 144))

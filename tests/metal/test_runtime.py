@@ -11,6 +11,7 @@ from effort.backends.metal import kernel, selftest
 from effort.convert import convert
 from effort.runtime.model import kvcache
 from tests import models
+from tests.metal.sweeps import sweep
 
 pytestmark = pytest.mark.metal
 
@@ -18,7 +19,11 @@ LAYERS = models.TINY["num_hidden_layers"]
 
 
 @pytest.mark.parametrize("family", ["mistral", "mixtral"])
-@pytest.mark.parametrize(("flag", "per_layer", "for_head"), [("q8", 12, 0), ("planes", 12, 3)])
+@sweep(
+    ("flag", "per_layer", "for_head"),
+    {"q8": ("q8", 12, 0), "planes": ("planes", 12, 3)},
+    ["planes"],
+)
 def test_launches_per_token_and_logits(tmp_path, monkeypatch, family, flag, per_layer, for_head):
     monkeypatch.setattr(selftest, "check_kernels", lambda fmt: None)  # test_guard.py runs it
     # On a GPU, fp16 attention would move a few rows across the cutoff. test_device.py checks it.

@@ -26,6 +26,7 @@ def test_kernel_matches_its_stage(name):
         kernel_checks(sample(shape))[name]()
 
 
+@pytest.mark.slow
 def test_sorts_and_deals_the_longest_row():
     checks = kernel_checks(cases.weights("random", (65536, 2)))
     checks["sortAbs"]()
