@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
 
-from effort.checkpoint import discovery, names, pickles, sifting
+from effort.checkpoint import discovery, names, pickles, precision, quantized, sifting
 from effort.checkpoint.pickles import Pickled
+from effort.checkpoint.precision import Precision
 from effort.checkpoint.weights import Weight, are_tied, same_values
 from effort.errors import EffortError
 from effort.families import config as configs
@@ -15,6 +16,8 @@ from effort.families import layout, settings
 from effort.io import files
 from effort.io.folders import Folder
 from effort.io.tensorfile import Stored
+
+Listed = tuple[dict[str, Weight], list[str]]  # weights by their plain names, and notes
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Checkpoint:
     config: configs.Config
     weights: dict[str, Weight]
     notes: list[str]
+    precision: Precision | None = None  # of a source that is quantized
 
     def _needed(self, layers: Collection[int] | None) -> list[str]:
         if not self.weights:
@@ -50,26 +54,59 @@ class Checkpoint:
 def open_checkpoint(folder: Folder) -> Checkpoint:
     """Check that every tensor is there, of the right shape and type, and has a place."""
     found = discovery.discover(folder)
+    if found.config is None:
+        return _open_gguf(folder, found.shards)
     path = folder.fetch(found.config)
-    mistral_layout = found.config == "params.json"
-    raw, where = files.read_json(path), str(path)
-    if mistral_layout or configs.is_built_in(raw):
-        checkpoint = _open_built_in(folder, found.shards, raw, where, mistral_layout)
+    raw, quantization = quantized.split_config(files.read_json(path), str(path))
+
+    def listed() -> Listed | None:
+        if _unlisted(folder, found.shards):
+            return None
+        tensors = list_tensors(folder, found.shards)
+        return sifting.sift(quantization.decoded(tensors) if quantization else tensors)
+
+    if found.config == "params.json" or configs.is_built_in(raw):
+        mistral_layout = found.config == "params.json"
+        checkpoint = _open_built_in(folder, found.shards, raw, str(path), listed, mistral_layout)
     else:
-        checkpoint = _open_generic(folder, found.shards, raw, where)
+        checkpoint = _open_generic(folder, found.shards, raw, str(path), listed)
     if "adapter_config.json" in folder.names:
         checkpoint.notes.append("left out the LoRA adapter beside the weights: merge it to use it")
-    return checkpoint
+    return _with_precision(checkpoint, quantization.container) if quantization else checkpoint
+
+
+def _open_gguf(folder: Folder, shards: list[str]) -> Checkpoint:
+    from effort.checkpoint import gguf  # whose library takes a while to import
+
+    opened, where = gguf.open_files(folder, shards), str(folder.path / shards[0])
+    open_family = _open_built_in if configs.is_built_in(opened.raw_config) else _open_generic
+    listed = opened.weights, opened.notes
+    checkpoint = open_family(opened.folder, shards, opened.raw_config, where, lambda: listed)
+    return _with_precision(checkpoint, "GGUF")
+
+
+def _with_precision(checkpoint: Checkpoint, container: str) -> Checkpoint:
+    matrices = (checkpoint.weights.get(slot.name) for slot in layout.matrices(checkpoint.config))
+    found = precision.measure(container, filter(None, matrices))
+    if found is None:
+        return checkpoint
+    note = f"the source is quantized ({found}): the result can be no better than it"
+    return replace(checkpoint, precision=found, notes=[*checkpoint.notes, note])
 
 
 def _open_built_in(
-    folder: Folder, shards: list[str], raw: configs.Config, where: str, mistral_layout: bool
+    folder: Folder,
+    shards: list[str],
+    raw: configs.Config,
+    where: str,
+    list_weights: Callable[[], Listed | None],
+    mistral_layout: bool = False,
 ) -> Checkpoint:
     config = (configs.from_params if mistral_layout else configs.complete)(raw, where)
     settings.check({} if mistral_layout else raw, config, where)
-    if _unlisted(folder, shards):
+    if (listed := list_weights()) is None:
         return Checkpoint(folder, shards, config, {}, [])
-    given, notes = sifting.sift(list_tensors(folder, shards))
+    given, notes = listed
     weights = names.match(config, given, mistral_layout)
     if config["tie_word_embeddings"] and layout.HEAD in weights:
         here = functools.partial(_here, folder)
@@ -80,15 +117,20 @@ def _open_built_in(
     return Checkpoint(folder, shards, config, weights, notes)
 
 
-def _open_generic(folder: Folder, shards: list[str], raw: configs.Config, where: str) -> Checkpoint:
+def _open_generic(
+    folder: Folder,
+    shards: list[str],
+    raw: configs.Config,
+    where: str,
+    list_weights: Callable[[], Listed | None],
+) -> Checkpoint:
     from effort.checkpoint import generic  # with mlx-lm, which is slow to import
     from effort.families.generic import blueprint
 
-    configs.refuse_quantized(raw, where)
     drawn = blueprint.draw(raw, where)
-    if _unlisted(folder, shards):
+    if (listed := list_weights()) is None:
         return Checkpoint(folder, shards, generic.unread(drawn, where), {}, [])
-    given, notes = sifting.sift(list_tensors(folder, shards))
+    given, notes = listed
     matched = generic.match(drawn, given, functools.partial(_here, folder), where)
     return Checkpoint(folder, shards, matched.config, matched.weights, notes + matched.notes)
 

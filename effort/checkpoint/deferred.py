@@ -19,6 +19,7 @@ from effort.io.tensorfile import Digest, as_bytes
 
 if TYPE_CHECKING:
     from effort.checkpoint.pickles import Pickled
+    from effort.checkpoint.quantized.tensor import Quantized
     from effort.io.tensorfile import Stored
 
 
@@ -30,13 +31,13 @@ class Deferred:
     inputs: tuple[Deferred, ...] = ()
     compute: Callable[..., np.ndarray] = np.asarray
     cut: Callable[[int, int], Deferred] | None = None
-    stored: Stored | Pickled | None = None
+    stored: Stored | Pickled | Quantized | None = None
     origin: str | None = None  # the stored tensor's name
 
     __array_ufunc__ = None  # NumPy leaves `array * deferred` to this class
 
     @staticmethod
-    def of(tensor: Stored | Pickled | Deferred, origin: str | None = None) -> Deferred:
+    def of(tensor: Stored | Pickled | Quantized | Deferred, origin: str | None = None) -> Deferred:
         if isinstance(tensor, Deferred):
             return replace(tensor, origin=origin) if origin else tensor
 
@@ -45,7 +46,7 @@ class Deferred:
 
         return Deferred(tensor.spec, cut=cut, stored=tensor, origin=origin)
 
-    def sources(self) -> list[Stored | Pickled]:
+    def sources(self) -> list[Stored | Pickled | Quantized]:
         return [self.stored] if self.stored else [s for x in self.inputs for s in x.sources()]
 
     def origins(self) -> list[str]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from effort.errors import EffortError
 from effort.families import filenames
-from effort.io import files
+from effort.io import files, gguf_names
 from effort.io.folders import Folder
 from effort.io.sources import shard_names
 
@@ -41,7 +41,7 @@ _WEIGHT_ENDINGS = (
 
 
 class Found(NamedTuple):
-    config: str
+    config: str | None  # GGUF files have theirs inside
     shards: list[str]
 
 
@@ -53,6 +53,8 @@ def weight_files(names: Iterable[str]) -> list[str]:
 
 
 def discover(folder: Folder) -> Found:
+    if folder.gguf_parts:
+        return Found(None, folder.gguf_parts)
     lacking = None
     for config, pattern in _named_in_config(folder) or _LAYOUTS:
         matches = sorted(fnmatch.filter(folder.names, pattern))
@@ -63,6 +65,12 @@ def discover(folder: Folder) -> Found:
             return Found(config, shard_names(index, files.read_json(index), folder.names))
         elif matches:
             return Found(config, matches)
+    models = gguf_names.models_among(folder.names)
+    if models[1:]:
+        listed = gguf_names.listing(models)
+        raise EffortError(f"{folder.label} has several GGUF files: give one of {listed}")
+    if models:
+        return Found(None, gguf_names.parts_of(models[0], folder.names, folder.label))
     raise EffortError(lacking or _what_is_there(folder))
 
 
@@ -84,7 +92,7 @@ def _what_is_there(folder: Folder) -> str:
         return f"{folder.label} holds only a LoRA adapter: merge it into its base model first"
     if any(map(filenames.is_bucket_file, folder.names)):
         return f"{folder.label} holds bucket files, and no checkpoint"
-    need = "model.safetensors with config.json, or consolidated.safetensors with params.json"
+    need = "model.safetensors with config.json, consolidated.safetensors with params.json, or GGUF"
     if others:
         return f"{folder.label} has only {', '.join(others[:3])}; a checkpoint needs {need}"
     return f"{folder.label} holds no checkpoint, which needs {need}"

@@ -47,7 +47,7 @@ def match(config: Config, given: Mapping[str, Weight], mistral_layout: bool) -> 
         if key in found:
             weight = found.pop(key)
             check_shape(weight, slot.shape)
-            heads = slot.rope_heads if mistral_layout else 0
+            heads = slot.rope_heads if mistral_layout else weight.interleaved_heads
             weights[slot.name] = replace(weight, interleaved_heads=heads)
         elif slot.name != layout.HEAD:
             raise EffortError(f"the checkpoint has no {key}")

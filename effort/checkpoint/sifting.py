@@ -8,11 +8,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from effort.checkpoint.deferred import Deferred
-from effort.checkpoint.pickles import Pickled
-from effort.checkpoint.weights import Weight
+from effort.checkpoint.weights import Tensor, Weight
 from effort.errors import EffortError
 from effort.io.arrays import BF16, F16, F32
-from effort.io.tensorfile import DTYPE_NAMES, Stored
+from effort.io.tensorfile import DTYPE_NAMES
 
 # torch.compile, DDP, FSDP, activation checkpointing and PEFT each leave their name in a path.
 _WRAPPERS = re.compile(
@@ -34,7 +33,7 @@ _QUANTIZED = re.compile(
 _ADAPTER = re.compile(r".*\.lora_[abAB]\b.*")
 
 
-def sift(tensors: Mapping[str, Stored | Pickled]) -> tuple[dict[str, Weight], list[str]]:
+def sift(tensors: Mapping[str, Tensor]) -> tuple[dict[str, Weight], list[str]]:
     """The weights by their plain names, and a note of what was left out."""
     plain = {name: _WRAPPERS.sub("", name) for name in tensors}
     prefix = next((m[1] for name in plain.values() if (m := _EMBEDDINGS.fullmatch(name))), "")
@@ -54,13 +53,16 @@ def sift(tensors: Mapping[str, Stored | Pickled]) -> tuple[dict[str, Weight], li
     return weights, [f"left out the {kind} parts: {', '.join(sorted(senses))}"] if senses else []
 
 
-def _checked(name: str, tensor: Stored | Pickled) -> Stored | Pickled | Deferred:
+def _checked(name: str, tensor: Tensor) -> Tensor:
     dtype, shape = tensor.spec
     kind = DTYPE_NAMES[dtype]
     if _ADAPTER.fullmatch(name):
         raise EffortError(f"{name} belongs to a LoRA adapter: merge it into the model first")
     if _QUANTIZED.fullmatch(name) or (kind.startswith(("U", "I", "F8")) and len(shape) > 1):
-        raise EffortError(f"{name} is quantized ({kind}): use the full-precision checkpoint")
+        raise EffortError(
+            f"{name} is quantized ({kind}) in a way that is not supported, or that the config "
+            "does not describe: use the full-precision checkpoint"
+        )
     if dtype == np.float64:
         return Deferred.of(tensor).as_float32()
     if dtype not in (BF16, F16, F32):

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from effort.checkpoint.deferred import Deferred
+from effort.checkpoint.pickles import Pickled
+from effort.checkpoint.quantized.tensor import Quantized
 from effort.io.arrays import BF16, Allocate, Spec, to_float32
-from effort.io.tensorfile import Digest, as_bytes
+from effort.io.tensorfile import Digest, Stored, as_bytes
 
-if TYPE_CHECKING:
-    from effort.checkpoint.pickles import Pickled
-    from effort.io.tensorfile import Stored
+Tensor = Stored | Pickled | Quantized | Deferred
 
 _PIECE_BYTES = 4 << 20
 
@@ -24,13 +23,20 @@ class Weight:
     """It reads in Hugging Face's row order."""
 
     source_name: str
-    tensor: Stored | Pickled | Deferred
+    tensor: Tensor
     interleaved_heads: int = 0
 
     @property
+    def sources(self) -> list[Stored | Pickled | Quantized]:
+        return self.tensor.sources() if isinstance(self.tensor, Deferred) else [self.tensor]
+
+    @property
     def files(self) -> set[str]:
-        parts = self.tensor.sources() if isinstance(self.tensor, Deferred) else [self.tensor]
-        return {part.path.name for part in parts}
+        return {
+            part.path.name
+            for source in self.sources
+            for part in (source.packing.parts if isinstance(source, Quantized) else [source])
+        }
 
     def rows(self, start: int, stop: int) -> Weight:
         """Not for q and k in Mistral's layout, which are read whole."""
@@ -39,11 +45,10 @@ class Weight:
     def read(self, allocate: Allocate = np.empty, digest: Digest | None = None) -> np.ndarray:
         if not self.interleaved_heads:
             return self.tensor.read(allocate, digest)
-        dtype, shape = self.tensor.spec
-        heads, pairs = self.interleaved_heads, shape[0] // self.interleaved_heads // 2
-        array = allocate(shape, dtype)
-        paired = as_bytes(self.tensor.read()).reshape(heads, pairs, 2, -1)
-        as_bytes(array).reshape(heads, 2, pairs, -1)[:] = paired.swapaxes(1, 2)
+        array = self.tensor.read(allocate)
+        pairs = len(array) // self.interleaved_heads // 2
+        for head in as_bytes(array).reshape(self.interleaved_heads, -1):
+            head[:] = head.reshape(pairs, 2, -1).swapaxes(0, 1).reshape(-1)
         if digest is not None:
             digest.update(as_bytes(array).data)
         return array

@@ -8,10 +8,16 @@ from typing import Any, TypeVar
 
 import huggingface_hub as hf
 from huggingface_hub import errors
-from huggingface_hub.utils import http_backoff
+from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.utils import (
+    build_hf_headers,
+    hf_raise_for_status,
+    http_backoff,
+    http_stream_backoff,
+)
 
 from effort.errors import EffortError
-from effort.io import files, tensorfile
+from effort.io import files, gguf_names, tensorfile
 from effort.io.folders import WEIGHT_ENDINGS, Folder
 from effort.io.tensorfile import Stored
 
@@ -104,18 +110,21 @@ def _patiently(ask: Callable[[], Answer]) -> Answer:
 
 
 class Repository(Folder):
-    """One commit of a repository. Its `path` is the snapshot in the Hub's cache."""
+    """One commit of a repository, or the folder `inner` in it. Its `path` is in the Hub's cache."""
 
-    def __init__(self, repository: str, snapshot: Path, names: set[str]) -> None:
-        super().__init__(snapshot)
-        self.repository = self.label = repository
+    repository: str
+
+    def __init__(self, repository: str, snapshot: Path, names: set[str], inner: str = "") -> None:
+        super().__init__(snapshot / inner)
+        self.repository, self.label = repository, f"{repository}/{inner}".rstrip("/")
         self.revision = snapshot.name
         self.names = names
+        self._place: dict[str, Any] = {"revision": self.revision, "subfolder": inner or None}
         self._sizes: dict[str, int] = {}
 
     def _download(self, name: str, dry_run: bool) -> Any:
-        with _explained(self.label, None if dry_run else name):
-            return hf.hf_hub_download(self.label, name, revision=self.revision, dry_run=dry_run)
+        with _explained(self.repository, None if dry_run else name):
+            return hf.hf_hub_download(self.repository, name, dry_run=dry_run, **self._place)
 
     def fetch(self, name: str) -> Path:
         if self.download_size(name):
@@ -129,6 +138,20 @@ class Repository(Folder):
         if name not in self._sizes:
             self._sizes[name] = self._download(name, dry_run=True).file_size or 1
         return self._sizes[name]
+
+    def read_range(self, name: str, start: int, stop: int) -> bytes:
+        if not self.download_size(name):
+            return super().read_range(name, start, stop)
+        url = hf.hf_hub_url(self.repository, name, **self._place)
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}"}
+        with (
+            _explained(self.repository),
+            http_stream_backoff("GET", url, headers=headers, timeout=_TIMEOUT) as answer,
+        ):
+            hf_raise_for_status(answer)
+            if answer.status_code != 206:  # the answer would be the whole file
+                raise EffortError(f"the Hub did not send the part of {name} that was asked for")
+            return answer.read()
 
     def tensors(self, name: str) -> dict[str, Stored]:
         size = self.download_size(name)
@@ -147,38 +170,70 @@ class Repository(Folder):
         }
 
 
-def _online(repository: str, revision: str | None, patient: bool) -> Repository:
+def _snapshot(repository: str, revision: str | None, offline: bool) -> Path:
+    """Asking the Hub also records the revision's name in the cache."""
+    commit = hf.resolve_revision(repository, revision=revision, local_files_only=offline).resolved
+    folder = repo_folder_name(repo_id=repository, repo_type="model")
+    return Path(hf.constants.HF_HUB_CACHE, folder, "snapshots", commit)
+
+
+def _gguf_model(repository: str, snapshot: Path, paths: set[str], wanted: str | None) -> Repository:
+    """Large repositories keep each model's parts in a folder of their own."""
+    inner, _, name = gguf_names.choose(paths, wanted, repository).rpartition("/")
+    names = {path.rpartition("/")[2] for path in paths if path.rpartition("/")[0] == inner}
+    (snapshot / inner).mkdir(parents=True, exist_ok=True)
+    return Repository(repository, snapshot, names, inner).pick_gguf(name)
+
+
+def _is_inside(path: str) -> bool:
+    return all(map(files.is_name, path.split("/")))
+
+
+def _online(repository: str, revision: str | None, gguf: str | None, patient: bool) -> Repository:
     ask = partial(hf.model_info, repository, revision=revision, timeout=_TIMEOUT)
     with _explained(repository):
         listed = (_patiently(ask) if patient else ask()).siblings or []
-    names = {file.rfilename for file in listed if files.is_name(file.rfilename)}
+    paths = {file.rfilename for file in listed if _is_inside(file.rfilename)}
+    names = set(filter(files.is_name, paths))
     anchor = next((name for name in _ANCHORS if name in names), None)
+    has_weights = anchor and any(name.endswith(WEIGHT_ENDINGS) for name in names)
+    if gguf or (gguf_names.models_among(paths) and not has_weights):
+        with _explained(repository):
+            snapshot = _patiently(partial(_snapshot, repository, revision, offline=False))
+        return _gguf_model(repository, snapshot, paths, gguf)
     if anchor is None:
         found = ", ".join(sorted(names)[:5])
         raise EffortError(
-            f"{repository} has no config.json or params.json (it has {found}): a "
-            "full-precision checkpoint is needed, with any LoRA adapter merged into it"
+            f"{repository} has no config.json, params.json or GGUF file (it has {found}): a "
+            "whole checkpoint is needed, with any LoRA adapter merged into it"
         )
     with _explained(repository, anchor):
         snapshot = Path(hf.hf_hub_download(repository, anchor, revision=revision)).parent
     return Repository(repository, snapshot, names)
 
 
-def _cached(repository: str, revision: str | None) -> Folder | None:
-    for anchor in _ANCHORS:
+def _cached(repository: str, revision: str | None, gguf: str | None) -> Folder | None:
+    for anchor in () if gguf else _ANCHORS:
         with _explained(repository):
             cached = hf.try_to_load_from_cache(repository, anchor, revision=revision)
         folder = Folder(Path(cached).parent) if isinstance(cached, str) else None
         if folder and any(name.endswith(WEIGHT_ENDINGS) for name in folder.names):
             return folder
+    with contextlib.suppress(EffortError), _explained(repository):
+        snapshot = _snapshot(repository, revision, offline=True)
+        here = {str(p.relative_to(snapshot)) for p in snapshot.rglob("*") if p.is_file()}
+        return _gguf_model(repository, snapshot, here, gguf)
     return None
 
 
-def open_repository(repository: str, revision: str | None) -> Folder:
-    """What is in the cache serves at once, whatever the Hub's reason for not serving it again."""
-    cached = _cached(repository, revision)
+def open_repository(repository: str, revision: str | None, gguf: str | None = None) -> Folder:
+    """What is in the cache serves at once, whatever the Hub's reason for not serving it again.
+
+    `gguf` is the name or the tag of a GGUF file.
+    """
+    cached = _cached(repository, revision, gguf)
     try:
-        return _online(repository, revision, patient=cached is None)
+        return _online(repository, revision, gguf, patient=cached is None)
     except EffortError:
         if cached is None:
             raise

@@ -1,4 +1,4 @@
-"""Where a model's files are: a folder on this machine, or a repository on the Hub."""
+"""Where a model's files are: a folder or GGUF file on this machine, or a repository on the Hub."""
 
 from __future__ import annotations
 
@@ -7,32 +7,54 @@ from pathlib import Path
 
 from effort.errors import EffortError
 from effort.io import files
-from effort.io.folders import Folder, PathLike
+from effort.io.folders import GGUF_MAGIC, Folder, PathLike
 
-_REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_REPOSITORY = re.compile(
+    r"(?:(?:https://)?(?:hf|huggingface)\.co/)?"
+    r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?::(?P<tag>[\w.-]+)|/(?P<file>.+\.(?i:gguf)))?",
+    re.ASCII,
+)
 
 
 def is_repository(model: PathLike) -> bool:
-    """`org/name`, unless it could be meant as a path."""
+    """`org/name`, with any `:tag` or `/file.gguf`, unless it could be meant as a path."""
     return (
         isinstance(model, str)
         and bool(_REPOSITORY.fullmatch(model))
-        and not Path(model).parent.is_dir()
+        and not Path(model.partition("/")[0]).is_dir()
     )
+
+
+def split_repository(model: str) -> tuple[str, str | None]:
+    """The repository, and the tag or the name of a GGUF file in it."""
+    named = _REPOSITORY.fullmatch(model)
+    assert named
+    return named["repository"], named["tag"] or named["file"]
 
 
 def locate(model: PathLike, revision: str | None = None) -> Folder:
     if is_repository(model):
         from effort.io import hub
 
-        return hub.open_repository(str(model), revision)
+        repository, gguf = split_repository(str(model))
+        return hub.open_repository(repository, revision, gguf)
     path = files.expand(model)
-    if not path.is_dir():
-        raise EffortError(f"{path} is a file: give its folder" if path.exists() else
-                          f"{path}: no such folder")  # fmt: skip
+    if not path.exists():
+        raise EffortError(f"{path}: no such {'file' if path.suffix == '.gguf' else 'folder'}")
+    if not path.is_dir() and not is_gguf(path):
+        raise EffortError(f"{path} is a file: give its folder")
     if revision is not None:
-        raise EffortError(f"a revision applies to a Hub repository, and {path} is a folder")
-    return Folder(path)
+        kind = "folder" if path.is_dir() else "file"
+        raise EffortError(f"a revision applies to a Hub repository, and {path} is a {kind}")
+    return Folder(path) if path.is_dir() else Folder(path.parent).pick_gguf(path.name)
+
+
+def is_gguf(path: Path) -> bool:
+    """By its first bytes too, since Ollama keeps such files under names without an ending."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return path.suffix.lower() == ".gguf" or file.read(len(GGUF_MAGIC)) == GGUF_MAGIC
 
 
 def shard_names(index_path: Path, index: dict[str, object], present: set[str]) -> list[str]:

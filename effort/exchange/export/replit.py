@@ -27,6 +27,8 @@ _BLOCK = re.compile(r"(?:^|\.)blocks\.([0-9]{1,9})\.")
 
 def export(folder: Folder, dtype: np.dtype, out: Destination, progress: Progress) -> None:
     found = discovery.discover(folder)
+    if found.config is None:
+        raise EffortError(f"{folder.label} is GGUF, not an MPT-style checkpoint")
     dimensions = _dimensions(folder, found.config)
     header = struct.pack("<7i", MAGIC, *dimensions.values(), _TYPES[dtype])
     header += _vocabulary(folder, dimensions["vocab_size"])

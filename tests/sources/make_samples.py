@@ -1,0 +1,106 @@
+"""Writes `samples/`: tiny random models through llama.cpp's converter, and what llama.cpp predicts.
+
+python -m tests.sources.make_samples PATH_TO_LLAMA_CPP_SOURCE [NAME ...]
+
+llama.cpp's programs must be on PATH.
+"""
+
+import json
+import runpy
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+SAMPLES = Path(__file__).with_name("samples")
+TEXT = "The quick brown fox jumps over the lazy dog, and then 12345 foxes rest by the café's river."
+PROMPTS = [TEXT[:length] for length in (25, 43, 67, len(TEXT))]
+TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+
+_TRAINED = {"original_max_position_embeddings": 64}
+_YARN = {"rope_type": "yarn", "rope_theta": 700.0, "factor": 4.0, **_TRAINED}
+_LLAMA3 = {"rope_type": "llama3", "rope_theta": 700.0, "low_freq_factor": 1.0, "factor": 8.0}
+_EXPERTS = {"moe_intermediate_size": 32}
+# By name: the family, the pre-tokenizer or None for SentencePiece, and changes to the config.
+MODELS = {
+    "llama": ("llama", None, {"attention_bias": True, "tie_word_embeddings": True}),
+    "llama3": (
+        "llama",
+        "llama-bpe",
+        {"rope_parameters": _LLAMA3 | _TRAINED | {"high_freq_factor": 4.0}},
+    ),
+    "mistral": ("mistral", None, {"sliding_window": None}),
+    "ministral3": (
+        "ministral3",
+        "tekken",
+        {"rope_parameters": _YARN | {"mscale": 1, "mscale_all_dim": 1, "llama_4_scaling_beta": 2}},
+    ),
+    "mixtral": ("mixtral", None, {}),
+    "qwen2": ("qwen2", "qwen2", {"num_attention_heads": 2, "rope_parameters": _YARN}),
+    "qwen2_moe": (
+        "qwen2_moe",
+        "qwen2",
+        _EXPERTS | {"num_attention_heads": 2, "shared_expert_intermediate_size": 64},
+    ),
+    "qwen3": ("qwen3", "qwen2", {}),
+    "qwen3_moe": ("qwen3_moe", "qwen2", _EXPERTS | {"norm_topk_prob": True}),
+    "gemma": ("gemma", None, {"rope_parameters": None}),
+    "gemma2": ("gemma2", None, {"rope_parameters": None, "query_pre_attn_scalar": 16}),
+    "gemma3": ("gemma3_text", None, {"num_hidden_layers": 6, "query_pre_attn_scalar": 16}),
+    "gpt_oss": ("gpt_oss", "gpt-4o", {"rope_parameters": _YARN | {"truncate": True}}),
+}
+
+
+def save_checkpoint(folder, name):
+    import transformers
+
+    from tests import tiny
+    from tests.exchange import vocabularies
+
+    family, pre, changes = MODELS[name]
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "head_dim": 16}
+    model = tiny.build(tiny.config_of(family, 2, **sizes | changes))
+    for part, parameter in model.named_parameters():  # sharp attention, so that a wrong rope shows
+        if parameter.ndim > 1 and ("self_attn" in part or "embed" in part or "lm_head" in part):
+            parameter.data *= 3
+    model.save_pretrained(folder)
+    if pre is None:
+        vocabularies.save_sentencepiece(folder / "tokenizer.model")
+        settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE}
+        (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+        return
+    patterns = {"llama-bpe": vocabularies.LLAMA3, "qwen2": vocabularies.QWEN2}
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=vocabularies.byte_level(patterns.get(pre, vocabularies.TEKKEN)),
+        bos_token="<s>",
+        eos_token="</s>",
+        extra_special_tokens=["<|im_end|>"],
+        chat_template=TEMPLATE,
+    ).save_pretrained(folder)
+
+
+def main(llama_cpp_source, *names):
+    sys.path[:0] = [llama_cpp_source, f"{llama_cpp_source}/gguf-py"]
+    from conversion.base import TextModel
+
+    from tests.exchange import llama_cpp
+
+    SAMPLES.mkdir(exist_ok=True)
+    for name in names or MODELS:
+        with tempfile.TemporaryDirectory() as scratch:
+            folder, file = Path(scratch, name), Path(scratch, f"{name}.gguf")
+            save_checkpoint(folder, name)
+            # The converter knows a pre-tokenizer by a hash of its real vocabulary's output.
+            TextModel.get_vocab_base_pre = lambda *_, name=name: MODELS[name][1]
+            sys.argv = ["convert", str(folder), "--outtype", "q8_0", "--outfile", str(file)]
+            runpy.run_path(f"{llama_cpp_source}/convert_hf_to_gguf.py", run_name="__main__")
+            tokens, logits = zip(*(llama_cpp.last_logits(file, p) for p in PROMPTS), strict=True)
+            shutil.copy(file, SAMPLES)
+            numbered = {f"tokens{n}": np.array(each, np.int16) for n, each in enumerate(tokens)}
+            np.savez(SAMPLES / f"{name}.npz", logits=np.array(logits, np.float16), **numbered)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
