@@ -1,13 +1,21 @@
 """A reply as `generate` and `chat` show it."""
 
+import contextlib
 import io
 import os
 import sys
+import time
+from typing import Any
+
+from tqdm import tqdm
 
 from effort.io.files import size_text
 from effort.io.terminal import inert, warn
 from effort.runtime import memory
-from effort.runtime.engine.generation import Generator, Listener, Outcome, Settings, Step
+from effort.runtime.engine import End, Engine, Outcome, PromptRead, Settings
+from effort.text.events import Text
+
+BAR_AFTER_SECONDS, SECONDS_BETWEEN_LINES = 1.0, 10.0
 
 
 def read_stdin_as_text() -> None:
@@ -16,27 +24,71 @@ def read_stdin_as_text() -> None:
         sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
 
 
-class Printer(Listener):
-    """Streams one reply to stdout, and then its figures to stderr."""
+class _PromptProgress:
+    """A bar on a terminal, and elsewhere a line now and then. A quick prompt shows nothing."""
 
     def __init__(self) -> None:
-        self.text = ""
+        self._bar: Any = None
+        self._start = self._said = time.monotonic()
+
+    def show(self, read: PromptRead) -> None:
+        now = time.monotonic()
+        if self._bar is not None:
+            self._bar.update(read.done - self._bar.n)
+        elif read.done == read.total:
+            return
+        elif sys.stderr.isatty() and now - self._start >= BAR_AFTER_SECONDS:
+            self._bar = tqdm(
+                desc="prompt", initial=read.done, total=read.total, unit=" tokens", leave=False
+            )
+        elif now - self._said >= SECONDS_BETWEEN_LINES:
+            self._said = now
+            print(f"reading the prompt: {read.done} of {read.total} tokens", file=sys.stderr)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+
+class Printer:
+    """Streams one reply to stdout, and then its figures to stderr. Setting `halted` ends it."""
+
+    def __init__(self) -> None:
+        self.text, self.halted = "", False
         self._terminal = sys.stdout.isatty()
 
-    def step(self, step: Step) -> None:
-        self.text += (text := step.text)
-        if self._terminal:  # a model can spell escapes, which a terminal would obey
-            text = inert(text.replace("\r", ""))
-        print(text, end="", flush=True)
-
-    def reply(self, generator: Generator, prompt: list[int], settings: Settings) -> None:
-        outcome = generator.reply(prompt, settings, self)
+    def reply(self, engine: Engine, prompt: list[int], settings: Settings) -> None:
+        outcome = self._stream(engine, prompt, settings)
         print(flush=True)
-        if outcome.finish == "length" and outcome.tokens < settings.max_tokens:
-            warn(f"the reply stopped where the context ends, at {generator.context} tokens")
+        if outcome.finish == "length" and outcome.tokens == settings.max_tokens:
+            warn(f"the reply was cut at {outcome.tokens} tokens: --max-tokens sets another limit")
+        elif outcome.finish == "length":
+            warn(f"the reply stopped where the context ends, at {engine.context} tokens")
         if outcome.tokens:
             dim = sys.stderr.isatty() and not os.environ.get("NO_COLOR")
             print(("\x1b[2m{}\x1b[0m" if dim else "{}").format(_figures(outcome)), file=sys.stderr)
+
+    def _stream(self, engine: Engine, prompt: list[int], settings: Settings) -> Outcome:
+        sequence = engine.add(prompt, settings)
+        with contextlib.closing(_PromptProgress()) as progress:
+            while engine.busy:
+                if self.halted:
+                    engine.cancel(sequence)
+                for _, event in engine.step():
+                    if isinstance(event, PromptRead):
+                        progress.show(event)
+                    elif isinstance(event, Text):
+                        progress.close()
+                        self._show(event.text)
+                    elif isinstance(event, End) and event.error:
+                        raise event.error
+        return sequence.outcome
+
+    def _show(self, text: str) -> None:
+        self.text += text
+        if self._terminal:  # a model can spell escapes, which a terminal would obey
+            text = inert(text.replace("\r", ""))
+        print(text, end="", flush=True)
 
 
 def _figures(outcome: Outcome) -> str:

@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> None:
         if session.variables:
             warn(f"--chat-template-config is left out: it needs a chat template, {why}")
         prompt = session.tokenizer.encode(text)
-    session.generator.check(prompt)
+    session.engine.check(prompt)
     say(session.model.description)
-    session.generator.warm_up(say)
-    console.Printer().reply(session.generator, prompt, session.settings(continuing=not as_chat))
+    session.engine.warm_up(say)
+    console.Printer().reply(session.engine, prompt, session.settings(continuing=not as_chat))

@@ -41,7 +41,7 @@ class Session:
         if args.max_context and trained and args.max_context > trained:
             warn(f"the model was made for a context of {trained} tokens, and may ramble past it")
         kv = KVQuantization(args.kv_bits, args.kv_group_size, args.quantized_kv_start)
-        self.generator = Generator(
+        self.engine = self.generator = Generator(
             self.model,
             self.tokenizer,
             context=args.max_context or trained,
