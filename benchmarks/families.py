@@ -25,11 +25,12 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 from effort import EffortError, store
 from effort.checkpoint import open_checkpoint
 from effort.convert import convert
-from effort.families.config import FULL
-from effort.families.generic import classes, meaning
+from effort.families.config import FAMILIES, FULL
+from effort.families.generic import table
 from effort.io.folders import Folder
 from effort.runtime.loading import load_buckets
 from effort.runtime.model import dense
+from scripts import write_families
 from tests import models, tiny
 
 BOUND = 0.004
@@ -96,7 +97,7 @@ def families() -> list[str]:
     from transformers.models.auto import modeling_auto as auto
 
     text = auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-    return sorted(kind for kind in text if kind == "ministral" or classes.module_name(kind))
+    return sorted(kind for kind in text if kind in FAMILIES or kind in table.families())
 
 
 def divergences(want: np.ndarray, model) -> list[float]:
@@ -145,11 +146,9 @@ def judge(folder: Path, want: np.ndarray, planes: bool) -> tuple[str, str]:
 def variations(family: str) -> dict:
     """Another value for each number or switch that transformers' model reads."""
     config = tiny.config_of(family, **SETTINGS.get(family, {})).get_text_config()
-    meant, found = meaning.Meaning({}, config), {}
+    read, found = write_families.transformers_source(type(config)).read, {}
     for key, value in config.to_dict().items():
-        if not meant.uses(key) or re.search(
-            "bias|drop|init|_loss|output_|cache|kernel|return", key
-        ):
+        if key not in read or re.search("bias|drop|init|_loss|output_|cache|kernel|return", key):
             continue
         if isinstance(value, bool):
             found[key] = not value

@@ -68,7 +68,8 @@ def match(
         if not part.bucketed and part.name != layout.HEAD and here(weight):
             kinds[part.name] = _type_to_store(weight)
     config = _config(blueprint, tied, kinds, where)
-    return Matched(config, weights, [*[_left_out(dropped)] * bool(dropped), _dense_share(config)])
+    notes = [_left_out(dropped)] if dropped else []
+    return Matched(config, weights, [*blueprint.notes, *notes, _dense_share(config)])
 
 
 def _fit(blueprint: Blueprint, given: Mapping[str, Weight]) -> dict[str, Weight]:
@@ -77,21 +78,36 @@ def _fit(blueprint: Blueprint, given: Mapping[str, Weight]) -> dict[str, Weight]
     kind = blueprint.config["model_type"]
     if blueprint.config["tie_word_embeddings"]:
         tensors = _with_head(tensors, blueprint.parts[-1].shape)
+    spare = set(classes.spare_modules(blueprint.graph))
     failures: list[tuple[int, EffortError]] = []
     for spelled in sanitizing.spellings(tensors):
         nearness = -1
         try:
             with classes.blaming(f"mlx-lm's {kind} cannot take this checkpoint's tensors"):
                 clean = sanitizing.sanitize(blueprint.graph, spelled)
-                weights = {name: _named(tensor, given, name) for name, tensor in clean.items()}
+                weights = {
+                    name: _named(tensor, given, name)
+                    for name, tensor in clean.items()
+                    if name.rpartition(".")[0] not in spare
+                }
             nearness = sum(part.parameter in weights for part in blueprint.parts)
             head = next((name for name in spelled if _HEAD.fullmatch(name)), None)
             return _place(blueprint, weights, _named(spelled[head], given, head) if head else None)
         except EffortError as error:
-            failures.append((nearness if nearness > 1 else -(nearness >= 0), error))
+            failures.append((_worth_blaming(nearness), error))
     if not failures:
         raise EffortError("the checkpoint has no tensors of a language model")
     raise max(failures, key=lambda failure: failure[0])[1]
+
+
+def _worth_blaming(nearness: int) -> int:
+    """A class that refuses a spelling says more than one that takes it and finds next to nothing.
+
+    `nearness` counts the parts that were found, and is -1 for a refusal.
+    """
+    if nearness > 1:
+        return nearness
+    return 0 if nearness < 0 else -1
 
 
 def _with_head(tensors: dict[str, Deferred], shape: Shape) -> dict[str, Deferred]:
@@ -175,7 +191,8 @@ def _config(blueprint: Blueprint, tied: bool, kinds: Mapping[str, str], where: s
 
     *others, embeddings, head = blueprint.parts
     shards: list[list[object]] = [[] for _ in blueprint.graph.layers]
-    for part in [embeddings, *[head] * (not tied), *sorted(others, key=lambda p: p.bucketed)]:
+    ends = [embeddings] if tied else [embeddings, head]
+    for part in [*ends, *sorted(others, key=lambda part: part.bucketed)]:
         shards[part.layer].append(entry(part))
     recorded = {**manifest.of(blueprint.config), "tensors": shards}
     config = blueprint.config | {"tie_word_embeddings": tied, manifest.KEY: recorded}

@@ -1,5 +1,5 @@
-"""Families that are not built in: whatever the installed mlx-lm has a class for.
+"""Families that are not built in: those of `table`, which run in mlx-lm's own classes.
 
-Only `manifest` is needed to open a bucket folder. The other modules import mlx-lm and
+Only `manifest` is needed to open a bucket folder. Most of the other modules import mlx-lm and
 transformers, which takes seconds.
 """

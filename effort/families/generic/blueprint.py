@@ -15,8 +15,8 @@ from mlx_lm.models.switch_layers import SwitchLinear
 from effort.errors import EffortError
 from effort.families import layout, settings
 from effort.families.config import DROPPED
-from effort.families.generic import classes, manifest, meaning, translation
-from effort.families.generic.audit import Audit
+from effort.families.generic import audit, classes, manifest, positions, text_config, translation
+from effort.families.generic.text_config import TextConfig
 from effort.families.values import Config
 from effort.formats import MAX_INPUTS
 from effort.io.arrays import Shape
@@ -47,42 +47,56 @@ class Blueprint:
     config: Config
     graph: Any
     parts: list[Part]  # the head's is there, tied or not
+    notes: list[str]
 
 
 def draw(raw: Config, where: str) -> Blueprint:
-    module = classes.module_of(raw, where)
     raw = {key: value for key, value in raw.items() if key not in (*DROPPED, manifest.KEY)}
     manifest.check_counts(raw, where)
-    meant = meaning.of(raw, where)
-    settings.check_common(meant.settings, where)
+    text = text_config.complete(raw, where)
+    settings.check_common(text.settings, where)
+    notes = audit.check_keys(raw, text)
     with classes.blaming(f"{where}: mlx-lm's {raw['model_type']} cannot run with this config"):
-        try:
-            arguments = translation.arguments(meant, raw, module, where)
-            graph = classes.build(arguments, where)
-        except EffortError:
-            arguments = translation.arguments(meant, raw, module, where, scaled=False)
-            graph = classes.build(arguments, where)
-        audit = Audit(graph, arguments, meant, classes.reading(graph), where)
-        audit.check_settings()
-        recorded = {"arguments": arguments, "ropes": audit.ropes(), "windows": audit.windows()}
-        embeddings, head = _ends(graph, meant.settings, where)
+        arguments, graph = _build(text, raw)
+        audit.check_settings(text)
+        recorded = {
+            "arguments": arguments,
+            "ropes": positions.ropes(text, graph, arguments),
+            "windows": positions.windows(text, graph),
+        }
+        embeddings, head = _ends(graph, text.settings, where)
         parts = _parts(graph, embeddings, head)
         _rehearse(arguments, where)
 
-    stated = (meant.settings.get(key) for key in _CONTEXT)
+    vocabulary, hidden_size = parts[-1].shape
     config = raw | {
         "num_hidden_layers": len(graph.layers),
-        "vocab_size": parts[-1].shape[0],
-        "hidden_size": parts[-1].shape[1],
-        "max_position_embeddings": next((n for n in stated if type(n) is int and n > 0), None),
+        "vocab_size": vocabulary,
+        "hidden_size": hidden_size,
+        "max_position_embeddings": _context(text.settings),
         # A class that has no head of its own ties, and so may one that says nothing.
-        "tie_word_embeddings": bool(meant.settings.get("tie_word_embeddings", True)) or not head,
+        "tie_word_embeddings": bool(text.settings.get("tie_word_embeddings", True)) or not head,
         manifest.KEY: recorded | {"embeddings": embeddings, "head": head},
     }
     for key in _AT_THE_TOP:
-        if meant.settings.get(key) is not None:
-            config.setdefault(key, meant.settings[key])
-    return Blueprint(config, graph, parts)
+        if text.settings.get(key) is not None:
+            config.setdefault(key, text.settings[key])
+    return Blueprint(config, graph, parts, notes)
+
+
+def _build(text: TextConfig, raw: Config) -> tuple[Config, Any]:
+    """A class may not know the rope's scaling, and need not, if its rope is to be replaced."""
+    try:
+        arguments = translation.arguments(text, raw)
+        return arguments, classes.build(arguments, text.where)
+    except EffortError:
+        arguments = translation.arguments(text, raw, scaled=False)
+        return arguments, classes.build(arguments, text.where)
+
+
+def _context(given: Config) -> int | None:
+    stated = (given.get(key) for key in _CONTEXT)
+    return next((length for length in stated if type(length) is int and length > 0), None)
 
 
 def _ends(graph: Any, given: Config, where: str) -> tuple[str, str | None]:
@@ -108,19 +122,16 @@ def _ends(graph: Any, given: Config, where: str) -> tuple[str, str | None]:
 
 
 def _parts(graph: Any, embeddings: str, head: str | None) -> list[Part]:
+    """Every parameter, and last the embeddings and the head, under the built-in names."""
     modules = dict(graph.named_modules())
-    numbers = {id(layer): number for number, layer in enumerate(graph.layers)}
-    starts = {
-        path: numbers[id(module)] for path, module in modules.items() if id(module) in numbers
-    }
+    layer_paths = _layer_paths(graph)
     found = []
     for parameter, array in dict(tree_flatten(graph.parameters())).items():
         path, _, last = parameter.rpartition(".")
         if last == "weight" and path in (embeddings, head):
             continue
-        above = (parameter[: dot.start()] for dot in re.finditer(r"\.", parameter))
-        layer = next((starts[each] for each in above if each in starts), 0)
-        bucketed = last == "weight" and _gains(path, modules.get(path))
+        layer = _layer_of(parameter, layer_paths)
+        bucketed = last == "weight" and _becomes_buckets(path, modules.get(path))
         found.append(Part(parameter, path if bucketed else parameter, array.shape, layer, bucketed))
     shape = modules[embeddings].weight.shape
     return [
@@ -130,7 +141,21 @@ def _parts(graph: Any, embeddings: str, head: str | None) -> list[Part]:
     ]
 
 
-def _gains(path: str, module: Any) -> bool:
+def _layer_paths(graph: Any) -> dict[str, int]:
+    numbers = {id(layer): number for number, layer in enumerate(graph.layers)}
+    modules = graph.named_modules()
+    return {path: numbers[id(module)] for path, module in modules if id(module) in numbers}
+
+
+def _layer_of(parameter: str, layer_paths: dict[str, int]) -> int:
+    """What lies outside the layers is stored with the first."""
+    for dot in re.finditer(r"\.", parameter):
+        if (above := parameter[: dot.start()]) in layer_paths:
+            return layer_paths[above]
+    return 0
+
+
+def _becomes_buckets(path: str, module: Any) -> bool:
     if type(module) not in (nn.Linear, SwitchLinear):  # a subclass computes something else
         return False
     outputs, inputs = module.weight.shape[-2:]
@@ -159,7 +184,7 @@ def _rehearse(arguments: Config, where: str) -> None:
     """Trace a prompt and a token, so that what would fail after a conversion fails before it."""
     graph = classes.build(arguments, where)
     for path, module in graph.named_modules():
-        if type(module) is nn.Embedding or _gains(path, module):
+        if type(module) is nn.Embedding or _becomes_buckets(path, module):
             classes.replace(graph, path, _Blank(module))
     cache = make_prompt_cache(graph)
     for length in (2, 1):

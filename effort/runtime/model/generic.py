@@ -6,7 +6,6 @@ Embeddings and parameters enter it as fp32, so every activation is fp32 too.
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
@@ -14,17 +13,17 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten
-from mlx_lm.models.base import create_attention_mask
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.models.switch_layers import SwitchLinear
 
 from effort.errors import EffortError
 from effort.families import layout
 from effort.families.config import Config
-from effort.families.generic import classes, manifest
+from effort.families.generic import classes, manifest, quirks
 from effort.families.layout import Slot
 from effort.families.rope import Rotation
 from effort.io.arrays import F16, U16, is_bf16, to_float32
+from effort.runtime.model import masks
 from effort.runtime.model.base import Dense, Model, Project
 from effort.runtime.model.embeddings import Embeddings, Head
 from effort.runtime.model.layers import BucketLinear, Projection
@@ -49,15 +48,11 @@ class GenericModel(Model):
         slots = {slot.name: slot for slot in layout.slots(config)}
         self._place_ends(graph, slots, dense, head)
         self._place_tensors(graph, slots, dense, project)
-        ropes = [rope or {} for rope in recorded["ropes"]]
-        for layer, rope, window in zip(graph.layers, ropes, recorded["windows"], strict=True):
-            for path, module in classes.ropes_in(layer).items() if rope else ():
-                rotation = Rotation(rope, rope.get("size", classes.rope_size(module)), _WHERE)
-                classes.replace(layer, path, Rope(rotation, getattr(module, "traditional", False)))
-            for module in filter(_groups_heads, layer.modules()):
-                module.__class__ = _grouped(module.__class__)
-            if window:
-                layer.__class__, layer.imposed_window = _windowed(layer.__class__), window
+        module_name = classes.family_of(recorded["arguments"], _WHERE).module
+        _place_ropes(graph, recorded["ropes"], module_name)
+        masks.impose_windows(graph, recorded["windows"])
+        if module_name in quirks.GROUPED_SCORES:
+            masks.group_masks(graph)
         for name, part in graph.children().items():
             if part or isinstance(part, nn.Module):  # a module without parameters is an empty dict
                 self[name] = graph[name]
@@ -88,7 +83,7 @@ class GenericModel(Model):
     def _place_tensors(
         self, graph: Any, slots: Mapping[str, Slot], dense: Dense, project: Project
     ) -> None:
-        modules, entries = dict(graph.named_modules()), list(manifest.entries(self.config))
+        modules, entries = dict(graph.named_modules()), _entries(graph, self.config)
         for entry in (each for each in entries if each.kind == manifest.MATRIX):
             projection = project([slots[name] for name in layout.matrix_names(entry)])
             kind = BucketLinear if len(entry.shape) == 2 else _Experts
@@ -132,14 +127,34 @@ class GenericModel(Model):
             self._head.wanted = True
 
 
+def _place_ropes(graph: Any, ropes: Sequence[Config | None], module_name: str) -> None:
+    for layer, recorded in zip(graph.layers, ropes, strict=True):
+        if not recorded:
+            continue
+        settings = quirks.rope_settings(module_name, recorded)
+        for path, module in classes.ropes_in(layer).items():
+            size = settings.get("size", classes.rope_size(module))
+            traditional = getattr(module, "traditional", False)
+            classes.replace(layer, path, Rope(Rotation(settings, size, _WHERE), traditional))
+
+
+def _entries(graph: Any, config: Config) -> list[manifest.Entry]:
+    """The folder's tensors, but for those of spare modules, which an older folder may hold."""
+    spare = set(classes.spare_modules(graph))
+    return [e for e in manifest.entries(config) if e.name.removesuffix(".weight") not in spare]
+
+
 def _check_fit(graph: Any, config: Config) -> None:
     """A parameter that the folder does not fill would keep its random values."""
-    recorded, entries = manifest.of(config), list(manifest.entries(config))
-    stored = {e.name + ".weight" * (e.kind == manifest.MATRIX): tuple(e.shape) for e in entries}
-    table, _ = stored.pop(layout.EMBEDDINGS, ()), stored.pop(layout.HEAD, None)
-    stored |= {
-        f"{path}.weight": table for path in (recorded["embeddings"], recorded["head"]) if path
+    recorded, entries = manifest.of(config), _entries(graph, config)
+    stored = {
+        f"{name}.weight" if kind == manifest.MATRIX else name: tuple(shape)
+        for name, kind, shape in entries
     }
+    table = stored.pop(layout.EMBEDDINGS, ())
+    stored.pop(layout.HEAD, None)
+    for path in filter(None, (recorded["embeddings"], recorded["head"])):
+        stored[f"{path}.weight"] = table
     needed = {name: array.shape for name, array in dict(tree_flatten(graph.parameters())).items()}
     for name in stored.keys() | needed.keys():
         if stored.get(name) != needed.get(name):
@@ -180,32 +195,3 @@ class _Experts(BucketLinear):
     def __call__(self, x: Any, indices: Any = None, sorted_indices: bool = False) -> Any:
         y = super().__call__(x, indices, sorted_indices)
         return y + self.biases_by_expert[indices][..., None, :] if "biases_by_expert" in self else y
-
-
-@functools.cache
-def _windowed(block: Any) -> type:
-    """The block with a mask of its own. Its cache still holds every token."""
-
-    class Windowed(block):
-        def __call__(self, x: mx.array, mask: Any = None, cache: Any = None) -> mx.array:
-            mask = create_attention_mask(x, cache, self.imposed_window, return_array=True)
-            return super().__call__(x, mask, cache)
-
-    return Windowed
-
-
-def _groups_heads(module: Any) -> bool:
-    """Whether it is attention that works out its own scores, with an axis for groups of heads."""
-    return vars(module).get("repeats", 1) > 1 and "softmax" in module.__call__.__code__.co_names
-
-
-@functools.cache
-def _grouped(attention: Any) -> type:
-    """In Gemma 2, a batch's mask would fall on the axis of the groups."""
-
-    class Grouped(attention):
-        def __call__(self, x: mx.array, mask: Any = None, cache: Any = None) -> mx.array:
-            batched = isinstance(mask, mx.array) and mask.ndim == 4
-            return super().__call__(x, mask[:, None] if batched else mask, cache)
-
-    return Grouped
