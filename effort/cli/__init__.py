@@ -18,7 +18,7 @@ COMMANDS = {
     "convert": ("effort.convert", "convert a checkpoint to bucket files"),
     "generate": ("effort.cli.generate", "continue a prompt"),
     "chat": ("effort.cli.chat", "talk with a model"),
-    "serve": ("effort.cli.serve", "serve a model over an OpenAI-compatible API"),
+    "serve": ("effort.cli.serve", "serve a model over OpenAI's and Anthropic's APIs"),
     "evaluate": ("effort.cli.evaluate", "measure quality at each effort"),
     "verify": ("effort.cli.verify", "check a bucket folder's structure and checksums"),
     "inspect": ("effort.cli.inspect", "describe a bucket folder"),

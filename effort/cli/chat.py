@@ -7,7 +7,7 @@ from effort.errors import EffortError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_generation(parser, max_tokens=512)
+    options.add_generation(parser, max_tokens=None)
     options.add_conversation(parser)
 
 
@@ -19,5 +19,5 @@ def run(args: argparse.Namespace) -> None:
     say(session.model.description)
     if not session.tokenizer.has_chat_template:
         raise EffortError(f"{args.model} has no chat template: use `effort generate`")
-    session.generator.warm_up(say)
+    session.engine.warm_up(say)
     Conversation(session, args.system_prompt).run()

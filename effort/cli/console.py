@@ -13,7 +13,7 @@ from effort.io.files import size_text
 from effort.io.terminal import inert, warn
 from effort.runtime import memory
 from effort.runtime.engine import End, Engine, Outcome, PromptRead, Settings
-from effort.text.events import Text
+from effort.text.events import Text, Thought
 
 BAR_AFTER_SECONDS, SECONDS_BETWEEN_LINES = 1.0, 10.0
 
@@ -56,17 +56,18 @@ class Printer:
     def __init__(self) -> None:
         self.text, self.halted = "", False
         self._terminal = sys.stdout.isatty()
+        self._thinking = False
 
     def reply(self, engine: Engine, prompt: list[int], settings: Settings) -> None:
         outcome = self._stream(engine, prompt, settings)
+        self._end_thoughts()
         print(flush=True)
         if outcome.finish == "length" and outcome.tokens == settings.max_tokens:
             warn(f"the reply was cut at {outcome.tokens} tokens: --max-tokens sets another limit")
         elif outcome.finish == "length":
             warn(f"the reply stopped where the context ends, at {engine.context} tokens")
         if outcome.tokens:
-            dim = sys.stderr.isatty() and not os.environ.get("NO_COLOR")
-            print(("\x1b[2m{}\x1b[0m" if dim else "{}").format(_figures(outcome)), file=sys.stderr)
+            print(_dimmed(_figures(outcome)), file=sys.stderr)
 
     def _stream(self, engine: Engine, prompt: list[int], settings: Settings) -> Outcome:
         sequence = engine.add(prompt, settings)
@@ -80,15 +81,36 @@ class Printer:
                     elif isinstance(event, Text):
                         progress.close()
                         self._show(event.text)
+                    elif isinstance(event, Thought):
+                        progress.close()
+                        self._show_thought(event.text)
                     elif isinstance(event, End) and event.error:
                         raise event.error
         return sequence.outcome
 
+    def _show_thought(self, text: str) -> None:
+        """On stderr, so that a program which reads the reply gets only the answer."""
+        self._thinking = True
+        print(_dimmed(inert(text.replace("\r", ""))), end="", file=sys.stderr, flush=True)
+
+    def _end_thoughts(self) -> None:
+        if self._thinking:
+            print("\n", file=sys.stderr, flush=True)
+        self._thinking = False
+
     def _show(self, text: str) -> None:
+        self._end_thoughts()
         self.text += text
         if self._terminal:  # a model can spell escapes, which a terminal would obey
             text = inert(text.replace("\r", ""))
         print(text, end="", flush=True)
+
+
+def _dimmed(text: str) -> str:
+    """For stderr."""
+    return (
+        f"\x1b[2m{text}\x1b[0m" if sys.stderr.isatty() and not os.environ.get("NO_COLOR") else text
+    )
 
 
 def _figures(outcome: Outcome) -> str:

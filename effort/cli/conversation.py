@@ -14,6 +14,8 @@ from effort.cli import console, options
 from effort.cli.session import Session, say
 from effort.errors import EffortError
 from effort.runtime.engine.prompts import PromptCache
+from effort.text.chat import Chat, ChatPrompt
+from effort.text.tools import ToolChoice
 
 HELP = (
     "/effort 0.3 turns the dial, /retry 1 answers again at another effort, "
@@ -58,7 +60,7 @@ class Conversation:
         self._turns: list[Turn] = []
         self._asked: tuple[list[Turn], str] | None = None  # the last message, and what led to it
         self._typed = sys.stdin.isatty()
-        session.generator.prompt_cache = PromptCache(math.inf, max_prompts=2)
+        session.engine.prompt_cache = PromptCache(math.inf, max_prompts=2)
 
     def run(self) -> None:
         say(HELP)
@@ -106,29 +108,35 @@ class Conversation:
         printer = console.Printer()
         with _halting(printer) if self._typed else contextlib.nullcontext():
             earlier, prompt = self._fitted(earlier, message)
-            printer.reply(self._session.generator, prompt, self._session.settings(effort=effort))
+            chat = self._chat(earlier, message)
+            settings = self._session.chat_settings(chat, prompt.reply_format, effort=effort)
+            printer.reply(self._session.engine, prompt.tokens, settings)
         self._asked = earlier, message
         # Templates refuse a reply without text, and two messages in a row from the user.
         self._turns = [*earlier, (message, printer.text)] if printer.text else earlier
 
-    def _prompt(self, earlier: list[Turn], message: str) -> list[int]:
+    def _chat(self, earlier: list[Turn], message: str) -> Chat:
         messages = list(self._opening)
         for said, reply in earlier:
             messages += [{"role": "user", "content": said}, {"role": "assistant", "content": reply}]
-        return self._session.templated([*messages, {"role": "user", "content": message}])
+        # No one is here to run a tool, so whatever looks like a call is shown as it was written.
+        return Chat([*messages, {"role": "user", "content": message}], tool_choice=ToolChoice(()))
 
-    def _fitted(self, earlier: list[Turn], message: str) -> tuple[list[Turn], list[int]]:
+    def _prompt(self, earlier: list[Turn], message: str) -> ChatPrompt:
+        return self._session.encode(self._chat(earlier, message))
+
+    def _fitted(self, earlier: list[Turn], message: str) -> tuple[list[Turn], ChatPrompt]:
         """The turns that leave room for a reply, and their prompt."""
-        prompt, context = self._prompt(earlier, message), self._session.generator.context
+        prompt, context = self._prompt(earlier, message), self._session.engine.context
         if context is None:
             return earlier, prompt
-        room = context - max(1, min(self._session.defaults.max_tokens, context // 4))
+        room = context - max(1, min(self._session.defaults.max_tokens or context, context // 4))
         dropped = 0
-        if len(prompt) > room:
-            while dropped < len(earlier) and len(prompt) > room * _FULL_AFTER_DROPPING:
+        if len(prompt.tokens) > room:
+            while dropped < len(earlier) and len(prompt.tokens) > room * _FULL_AFTER_DROPPING:
                 dropped += 1
                 prompt = self._prompt(earlier[dropped:], message)
-        self._session.generator.check(prompt)  # a message that cannot fit costs no turn
+        self._session.engine.check(prompt.tokens)  # a message that cannot fit costs no turn
         if dropped:
             gone = "turn is" if dropped == 1 else f"{dropped} turns are"
             say(f"the conversation outgrew {context} tokens of context: its oldest {gone} dropped")

@@ -1,6 +1,7 @@
 """`effort generate`: stream the continuation of one prompt."""
 
 import argparse
+import dataclasses
 import sys
 
 from effort.cli import options
@@ -11,12 +12,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_generation(parser, max_tokens=100)
     parser.add_argument("--prompt", required=True, help="the text, or - to read it from stdin")
     parser.add_argument("--ignore-chat-template", action="store_true", help="continue raw text")
+    parser.add_argument("--json-schema", type=options.json_schema, metavar="SCHEMA",
+                        help="reply with JSON of this schema: a text, or a file")  # fmt: skip
     options.add_conversation(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     from effort.cli import console
     from effort.cli.session import Session, say
+    from effort.text.chat import Chat
+    from effort.text.replies import ReplyFormat
+    from effort.text.tools import OutputFormat
 
     text = args.prompt
     if text == "-":
@@ -25,17 +31,24 @@ def run(args: argparse.Namespace) -> None:
     text.encode()  # undecodable arguments arrive as surrogates: fail before loading
     session = Session(args)
     as_chat = session.tokenizer.has_chat_template and not args.ignore_chat_template
+    schema = getattr(args, "json_schema", None)
+    chat = Chat((), output_format=None if schema is None else OutputFormat(schema))
     if as_chat:
         system = [{"role": "system", "content": args.system_prompt}] if args.system_prompt else []
-        prompt = session.templated([*system, {"role": "user", "content": text}])
+        chat = dataclasses.replace(chat, messages=[*system, {"role": "user", "content": text}])
+        prompt, reply_format = session.encode(chat)
     else:
         why = "which is being ignored" if args.ignore_chat_template else "and the model has none"
         if args.system_prompt:
             warn(f"--system-prompt is left out: it needs a chat template, {why}")
         if session.variables:
             warn(f"--chat-template-config is left out: it needs a chat template, {why}")
-        prompt = session.tokenizer.encode(text)
+        prompt, reply_format = session.tokenizer.encode(text), ReplyFormat(continuing=True)
     session.engine.check(prompt)
+    if chat.output_format:
+        settings = session.chat_settings(chat, reply_format)
+    else:  # the reply as the model wrote it, markers and all
+        settings = session.settings(continuing=not as_chat)
     say(session.model.description)
     session.engine.warm_up(say)
-    console.Printer().reply(session.engine, prompt, session.settings(continuing=not as_chat))
+    console.Printer().reply(session.engine, prompt, settings)

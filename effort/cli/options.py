@@ -4,9 +4,13 @@ import argparse
 import json
 import math
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 from effort.backends import BACKENDS
+from effort.errors import EffortError
+from effort.io import files
+from effort.text import json_text
 
 Number = TypeVar("Number", int, float)
 
@@ -38,6 +42,21 @@ def _json_object(text: str) -> dict[str, Any]:
     return value
 
 
+def json_schema(text: str) -> dict[str, Any]:
+    """The schema itself, or the path of a file that holds it."""
+    try:
+        if not text.lstrip().startswith("{"):
+            text = files.read_text(Path(text))
+        value = json_text.loads(text)
+    except (EffortError, OSError) as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"is not JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError('must be a JSON object, as {"type": "object"} is')
+    return value
+
+
 def add_model(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", required=True, help="a bucket folder, its index file, or a Hub repository")
@@ -46,14 +65,15 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     add("--backend", choices=BACKENDS, default="auto", help="auto: Metal on a Mac, else cpu")
 
 
-def add_generation(parser: argparse.ArgumentParser, max_tokens: int) -> None:
+def add_generation(parser: argparse.ArgumentParser, max_tokens: int | None) -> None:
     add_model(parser)
     count = bounded(int, 1)
     add = parser.add_argument
     add("--adapter-path", metavar="DIR", help="a LoRA adapter that mlx-lm trained")
     add("--no-verify", action="store_true", help="load without checking the checksums")
     add("--threads", type=count, metavar="N", help="for the cpu back end")
-    add("--max-tokens", type=count, default=max_tokens, help="default: %(default)s")
+    limit = max_tokens or "to the end of the reply, or of the context"
+    add("--max-tokens", type=count, default=max_tokens, help=f"default: {limit}")
     add("--max-context", type=bounded(int, 2), metavar="N", help="default: the model's")
     add("--chat-template-config", "--chat-template-args", type=_json_object, default={},
         metavar="JSON", help="variables for the chat template")  # fmt: skip

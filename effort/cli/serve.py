@@ -1,14 +1,19 @@
-"""`effort serve`: an OpenAI-compatible server."""
+"""`effort serve`: a server for OpenAI's and Anthropic's clients."""
 
 import argparse
 import gc
 import logging
 import signal
 import sys
+from typing import TYPE_CHECKING
 
 from effort.cli import options
 from effort.errors import one_line
 from effort.io.terminal import warn
+
+if TYPE_CHECKING:
+    from effort.serve.app import Rules
+    from effort.serve.service import Service
 
 _CACHED_PROMPTS = 16
 _SHARE_OF_MEMORY = 8  # the prompt cache takes at most one part in this many, unless told
@@ -29,7 +34,7 @@ def key(text: str) -> str:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_generation(parser, max_tokens=512)
+    options.add_generation(parser, max_tokens=None)
     add = parser.add_argument_group("the server").add_argument
     add("--host", default="127.0.0.1", help="default: %(default)s")
     port = options.bounded(int, 0, 65535)
@@ -37,42 +42,54 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--api-key", type=key, metavar="KEY", help="refuse requests that do not bear it")
     add("--allowed-origins", nargs="+", default=[], metavar="ORIGIN",
         help="the web pages that may call the API, or * (default: none)")  # fmt: skip
+    add("--parallel", type=options.bounded(int, 1, 256), default=8, metavar="N",
+        help="the replies that are written at once (default: 8)")  # fmt: skip
     add("--max-queue", type=options.bounded(int, 0), default=32, metavar="N",
         help="the requests that may wait (default: 32)")  # fmt: skip
     add("--max-body-bytes", type=size, default="4MB", metavar="SIZE", help="default: 4MB")
+    add("--send-timeout", type=options.bounded(float, 0.01, 86_400), default=60, metavar="SECONDS",
+        help="drop a client that reads nothing for this long (default: 60)")  # fmt: skip
     add("--prompt-cache-bytes", type=size, metavar="SIZE", help="default: an eighth of the memory")
+    add("--kv-cache-bytes", type=size, metavar="SIZE",
+        help="for the replies under way (default: the memory that is left)")  # fmt: skip
 
 
-def run(args: argparse.Namespace) -> None:
+def prepare(args: argparse.Namespace) -> "tuple[Service, Rules]":
+    """Load the model, and share out the memory that it leaves."""
     from effort.cli.session import Session, say
     from effort.runtime import memory
     from effort.runtime.engine.prompts import PromptCache
-    from effort.serve import jobs, server
     from effort.serve.app import Rules
-    from effort.serve.tasks import Service
+    from effort.serve.service import Service
+
+    session = Session(args)
+    engine, share = session.engine, memory.available() // _SHARE_OF_MEMORY
+    for_prompts = share if args.prompt_cache_bytes is None else args.prompt_cache_bytes
+    engine.prompt_cache = PromptCache(for_prompts, _CACHED_PROMPTS)
+    engine.max_sequences = args.parallel
+    print(one_line(session.model.description))
+    engine.warm_up(say)
+    left = max(memory.available() - memory.peak() - for_prompts, 0)
+    engine.max_cache_bytes = left if args.kv_cache_bytes is None else args.kv_cache_bytes
+    origins = [o.strip(" /") for listed in args.allowed_origins for o in listed.split(",")]
+    return (
+        Service(args.model, engine, session.defaults, session.variables),
+        Rules(args.api_key, origins, args.max_body_bytes, args.max_queue, args.send_timeout),
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    from effort.serve import jobs, server
 
     port = server.Port(args.host, args.port)
     with port.socket:
         if not (port.loopback or args.api_key):
             warn(f"anyone who can reach {args.host} can use the model: set --api-key")
-        session = Session(args)
-        budget = args.prompt_cache_bytes
-        session.generator.prompt_cache = PromptCache(
-            memory.available() // _SHARE_OF_MEMORY if budget is None else budget, _CACHED_PROMPTS
-        )
-        print(one_line(session.model.description))
-        session.generator.warm_up(say)
-        origins = [o.strip(" /") for listed in args.allowed_origins for o in listed.split(",")]
-
+        service, rules = prepare(args)
         jobs.log.addHandler(logging.StreamHandler())
         jobs.log.setLevel(logging.INFO)
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         # A command collects garbage seldom, which suits a short life only.
         gc.freeze()
         gc.set_threshold(700)
-        server.serve(
-            port,
-            Service(args.model, session.generator, session.defaults, session.variables),
-            Rules(args.api_key, origins, args.max_body_bytes, args.max_queue),
-            lambda url: print(f"serving at {url}", flush=True),
-        )
+        server.serve(port, service, rules, lambda url: print(f"serving at {url}", flush=True))

@@ -9,11 +9,13 @@ import numpy as np
 
 from effort.errors import EffortError, one_line
 from effort.io.terminal import warn
-from effort.runtime.engine.generation import Generator, Settings
-from effort.runtime.engine.sampling import Sampling
+from effort.runtime.engine import Engine, Sampling, Settings
+from effort.runtime.engine.constraints import ConstraintCompiler
 from effort.runtime.loading import load
 from effort.runtime.model.graph_route import KVQuantization
 from effort.text import templates
+from effort.text.chat import Chat, ChatEncoder, ChatPrompt
+from effort.text.replies import MarkupParser, ReplyFormat
 
 
 def say(message: str) -> None:
@@ -41,7 +43,7 @@ class Session:
         if args.max_context and trained and args.max_context > trained:
             warn(f"the model was made for a context of {trained} tokens, and may ramble past it")
         kv = KVQuantization(args.kv_bits, args.kv_group_size, args.quantized_kv_start)
-        self.engine = self.generator = Generator(
+        self.engine = Engine(
             self.model,
             self.tokenizer,
             context=args.max_context or trained,
@@ -60,6 +62,7 @@ class Session:
         self.defaults = Settings(
             args.effort, args.max_tokens, sampling, draft_tokens=args.num_draft_tokens
         )
+        self._encoder = ChatEncoder(self.tokenizer, self.variables)
         self._seeds = np.random.default_rng(getattr(args, "seed", None))
 
     def settings(self, **changes: Any) -> Settings:
@@ -68,9 +71,13 @@ class Session:
         sampling = dataclasses.replace(self.defaults.sampling, seed=seed)
         return dataclasses.replace(self.defaults, sampling=sampling, **changes)
 
-    def templated(self, messages: list[dict[str, str]]) -> list[int]:
-        for message in messages:
+    def chat_settings(self, chat: Chat, reply_format: ReplyFormat, **changes: Any) -> Settings:
+        """For a reply whose thoughts are told from its content, in the format that `chat` asks."""
+        constraint = ConstraintCompiler(self.tokenizer).compile(chat, reply_format)
+        parser = MarkupParser(self.tokenizer, reply_format)
+        return self.settings(parser=parser, constraint=constraint, **changes)
+
+    def encode(self, chat: Chat) -> ChatPrompt:
+        for message in chat.messages:
             message["content"].encode()  # undecodable arguments arrive as surrogates
-        return self.tokenizer.apply_chat_template(
-            messages, add_generation_prompt=True, **self.variables
-        )
+        return self._encoder.encode(chat)

@@ -1,8 +1,13 @@
-"""A refusal or a failure, in the shape that OpenAI's clients read."""
+"""A refusal or a failure. Each API gives it a shape of its own."""
 
-from typing import Any
+import contextlib
+from collections.abc import Iterator
 
 from effort.errors import EffortError
+from effort.runtime.engine import ContextError
+from effort.text.lengths import FarTooLongError
+
+TOO_LONG = "context_length_exceeded"
 
 
 class ApiError(EffortError):
@@ -14,9 +19,22 @@ class ApiError(EffortError):
         super().__init__(message)
         self.param, self.status, self.code = param, status, code
 
-    @property
-    def body(self) -> dict[str, Any]:
-        kind = "invalid_request_error" if self.status < 500 else "server_error"
-        return {
-            "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
-        }
+
+def unsupported(what: str, param: str) -> ApiError:
+    return ApiError(f"{what} is not supported", param, code="unsupported_parameter")
+
+
+def unexpected() -> ApiError:
+    return ApiError("the server failed: its log says why", status=500)
+
+
+@contextlib.contextmanager
+def blaming(param: str) -> Iterator[None]:
+    """Whatever is refused inside is the fault of this field."""
+    try:
+        yield
+    except ApiError:
+        raise
+    except EffortError as error:
+        code = TOO_LONG if isinstance(error, ContextError | FarTooLongError) else None
+        raise ApiError(str(error), param, code=code) from None

@@ -1,172 +1,165 @@
-"""A checked request on its way through the model's thread, and the queue that leads there."""
+"""Checked requests on their way through the engine, and their events on the way back."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-import dataclasses
-import itertools
 import logging
 import queue
 import threading
 import time
-import uuid
 from collections import deque
-from typing import Any
 
 from effort.errors import EffortError
-from effort.runtime.engine.generation import Listener, Outcome, Step
-from effort.runtime.engine.sampling import Logprobs
-from effort.serve.choices import ChatChoice, Choice, Json, TextChoice
+from effort.runtime.engine import End, Engine, Event, Outcome, PromptRead, Sequence
+from effort.serve import failures
 from effort.serve.failures import ApiError
-from effort.serve.schema import ChatRequest
-from effort.serve.tasks import Completion, Prompt, Service
-from effort.version import __version__
+from effort.serve.service import Completion
 
 log = logging.getLogger("effort.serve")
 
-# Waking the HTTP thread costs the model's thread the GIL, so a fast model's chunks go in bunches.
-_SECONDS_BETWEEN_WAKINGS = 0.1
+# Waking the HTTP thread costs the model's thread the GIL, so events go in bunches.
+_SECONDS_BETWEEN_WAKINGS = {True: 0.1, False: 1.0}  # for a stream, and for a whole response
 
 
-class Job(Listener):
-    """Made on the HTTP thread, which reads `output` when `news` is set and may set `halted`."""
+class Job:
+    """Made on the HTTP thread, which empties `events` whenever `news` is set."""
 
-    def __init__(self, service: Service, task: Completion) -> None:
-        self._service, self._task, self._request = service, task, task.request
-        self.stream = self._request.stream
-        self.output: deque[Json] = deque()  # a stream's chunks, or the one whole answer
+    def __init__(self, name: str, completion: Completion, stream: bool) -> None:
+        self.name, self.completion = name, completion
+        self.events: deque[tuple[int, Event]] = deque()  # each with the number of its choice
         self.error: ApiError | None = None
         self.done = False
-        self.news, self._loop, self._woken = asyncio.Event(), asyncio.get_running_loop(), 0.0
-        chat = isinstance(self._request, ChatRequest)
-        chat_kind = "chat.completion.chunk" if self.stream else "chat.completion"
-        self._heading = {
-            "id": f"{'chatcmpl' if chat else 'cmpl'}-{uuid.uuid4()}",
-            "object": chat_kind if chat else "text_completion",
-            "created": int(time.time()),
-            "model": self._request.model or service.name,
-            "system_fingerprint": f"effort-{__version__}",
-            "effort": task.settings.effort,
-        }
-        self._outcomes: list[Outcome] = []
+        self.news = asyncio.Event()
+        self._loop, self._patience = asyncio.get_running_loop(), _SECONDS_BETWEEN_WAKINGS[stream]
 
-    def run(self) -> None:
-        choices, settings = [], self._task.settings
-        for prompt, number in itertools.product(self._task.prompts, range(self._request.n)):
-            if self.halted:
-                break
-            self._choice = self._new_choice(prompt)
-            seed = self._request.seed
-            sampling = dataclasses.replace(
-                settings.sampling, seed=None if seed is None else (number, seed)
-            )
-            outcome = self._service.generator.reply(
-                prompt.tokens, dataclasses.replace(settings, sampling=sampling), self
-            )
-            self._outcomes.append(outcome)
-            self._choice.finish(outcome.finish)
-            if self.stream:
-                self._send_news(share_read=outcome.share_read)
-            else:
-                choices.append(self._choice.take())
-        totals = self._totals()
-        if not self.stream or self._request.stream_options.include_usage:
-            self.output.append(self._heading | {"choices": choices} | totals)
-        usage, verb = totals["usage"], "abandoned" if self.halted else "answered"
-        log.info(
-            f"{self._heading['id']} {verb} at effort {settings.effort:g}: "
-            f"{usage['prompt_tokens']} + {usage['completion_tokens']} tokens"
-        )
+        # These belong to the model's thread.
+        self.sequences: dict[Sequence, int] = {}  # in the engine now
+        self.begun = 0
+        self.outcomes: list[Outcome] = []
+        self.abandoned = False
+        self._woken = 0.0
+
+    def wake_if_due(self) -> None:
+        if self.events and time.monotonic() - self._woken > self._patience:
+            self._wake()
 
     def end(self, error: ApiError | None = None) -> None:
         self.error, self.done = error, True
         self._wake()
-
-    def scored(self, scores: list[Logprobs]) -> None:
-        self._choice.scored(scores)
-
-    def step(self, step: Step) -> None:
-        self._choice.add(step)
-        if self.stream:
-            self._send_news()
-
-    def _new_choice(self, prompt: Prompt) -> Choice:
-        index, tokenizer = len(self._outcomes), self._service.generator.tokenizer
-        if isinstance(self._request, ChatRequest):
-            return ChatChoice(index, tokenizer, self._request, prompt)
-        return TextChoice(index, tokenizer, self._request, prompt)
-
-    def _send_news(self, **last: Any) -> None:
-        if choice := self._choice.take():
-            self.output.append(self._heading | {"choices": [choice]} | last)
-        due = last or time.monotonic() - self._woken > _SECONDS_BETWEEN_WAKINGS
-        if due and self.output:
-            self._wake()
 
     def _wake(self) -> None:
         self._woken = time.monotonic()
         with contextlib.suppress(RuntimeError):  # the HTTP thread has ended
             self._loop.call_soon_threadsafe(self.news.set)
 
-    def _totals(self) -> Json:
-        """A prompt counts once, however many choices it has."""
-        firsts = self._outcomes[:: self._request.n]
-        read = sum(outcome.prompt_tokens for outcome in firsts)
-        written = sum(outcome.tokens for outcome in self._outcomes)
-        usage = {
-            "prompt_tokens": read,
-            "completion_tokens": written,
-            "total_tokens": read + written,
-            "prompt_tokens_details": {"cached_tokens": sum(o.cached_tokens for o in firsts)},
-        }
-        if drafted := sum(outcome.drafted for outcome in self._outcomes):
-            accepted = sum(outcome.accepted for outcome in self._outcomes)
-            usage["completion_tokens_details"] = {
-                "accepted_prediction_tokens": accepted,
-                "rejected_prediction_tokens": drafted - accepted,
-            }
-        shares = [outcome.share_read for outcome in self._outcomes]
-        return {"usage": usage, "share_read": sum(shares) / max(len(shares), 1)}
-
 
 def _stopping() -> ApiError:
     return ApiError("the server is stopping", status=503)
 
 
-class Jobs:
-    """First come, first served, one at a time: no request's effort can reach another."""
+class Dispatcher:
+    """Any thread may `add` and `abandon`. The model's thread calls `step`, and at last `close`."""
 
-    def __init__(self) -> None:
-        self._waiting: queue.SimpleQueue[Job] = queue.SimpleQueue()
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._inbox: queue.SimpleQueue[Job] = queue.SimpleQueue()
         self._lock, self._closed = threading.Lock(), False
+        self._owners: dict[Sequence, Job] = {}
+        # One request with many choices leaves places for the others.
+        self._choices_at_once = max(engine.max_sequences // 2, 1)
 
     def add(self, job: Job) -> None:
         with self._lock:
             if self._closed:
                 raise _stopping()
-            self._waiting.put(job)
+            self._inbox.put(job)
 
-    def run_next(self, patience: float) -> None:
-        try:
-            job = self._waiting.get(timeout=patience)
-        except queue.Empty:
+    def abandon(self, job: Job) -> None:
+        if not job.done:
+            job.abandoned = True
+            self._inbox.put(job)
+
+    def step(self, patience: float) -> None:
+        """An idle engine waits `patience` seconds for a request."""
+        with contextlib.suppress(queue.Empty):
+            self._update(self._inbox.get(block=not self._engine.busy, timeout=patience))
+            while True:
+                self._update(self._inbox.get_nowait())
+        if not self._engine.busy:
             return
-        error: ApiError | None = _stopping()
         try:
-            job.run()
-            error = None
-        except (EffortError, MemoryError) as failure:
-            error = ApiError(str(failure) or "out of memory", status=500)
-            log.error(f"error: {error}")
-        except Exception:
-            error = ApiError("the server failed: its log says why", status=500)
-            log.exception("a request failed")
-        finally:
-            job.end(error)
+            events = self._engine.step()
+        except Exception as error:
+            for job in set(self._owners.values()):
+                self._fail(job, error)
+            return
+        for sequence, event in events:
+            if owner := self._owners.get(sequence):
+                self._deliver(owner, sequence, event)
+        for job in self._owners.values():
+            job.wake_if_due()
+
+    def _update(self, job: Job) -> None:
+        """Give the engine what the job now needs of it."""
+        if job.done:
+            return
+        completion = job.completion
+        if job.abandoned:
+            for sequence in job.sequences:
+                self._engine.cancel(sequence)
+        try:
+            while not job.abandoned and job.begun < completion.choices:
+                if len(job.sequences) == self._choices_at_once:
+                    break
+                settings = completion.begin(job.begun, self._engine.tokenizer)
+                sequence = self._engine.add(completion.prompt_of(job.begun).tokens, settings)
+                job.sequences[sequence], self._owners[sequence] = job.begun, job
+                job.begun += 1
+        except Exception as error:
+            self._fail(job, error)
+            return
+        if not job.sequences:
+            self._finish(job)
+
+    def _deliver(self, job: Job, sequence: Sequence, event: Event) -> None:
+        if isinstance(event, End) and event.error:
+            self._fail(job, event.error)
+            return
+        if not isinstance(event, PromptRead):
+            job.events.append((job.sequences[sequence], event))
+        if isinstance(event, End):
+            del job.sequences[sequence], self._owners[sequence]
+            job.outcomes.append(event.outcome)
+            self._update(job)
+
+    def _finish(self, job: Job) -> None:
+        read = sum(len(prompt.tokens) for prompt in job.completion.prompts)
+        written = sum(outcome.tokens for outcome in job.outcomes)
+        log.info(
+            f"{job.name} {'abandoned' if job.abandoned else 'answered'} "
+            f"at effort {job.completion.settings.effort:g}: {read} + {written} tokens"
+        )
+        job.end()
+
+    def _fail(self, job: Job, error: Exception) -> None:
+        for sequence in job.sequences:
+            self._engine.cancel(sequence)
+            del self._owners[sequence]
+        job.sequences.clear()
+        if isinstance(error, EffortError | MemoryError):
+            failure = ApiError(str(error) or "out of memory", status=500)
+            log.error(f"error: {failure}")
+        else:
+            failure = failures.unexpected()
+            log.error("a request failed", exc_info=error)
+        job.end(failure)
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
-        while not self._waiting.empty():
-            self._waiting.get().end(_stopping())
+        unfinished = set(self._owners.values())
+        while not self._inbox.empty():
+            unfinished.add(self._inbox.get())
+        for job in unfinished:
+            job.end(_stopping())

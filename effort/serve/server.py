@@ -7,6 +7,7 @@ arrives on the main thread, where it cuts a long prompt short.
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import ipaddress
 import logging
@@ -15,14 +16,17 @@ import threading
 from collections.abc import Callable, Iterator
 
 import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from effort.errors import EffortError
 from effort.serve.app import Api, Rules
-from effort.serve.jobs import Jobs
-from effort.serve.tasks import Service
+from effort.serve.jobs import Dispatcher
+from effort.serve.service import Service
 
 _SECONDS_BETWEEN_LOOKS = 0.25  # a signal that lands on another thread does not end a wait
 _SECONDS_TO_FINISH = 1  # for replies that are still being sent when the server stops
+# The system would take megabytes for a client that has stopped reading, before it told us so.
+_SEND_BUFFER_BYTES = 128 << 10
 
 
 class Port:
@@ -35,6 +39,7 @@ class Port:
             # asyncio turns off Nagle's delay only where the protocol is named.
             self.socket = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
             self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
             self.socket.bind(address)
 
     @contextlib.contextmanager
@@ -67,11 +72,37 @@ def _address(host: str, port: int) -> tuple[socket.AddressFamily, tuple]:
     return family, address
 
 
+def _impatient_protocol(seconds: float) -> type[H11Protocol]:
+    class ImpatientProtocol(H11Protocol):
+        """Drops a client that reads nothing for so long. Its request sees it hang up."""
+
+        _dropping: asyncio.TimerHandle | None = None
+
+        def pause_writing(self) -> None:
+            super().pause_writing()
+            self._drop_unless_it_reads()
+
+        def resume_writing(self) -> None:
+            super().resume_writing()
+            if self._dropping:
+                self._dropping.cancel()
+
+        def _drop_unless_it_reads(self, unsent_before: int | None = None) -> None:
+            unsent = self.transport.get_write_buffer_size()
+            if unsent == unsent_before:
+                self.transport.abort()
+            elif unsent:
+                self._dropping = self.loop.call_later(seconds, self._drop_unless_it_reads, unsent)
+
+    return ImpatientProtocol
+
+
 def serve(port: Port, service: Service, rules: Rules, ready: Callable[[str], None]) -> None:
     """Until it is interrupted. `ready` is given the URL."""
-    jobs = Jobs()
+    dispatcher = Dispatcher(service.engine)
     config = uvicorn.Config(
-        Api(service, jobs, rules).app(),
+        Api(service, dispatcher, rules).app(),
+        http=_impatient_protocol(rules.send_timeout),
         lifespan="off",
         ws="none",
         log_config=None,
@@ -83,10 +114,10 @@ def serve(port: Port, service: Service, rules: Rules, ready: Callable[[str], Non
     try:
         ready(url)
         while http.is_alive():
-            jobs.run_next(_SECONDS_BETWEEN_LOOKS)
+            dispatcher.step(_SECONDS_BETWEEN_LOOKS)
         raise EffortError("the HTTP server stopped")
     finally:
-        jobs.close()
+        dispatcher.close()
         logging.getLogger("uvicorn.error").disabled = True  # of each connection that it cuts
         server.should_exit = True
         http.join(_SECONDS_TO_FINISH + 1)

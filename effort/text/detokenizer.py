@@ -18,7 +18,7 @@ _SENTENCEPIECE_STEPS = {"Replace", "Metaspace", "ByteFallback", "Fuse", "Strip"}
 _ESCAPED_BYTES = dict.fromkeys(range(0xDC80, 0xDD00), "\ufffd")
 
 
-class Spelling(StreamingDetokenizer):
+class ByteDetokenizer(StreamingDetokenizer):
     """For tokenizers whose every token stands for some bytes. A padding id spells nothing."""
 
     def __init__(self, spell: Callable[[int], bytes], errors: str, adds_space: bool) -> None:
@@ -46,7 +46,7 @@ class Spelling(StreamingDetokenizer):
         self.text += self._utf8.decode(b"", final=True).translate(_ESCAPED_BYTES)
 
 
-class Decoding(StreamingDetokenizer):
+class DecodeDetokenizer(StreamingDetokenizer):
     """For any other tokenizer. Only its own `decode` knows what goes between two tokens."""
 
     def __init__(self, tokenizer: Any, count: int) -> None:
@@ -83,11 +83,11 @@ class Decoding(StreamingDetokenizer):
             self._before, self._waiting = self._waiting, []
 
 
-def for_tokenizer(tokenizer: Any, count: int) -> Spelling | Decoding:
+def for_tokenizer(tokenizer: Any, count: int) -> ByteDetokenizer | DecodeDetokenizer:
     """`tokenizer` is transformers', and has `count` ids."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend is None or backend.decoder is None:
-        return Decoding(tokenizer, count)
+        return DecodeDetokenizer(tokenizer, count)
     steps = flatten(json.loads(backend.decoder.__getstate__()), "decoders")
     kinds = {step["type"] for step in steps}
 
@@ -104,9 +104,9 @@ def for_tokenizer(tokenizer: Any, count: int) -> Spelling | Decoding:
 
     if kinds == {"ByteLevel"}:
         added = set(backend.get_added_tokens_decoder())
-        return Spelling(byte_level, "replace", adds_space=False)
+        return ByteDetokenizer(byte_level, "replace", adds_space=False)
     if kinds <= _SENTENCEPIECE_STEPS and "▁" in json.dumps(steps, ensure_ascii=False):
         strips = any(s.get("start") or s.get("prepend_scheme", "never") != "never" for s in steps)
         # SentencePiece gives one replacement character for each stray byte.
-        return Spelling(sentencepiece, "surrogateescape", adds_space=strips)
-    return Decoding(tokenizer, count)
+        return ByteDetokenizer(sentencepiece, "surrogateescape", adds_space=strips)
+    return DecodeDetokenizer(tokenizer, count)

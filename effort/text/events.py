@@ -4,9 +4,10 @@ from typing import NamedTuple, Protocol
 
 
 class Text(NamedTuple):
-    """More of the answer."""
+    """More of the answer. `tokens` says which of the reply's spell it, counting from 0."""
 
     text: str
+    tokens: tuple[int, ...] = ()
 
 
 class Thought(NamedTuple):

@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import json
 import re
 import secrets
 from collections.abc import Iterable, Mapping
@@ -11,6 +10,7 @@ from typing import Any
 from mlx_lm.tool_parsers import mistral
 
 from effort.errors import EffortError
+from effort.text import json_text
 
 Message = dict[str, Any]
 
@@ -51,8 +51,18 @@ def _call(call: Any) -> dict[str, Any]:
     arguments = call["function"].get("arguments") or {}
     if isinstance(arguments, str):
         with contextlib.suppress(ValueError):  # a model may have written them wrongly
-            arguments = json.loads(arguments)
+            arguments = json_text.loads(arguments)
     return {**call, "function": {**call["function"], "arguments": arguments}}
+
+
+def name_results(messages: list[Message]) -> None:
+    """Some templates give a result under its tool's name, which the APIs leave to be looked up."""
+    names = {}
+    for message in messages:
+        for call in message.get("tool_calls", ()):
+            names[str(call.get("id"))] = call["function"].get("name")
+        if message["role"] == "tool" and (name := names.get(str(message.get("tool_call_id")))):
+            message.setdefault("name", name)
 
 
 def new_call_id() -> str:

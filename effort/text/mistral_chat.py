@@ -9,7 +9,7 @@ from effort.text.messages import Message
 from effort.text.tokenizer_files import TokenizerFiles, blaming
 
 # mlx-lm passes these to every tokenizer. Mistral's encoding has nothing for them to change.
-_WITHOUT_EFFECT = ("add_generation_prompt", "enable_thinking", "return_dict")
+_WITHOUT_EFFECT = ("add_generation_prompt", "enable_thinking", "return_dict", "thinking")
 _SETTINGS = ("continue_final_message", "reasoning_effort")
 
 

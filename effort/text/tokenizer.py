@@ -25,6 +25,7 @@ _BREAK = "\ufdd0"
 # Tokens that a message can hold: SentencePiece matches references, and replies bring back thoughts.
 _IN_TEXT = ("[REF", "[/REF]", "[THINK]", "[/THINK]")
 _TOOL_CALLS = "[TOOL_CALLS]"
+_CHANNEL_MARKERS = {"<|channel|>", "<|message|>"}
 
 
 class Tokenizer(tokenizer_utils.TokenizerWrapper):
@@ -35,7 +36,7 @@ class Tokenizer(tokenizer_utils.TokenizerWrapper):
         self._loaded, self._inner = loaded, loaded.encode.__self__
         ids = self._inner.get_vocab()
         self._count = max(ids.values()) + 1
-        self._speller = detokenizer.for_tokenizer(self._inner, self._count)
+        self._token_reader = detokenizer.for_tokenizer(self._inner, self._count)
         self._template_name = "the chat template"
         if found.template_name:
             self._template_name += f" in {folder.label}/{found.template_name}"
@@ -49,11 +50,16 @@ class Tokenizer(tokenizer_utils.TokenizerWrapper):
         start, end, parser = loaded.tool_call_start, loaded.tool_call_end, loaded.tool_parser
         if _TOOL_CALLS in ids and (self._own_chat or start == _TOOL_CALLS):
             start, end, parser = _TOOL_CALLS, "", messages.parse_mistral_calls
+        markup = {*ids.keys() & _CHANNEL_MARKERS, *_named_in(self._inner.chat_template)}
+        self._has_channels = markup == _CHANNEL_MARKERS and not loaded.response_transitions
+        ends = set(loaded.eos_token_ids)
+        if self._has_channels:  # early copies of gpt-oss do not list them
+            ends |= {ids[name] for name in ("<|call|>", "<|return|>") if name in ids}
         has_template = loaded.has_chat_template or self._own_chat is not None
         super().__init__(
             self._inner,
-            lambda _: self._speller,
-            loaded.eos_token_ids,
+            lambda _: self._token_reader,
+            ends,
             tool_call_start=start,
             tool_call_end=end,
             tool_parser=parser,
@@ -78,6 +84,16 @@ class Tokenizer(tokenizer_utils.TokenizerWrapper):
         """A model's rows from this one on are padding."""
         return self._count
 
+    @property
+    def has_channels(self) -> bool:
+        """Whether a reply is a run of messages with headers, as gpt-oss's is."""
+        return self._has_channels
+
+    @property
+    def has_own_encoding(self) -> bool:
+        """Whether mistral-common encodes a chat, in place of a template."""
+        return self._own_chat is not None and not self.chat_template
+
     def continuing_detokenizer(self) -> Any:
         """As `detokenizer`, for tokens that continue a text: their leading space is kept."""
         fresh = self.detokenizer
@@ -86,7 +102,7 @@ class Tokenizer(tokenizer_utils.TokenizerWrapper):
 
     def token_bytes(self, token: int) -> bytes:
         """What a token spells in the middle of a text."""
-        return self._speller.spell(token)
+        return self._token_reader.spell(token)
 
     def new_tool_call_id(self) -> str:
         """Nine letters or digits, which every template takes."""
@@ -112,25 +128,49 @@ class Tokenizer(tokenizer_utils.TokenizerWrapper):
             ]
         if not (self.has_chat_template or settings.get("chat_template")):
             raise EffortError("the model has no chat template")
+        if self._own_chat and self.has_own_encoding and not settings.get("chat_template"):
+            ids = self._own_chat.encode(self._plain(conversation), tools, settings)
+            return ids if tokenize else self._spelled(ids)
+        return self._templated(self._inert(conversation), tools, tokenize, settings)
+
+    def render_chat(self, chat: list[messages.Message], tools: Any, settings: Any) -> str:
+        """The template's text, for a caller that has seen to what the template leaves out."""
+        if self.has_own_encoding:
+            return self.apply_chat_template(chat, tools, tokenize=False, **settings)
+        return self._rendered(self._inert(chat), tools, settings)
+
+    def encode_rendered(self, text: str) -> list[int]:
+        """A template spells its own first token, and any space."""
+        return self._inner.encode(text, add_special_tokens=False, verbose=False)
+
+    def _plain(self, conversation: Any) -> list[messages.Message]:
         chat = messages.plain(conversation)
         if self.tool_call_start == _TOOL_CALLS:
             messages.shorten_call_ids(chat)
-        if self._own_chat and not (self.chat_template or settings.get("chat_template")):
-            ids = self._own_chat.encode(chat, tools, settings)
-            return ids if tokenize else self._spelled(ids)
+        return chat
+
+    def _inert(self, conversation: Any) -> list[messages.Message]:
+        """With Mistral's control tokens, where a message names one, made plain text."""
+        chat = self._plain(conversation)
         if self._control:
             for message in chat:
                 message["content"] = self._control.sub(_broken, message["content"])
-        return self._templated(chat, tools, tokenize, settings)
+        return chat
+
+    def _rendered(self, chat: list[messages.Message], tools: Any, settings: dict[str, Any]) -> str:
+        with blaming(f"{self._template_name} fails on this chat"):
+            render = self._loaded.apply_chat_template
+            text = render(chat, tools=tools or None, tokenize=False, **settings)
+        if not text:
+            raise EffortError(f"{self._template_name} gives no text for this chat")
+        return text
 
     def _templated(
         self, chat: list[messages.Message], tools: Any, tokenize: bool, settings: dict[str, Any]
     ) -> Any:
         render = partial(self._loaded.apply_chat_template, tools=tools or None, **settings)
+        text = self._rendered(chat, tools, settings)
         with blaming(f"{self._template_name} fails on this chat"):
-            text = render(chat, tokenize=False)
-            if not text:
-                raise EffortError(f"{self._template_name} gives no text for this chat")
             unread = tools and "tools" not in str(settings.get("chat_template", self.chat_template))
             if unread and text == render(chat, tools=None, tokenize=False):
                 raise EffortError(f"{self._template_name} has no place for tools")
@@ -143,7 +183,7 @@ class Tokenizer(tokenizer_utils.TokenizerWrapper):
             if not tokenize:
                 return text
             if settings.keys().isdisjoint({"return_tensors", "padding", "truncation"}):
-                return self._inner.encode(text, add_special_tokens=False, verbose=False)
+                return self.encode_rendered(text)
             return render(chat)
 
     def _spelled(self, ids: list[int]) -> str:
@@ -154,6 +194,10 @@ class Tokenizer(tokenizer_utils.TokenizerWrapper):
             part = b"".join(map(self.token_bytes, run)).decode()
             text += part if is_added else self._control.sub(_broken, part)
         return text
+
+
+def _named_in(template: Any) -> list[str]:
+    return [marker for marker in _CHANNEL_MARKERS if marker in str(template)]
 
 
 def _broken(match: re.Match[str]) -> str:

@@ -3,12 +3,9 @@
 import mlx.core as mx
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from mlx_lm import sample_utils
 
 from effort.runtime.engine.sampling import Sampler, Sampling
-from effort.text.stops import StopMatcher
 
 LOGITS = np.random.default_rng(0).normal(0, 1.5, 24).astype(np.float32)
 DRAWS = 600
@@ -45,27 +42,3 @@ def test_tokens_come_as_often_as_from_mlx_lm(monkeypatch, settings, lazy):
 def test_padding_rows_are_never_sampled(temperature):
     real = int(LOGITS.argmax())  # so the likeliest row is padding
     assert not shares(Sampling(temperature, seed=1), False, real)[real:].any()
-
-
-class Letters:
-    """A detokenizer whose tokens are their own text."""
-
-    def add_token(self, token):
-        self.last_segment = token
-
-    def finalize(self):
-        pass
-
-
-@given(
-    st.lists(st.text("ab", max_size=3), min_size=1), st.lists(st.text("ab", min_size=2), max_size=2)
-)
-def test_text_is_given_up_to_the_first_stop_string(tokens, stops):
-    speller, seen, given_out = StopMatcher(Letters(), stops), "", ""
-    for count, token in enumerate(tokens, 1):
-        seen += token
-        given_out += speller.add(token, count == len(tokens))
-        assert speller.stopped == any(stop in seen for stop in stops)
-        if speller.stopped:
-            break
-    assert given_out == seen[: min((seen.find(s) for s in stops if s in seen), default=None)]

@@ -11,7 +11,16 @@ def server(buckets, tmp_path_factory):
     """One process for all the tests. Its context lets a reply last for minutes."""
     flags = (
         *("--api-key", KEY, "--allowed-origins", f"{ORIGIN},http://other.example"),
-        *("--max-context", CONTEXT, "--max-queue", QUEUE, "--max-body-bytes", BODY_BYTES),
+        *(
+            "--max-context",
+            CONTEXT,
+            "--max-queue",
+            QUEUE,
+            "--parallel",
+            1,
+            "--max-body-bytes",
+            BODY_BYTES,
+        ),
         *("--prompt-cache-bytes", "1MB", "--max-tokens", 8, "--threads", 1, "--host", "localhost"),
     )
     with serving(buckets, tmp_path_factory.mktemp("server") / "log", *flags, key=KEY) as served:

@@ -106,7 +106,7 @@ def test_tool_choice(client):
 
     assert chat(client, tool_choice="none").usage.prompt_tokens == length(None)
     forced = chat(client, tool_choice={"type": "function", "function": {"name": "weather"}})
-    assert forced.usage.prompt_tokens == length(TOOLS[:1]) + 1
+    assert forced.usage.prompt_tokens == length(TOOLS[:1])
     assert forced.choices[0].message.tool_calls[0].function.name == "weather"
     with pytest.raises(openai.BadRequestError, match="not among tools"):
         chat(client, tool_choice={"type": "function", "function": {"name": "other"}})

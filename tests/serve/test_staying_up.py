@@ -39,13 +39,13 @@ def sampled(server):
         *(("logit_bias", value) for value in ({"1": None}, {"9999": 1}, {"x": 1}, {"1": "nan"})),
         ("xtc_threshold", 0.6),
         ("top_k", 10**6),
-        ("seed", -1),
+        ("seed", -2),
         ("stop", 5),
         ("n", 0),
         ("max_tokens", 0),
         ("repetition_penalty", 1e-50),
         ("tool_choice", "required"),
-        ("response_format", {"type": "json_object"}),
+        ("response_format", {"type": "yaml"}),
         ("chat_template", "{{ 1 }}"),
         ("chat_template_kwargs", {"chat_template": "{{ 1 }}"}),
         ("chat_template_kwargs", {"return_tensors": "np"}),
@@ -78,8 +78,8 @@ def test_a_bad_prompt(client, prompt):
 
 
 @pytest.mark.parametrize(
-    "body", [b'{"prompt": "caf\xe9"}', b'{"prompt": "\\ud800"}', b"", b"{", b"[]", b"[" * 10**5],
-    ids=range(6),
+    "body", [b'{"prompt": "caf\xe9"}', b"", b"{", b"[]", b"[" * 10**5],
+    ids=range(5),
 )  # fmt: skip
 def test_a_body_that_is_not_a_json_object(server, body):
     assert "the body" in refusal(server, body, "/v1/completions")["message"]
@@ -152,7 +152,7 @@ def test_while_the_model_is_busy(server, client):
         for _ in range(QUEUE):
             stack.enter_context(complete(client, stream=True, effort=0.63, **ENDLESS))
         assert refusal(server, CHAT, status=503)["code"] == "queue_full"
-    server.logged(rf"(abandoned at effort 0.63: 0 \+ 0 tokens\n[^\n]*?){{{QUEUE - 1}}}")
+    server.logged(rf"(abandoned at effort 0.63: \d+ \+ 0 tokens\n[^\n]*?){{{QUEUE - 1}}}")
     assert text(ask(client))
 
 

@@ -6,7 +6,7 @@ import itertools
 import pytest
 
 from effort.convert import convert
-from effort.runtime.engine.generation import Generator
+from effort.runtime.engine import Engine
 from tests import mistral_tokenizers as real
 from tests import models
 from tests.running import succeeds
@@ -41,13 +41,13 @@ def folders(tmp_path_factory):
 
 @pytest.fixture
 def prompts(monkeypatch):
-    seen, reply = [], Generator.reply
+    seen, add = [], Engine.add
 
     def watched(self, prompt, *rest):
         seen.append(list(prompt))
-        return reply(self, prompt, *rest)
+        return add(self, prompt, *rest)
 
-    monkeypatch.setattr(Generator, "reply", watched)
+    monkeypatch.setattr(Engine, "add", watched)
     return seen
 
 

@@ -1,0 +1,147 @@
+"""OpenAI's Chat Completions."""
+
+# ruff: noqa: RUF012 (pydantic copies a field's default)
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from effort.runtime.engine import End, Event
+from effort.serve.apis import logprobs, tools
+from effort.serve.apis.base import new_id
+from effort.serve.apis.choices import ChoicesExchange, ChoicesRequest
+from effort.serve.fields import Fields, Flag, Json
+from effort.serve.service import Service
+from effort.text.chat import Chat
+from effort.text.events import Text, Thought, ToolCall
+from effort.text.messages import new_call_id
+
+
+def _joined(content: Any) -> Any:
+    """A text's words are under `text`, and a refusal's under `refusal`."""
+    if not isinstance(content, list):
+        return content
+    for part in content:
+        if not (isinstance(part, dict) and part.get("type") in ("text", "refusal")):
+            raise ValueError("only parts of the type text are supported")
+        if not isinstance(part.get(part["type"]), str):
+            raise ValueError("a part's text must be a string")
+    return "".join(part[part["type"]] for part in content)
+
+
+class CalledFunction(Fields):
+    name: str
+
+
+class EarlierCall(Fields):
+    function: CalledFunction
+
+
+class ChatMessage(Fields):
+    role: str
+    content: Annotated[str, BeforeValidator(_joined)] = ""
+    refusal: str = ""
+    tool_calls: list[EarlierCall] = []
+    prefix: Flag = False  # Mistral's and DeepSeek's way to have a message continued
+
+    def plain(self) -> Json:
+        message = self.model_dump(exclude_unset=True, exclude={"prefix", "refusal"})
+        return message | {"content": self.content or self.refusal}
+
+
+class ChatRequest(ChoicesRequest):
+    messages: Annotated[list[ChatMessage], Field(min_length=1, fail_fast=True)]
+    logprobs: Flag = False
+    tools: list[Json] = []
+    tool_choice: str | Json = "auto"
+    parallel_tool_calls: Flag = True
+    reasoning_effort: str | None = None
+    role_mapping: dict[str, str] = {}
+    continue_final_message: Flag = False  # these two are vLLM's
+    add_generation_prompt: Flag = True
+
+    def chat(self) -> Chat:
+        choice = tools.read_choice(self.tool_choice or "auto", self.parallel_tool_calls)
+        offered = [] if choice.names == () else [*map(tools.read_tool, self.tools)]
+        level = self.reasoning_effort
+        continuing = self.continue_final_message or self.messages[-1].prefix
+        return Chat(
+            [message.plain() for message in self.messages],
+            tools.shown(offered, choice),
+            choice,
+            self.output_format()[0],
+            thinking=level != "none" if level else None,
+            reasoning_effort=level,
+            continuing=continuing or bool(self.chat_template_kwargs.get("continue_final_message")),
+            variables={} if self.add_generation_prompt else {"add_generation_prompt": False},
+            roles=self.role_mapping,
+        )
+
+
+@dataclass
+class _ChatChoice:
+    content: list[str] = field(default_factory=list)
+    reasoning: list[str] = field(default_factory=list)
+    calls: list[Json] = field(default_factory=list)
+    logprobs: list[Json] = field(default_factory=list)
+    begun: bool = False  # its first chunk, which names the role, is written
+
+
+class ChatExchange(ChoicesExchange):
+    def __init__(self, service: Service, body: bytes) -> None:
+        request = ChatRequest.parse(body)
+        options = request.options(
+            0 if request.logprobs else None, format_field=request.output_format()[1]
+        )
+        completion = service.chat(request, request.chat(), options)
+        kind = "chat.completion.chunk" if request.stream else "chat.completion"
+        super().__init__(new_id("chatcmpl-"), kind, service, completion, request)
+        self._choices: dict[int, _ChatChoice] = defaultdict(_ChatChoice)
+
+    def _handle(self, choice: int, event: Event) -> None:
+        held = self._choices[choice]
+        if isinstance(event, Text):
+            entries = logprobs.entries(self._tokenizer, self._logprobs_of(choice, event))
+            scored = {"content": entries} if entries else None
+            self._write_delta(choice, {"content": event.text}, logprobs=scored)
+            if not self.stream:
+                held.content.append(event.text)
+                held.logprobs += entries
+        elif isinstance(event, Thought):
+            self._write_delta(choice, {"reasoning": event.text})
+            held.reasoning.append(event.text)
+        elif isinstance(event, ToolCall):
+            # The id is always ours: a model's own can repeat, or break its template's rule.
+            function = {"name": event.name, "arguments": event.arguments}
+            call = {"id": new_call_id(), "type": "function", "function": function}
+            self._write_delta(choice, {"tool_calls": [call | {"index": len(held.calls)}]})
+            held.calls.append(call)
+        elif isinstance(event, End) and self.stream:
+            delta = {} if held.begun else {"role": "assistant", "content": ""}
+            fields = {"delta": delta, "finish_reason": self._finish_reason(choice)}
+            self._write_chunk(choice, fields, event.outcome)
+
+    def _write_delta(self, choice: int, delta: Json, **fields: Any) -> None:
+        if self.stream:
+            held = self._choices[choice]
+            role, held.begun = {} if held.begun else {"role": "assistant"}, True
+            self._write_chunk(choice, {"delta": role | delta, **fields})
+
+    def _finish_reason(self, choice: int) -> str:
+        finish = self._outcomes[choice].finish
+        return "tool_calls" if self._choices[choice].calls and finish == "stop" else finish
+
+    def _whole_choice(self, choice: int) -> Json:
+        held = self._choices[choice]
+        content = "".join(held.content) or (None if held.calls else "")
+        others = {"reasoning": "".join(held.reasoning), "tool_calls": held.calls}
+        message = {"role": "assistant", "content": content}
+        return {
+            "message": message | {key: value for key, value in others.items() if value},
+            "logprobs": {"content": held.logprobs} if self._scoring else None,
+            "finish_reason": self._finish_reason(choice),
+        }

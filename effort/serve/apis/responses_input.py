@@ -1,0 +1,165 @@
+"""A request to OpenAI's Responses API as a chat, and the store of earlier responses."""
+
+# ruff: noqa: RUF012 (pydantic copies a field's default)
+
+from __future__ import annotations
+
+import json
+import threading
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field
+
+from effort.serve.apis import tools
+from effort.serve.failures import ApiError, unsupported
+from effort.serve.fields import Fields, Flag, GenerationFields, Json, Limit
+from effort.serve.service import ReplyOptions
+from effort.text.chat import Chat
+from effort.text.messages import Message
+
+STORED_BYTES = 32_000_000
+_TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
+
+
+class ResponseStore:
+    """The items of the latest responses and of all that led to them, for `previous_response_id`."""
+
+    def __init__(self) -> None:
+        self._items: dict[str, str] = {}  # as JSON, whose size is known; the oldest first
+        self._bytes = 0
+        self._lock = threading.Lock()
+
+    def keep(self, name: str, items: list[Json]) -> None:
+        text = json.dumps(items)
+        with self._lock:
+            self._items[name] = text
+            self._bytes += len(text)
+            while self._bytes > STORED_BYTES:
+                self._bytes -= len(self._items.pop(next(iter(self._items))))
+
+    def items_of(self, name: str) -> list[Json]:
+        if (text := self._items.get(name)) is None:
+            raise ApiError(
+                f"no response {name:.100} is stored: send the whole conversation as input",
+                "previous_response_id",
+                code="previous_response_not_found",
+            )
+        return json.loads(text)
+
+
+class ReasoningOptions(Fields):
+    effort: str | None = None
+
+
+class TextOptions(Fields):
+    format: Json = {}
+
+
+class ResponsesRequest(GenerationFields):
+    refused: ClassVar[dict[str, list[Any]]] = {
+        "background": [],
+        "context_management": [],
+        "conversation": [],
+        "prompt": [],
+        "response_format": [{}, {"type": "text"}],  # here it is `text.format`
+        "truncation": ["disabled"],
+    }
+
+    input: str | Annotated[list[Json], Field(fail_fast=True)] = []
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    store: Flag = True
+    max_output_tokens: Limit = None
+    tools: list[Json] = []
+    tool_choice: str | Json = "auto"
+    parallel_tool_calls: Flag = True
+    reasoning: ReasoningOptions = ReasoningOptions()
+    text: TextOptions = TextOptions()
+    include: list[str] = []
+    top_logprobs: Annotated[int, Field(ge=0, le=20)] = 0
+    metadata: Json = {}
+
+    def items(self, store: ResponseStore) -> list[Json]:
+        earlier = store.items_of(self.previous_response_id) if self.previous_response_id else []
+        if isinstance(self.input, str):
+            return [*earlier, {"role": "user", "content": self.input}]
+        return earlier + self.input
+
+    def chat(self, items: list[Json]) -> Chat:
+        choice = tools.read_choice(self.tool_choice, self.parallel_tool_calls)
+        given = [tools.read_tool(tool) for tool in self.tools]
+        offered = [
+            tools.tool_of(t.name, t.definition.get("description"), t.parameters, t.strict)
+            for t in given
+        ]
+        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        level = self.reasoning.effort
+        return Chat(
+            system + _messages(items),
+            tools.shown(offered, choice),
+            choice,
+            tools.read_format(self.text.format, "text"),
+            thinking=level != "none" if level else None,
+            reasoning_effort=level,
+        )
+
+    def options(self) -> ReplyOptions:
+        scoring = self.top_logprobs or "message.output_text.logprobs" in self.include
+        return ReplyOptions(
+            max_tokens=self.max_output_tokens,
+            top_logprobs=self.top_logprobs if scoring else None,
+            prompt_field="input",
+            limit_field="max_output_tokens",
+            format_field="text",
+        )
+
+
+def _messages(items: list[Json]) -> list[Message]:
+    """The thoughts, words and calls of one turn are items of their own here, and one message."""
+    messages: list[Message] = []
+
+    def reply() -> Message:
+        if not messages or messages[-1]["role"] != "assistant":
+            messages.append({"role": "assistant", "content": ""})
+        return messages[-1]
+
+    for item in items:
+        kind = item.get("type") or "message"
+        if kind == "message" and item.get("role") == "assistant":
+            said = reply()["content"], _text(item.get("content"))
+            reply()["content"] = "\n\n".join(filter(None, said))
+        elif kind == "message":
+            messages.append({"role": _string(item, "role"), "content": _text(item.get("content"))})
+        elif kind == "reasoning":
+            if thoughts := _text(item.get("content") or item.get("summary")):
+                reply()["reasoning_content"] = reply().get("reasoning_content", "") + thoughts
+        elif kind == "function_call":
+            function = {"name": _string(item, "name"), "arguments": item.get("arguments")}
+            call = {"id": _string(item, "call_id"), "type": "function", "function": function}
+            reply().setdefault("tool_calls", []).append(call)
+        elif kind == "function_call_output":
+            result = {
+                "tool_call_id": _string(item, "call_id"),
+                "content": _text(item.get("output")),
+            }
+            messages.append({"role": "tool"} | result)
+        else:
+            raise unsupported(f"an item of the type {kind!s:.60}", "input")
+    return messages
+
+
+def _string(item: Json, key: str) -> str:
+    if not isinstance(value := item.get(key), str):
+        raise ApiError(f"input: an item needs a string as its {key}", "input")
+    return value
+
+
+def _text(content: Any) -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    if not (isinstance(content, list) and all(isinstance(part, dict) for part in content)):
+        raise ApiError("input: content must be a string or a list of parts", "input")
+    for part in content:
+        if part.get("type") not in (*_TEXT_PARTS, "refusal"):
+            raise unsupported(f"a part of the type {part.get('type')!s:.60}", "input")
+    return "".join(_string(p, "refusal" if p["type"] == "refusal" else "text") for p in content)
