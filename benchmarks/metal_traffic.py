@@ -8,9 +8,12 @@ gives no speed.
     python benchmarks/metal_traffic.py
 """
 
+import copy
+import itertools
 import re
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,13 +24,15 @@ from effort.backends.metal import kernel, stages
 from effort.backends.metal.kernel import ceil_div
 from effort.backends.metal.multiplier import MetalMultiplier
 from effort.backends.metal.ordered import OrderedProduct
-from effort.backends.metal.planes import PlanesProduct
+from effort.backends.metal.resident import Block, Resident
+from effort.backends.metal.rotated import RotatedProduct
 from effort.backends.metal.table import KERNELS
 from effort.backends.metal.trace import Operation, trace
-from effort.formats import FP16, Q8, Format, Planes
+from effort.formats import FP16, Q8, Fitted, Format, Planes
 from effort.io.arrays import BF16
 
 FORMATS = (Planes(), Q8(), FP16())
+DEPTH_SHARES = {2: 0.1, 3: 0.25, 4: 0.35, 5: 0.2, 6: 0.05, 8: 0.05}  # of columns: a mean of 4.05
 # A dense layer's matrices, in the groups that share an input.
 LAYER = (
     {"wq": (4096, 4096), "wk": (1024, 4096), "wv": (1024, 4096)},
@@ -37,20 +42,19 @@ LAYER = (
 )
 
 RIG = Path(__file__).parents[1] / "tests/metal/rig"  # has the declarations of Metal's library
-LANE_BYTES = 8  # of each row
+LANE_WEIGHTS = 32
 INNER_LOOP = """
 #include "metal.h"
 #include "common.h"
-#include "tile.h"
 #include "planes.h"
+#include "resident.h"
 #include "columns.h"
-void loop(device float* y, device const ulong* list, device const ulong* planes,
-          device const uchar* scales, uint step, uint end, uint last, uint rank_words, uint one) {
-  float sums[EF_SUMS];
-  EF_UNROLL for (int k = 0; k < EF_SUMS; k++) sums[k] = y[k];
-  EfCursor cursor = {0u, as_type<uint2>(list[0])};
-  ef_add_columns<READ>(sums, cursor, list, step, end, last, planes, rank_words, scales, one);
-  EF_UNROLL for (int k = 0; k < EF_SUMS; k++) y[k] = sums[k];
+void loop(device float* y, device const uint* words, EfShare share, uint first, uint depth,
+          float value, uint lane, uint one) {
+  float sums[32];
+  EF_UNROLL for (int k = 0; k < 32; k++) sums[k] = y[k];
+  ef_add_columns<READ, 1u, 32u>(sums, words, share, first, depth, &value, lane, one);
+  EF_UNROLL for (int k = 0; k < 32; k++) y[k] = sums[k];
 }
 """
 # These only name a register or a part of one, or are the address inside a load.
@@ -86,11 +90,12 @@ def unfilled_product(fmt: Format, outputs: int, inputs: int, experts: int = 1) -
     def array(dtype: mx.Dtype, *shape: int) -> mx.array:
         return mx.zeros((experts, *shape), dtype)
 
-    if isinstance(fmt, Planes):
-        n = ceil_div(outputs, fmt.size)
-        rows, scales = array(mx.uint64, fmt.ranks, inputs, 2 * n), array(mx.uint8, inputs, n)
-        norms, factors = array(mx.float32, inputs), array(mx.float32, n * fmt.size)
-        return PlanesProduct(rows, scales, norms, factors, outputs)
+    if isinstance(fmt, Planes | Fitted):
+        shares = DEPTH_SHARES if isinstance(fmt, Fitted) else {2 * fmt.ranks: 1.0}
+        deeper = [sum(share for depth, share in shares.items() if depth > bit) for bit in range(8)]
+        counts = tuple(round(inputs * share) for share in deeper)
+        units = (sum(counts), 1) if isinstance(fmt, Fitted) else (fmt.all_ranks * inputs, 2)
+        return RotatedProduct(Resident([Block(outputs, inputs, counts, *units)] * experts))
     count, pairs = fmt.size * inputs, fmt.outlier_count(outputs) if isinstance(fmt, Q8) else 0
     buckets, outliers = array(mx.uint32, count, ceil_div(outputs, 32)), array(mx.uint32, count, 8)
     means, ranges = array(mx.uint16, count), array(mx.uint32, count)
@@ -100,15 +105,25 @@ def unfilled_product(fmt: Format, outputs: int, inputs: int, experts: int = 1) -
 def product_operations(
     members: list[Any], inputs: int, vectors: int, effort: float, routed: bool = False
 ) -> list[Operation]:
-    """Of products that share an input. Their four arrays are traced too, so none is filled."""
+    """Of products that share an input. Their arrays are traced too, so none is filled."""
+    held = [[m.resident.data] if isinstance(m, RotatedProduct) else m[:4] for m in members]
 
     def multiply(x: mx.array, experts: mx.array, *arrays: mx.array) -> list[mx.array]:
-        traced = [type(m)(*arrays[4 * at : 4 * at + 4], *m[4:]) for at, m in enumerate(members)]
+        size = len(held[0])
+        traced = [_with_arrays(m, arrays[size * at :][:size]) for at, m in enumerate(members)]
         results = MetalMultiplier().together(traced)(x, experts if routed else None, effort)
         return [array for result in results for array in result]
 
     x, experts = mx.zeros((vectors, inputs)), mx.zeros(vectors, mx.uint32)
-    return trace(multiply, x, experts, *(array for member in members for array in member[:4]))
+    return trace(multiply, x, experts, *itertools.chain(*held))
+
+
+def _with_arrays(product: Any, arrays: Sequence[mx.array]) -> Any:
+    if not isinstance(product, RotatedProduct):
+        return type(product)(*arrays, *product[4:])
+    matrices = copy.copy(product.resident)
+    (matrices.data,) = arrays
+    return RotatedProduct(matrices)
 
 
 def layer_launches(fmt: Format, effort: float) -> int:
@@ -122,7 +137,7 @@ def layer_launches(fmt: Format, effort: float) -> int:
 
 
 def operations_per_byte(depth: int) -> float:
-    """Of planesMul's loop over the columns of which `depth` ranks are read, loads included."""
+    """Of planesMul's loop over the columns of which `depth` bits are read, loads included."""
     command = [sys.executable, "-m", "ziglang", "clang", "-xclcpp", "-cl-std=clc++2021"]
     command += [
         "-cl-no-stdinc",
@@ -134,8 +149,8 @@ def operations_per_byte(depth: int) -> float:
     code = subprocess.run(command, input=INNER_LOOP, stdout=subprocess.PIPE, text=True, check=True)
     blocks = re.findall(r"^(\d+):.*\n((?:  .*\n)+)", code.stdout, re.MULTILINE)
     (loop,) = (body for label, body in blocks if re.search(rf"label %{label}\b", body))
-    assert loop.count("@llvm.fma") == 4 * LANE_BYTES, "the loop must hold one column's weights"
-    return sum(not FREE.search(line) for line in loop.splitlines()) / (LANE_BYTES * depth)
+    assert loop.count("@llvm.fma") == 2 * LANE_WEIGHTS, "the loop must hold one column's weights"
+    return sum(not FREE.search(line) for line in loop.splitlines()) / (LANE_WEIGHTS * depth / 8)
 
 
 def main() -> None:
@@ -152,8 +167,8 @@ def main() -> None:
     print("\n| Launches per token and dense layer | Effort 1 | Effort 0.5 |\n|---|---|---|")
     for fmt in FORMATS:
         print(f"| {fmt.name} | {layer_launches(fmt, 1.0)} | {layer_launches(fmt, 0.5)} |")
-    print("\n| Ranks read of a Planes column | Operations per byte |\n|---|---|")
-    for depth in range(1, Planes.all_ranks + 1):
+    print("\n| Bits read of a column | Operations per byte |\n|---|---|")
+    for depth in range(1, 9):
         print(f"| {depth} | {operations_per_byte(depth):.1f} |")
 
 

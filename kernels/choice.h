@@ -1,84 +1,107 @@
-// How chooseColumns finds the cutoff. Needs score.h and planes.h.
+// The cutoff of a Planes or Fitted product. Needs score.h, planes.h and resident.h.
 //
-// A table with all 4096 bins would take 16 KB. So the columns are counted twice, into one slot per
-// thread: 16 bins to a slot, which brackets the cutoff, and then bin by bin around that bracket.
+// Every threadgroup finds it for itself, so that no launch goes to choosing and no core waits for
+// another. A table of all 4096 bins would take 16 KB, so the rows are counted into a window of
+// them. The first window holds any usual cutoff; otherwise it moves, and they are counted again.
 
-#define EF_COARSE_SHIFT 4u
-#define EF_TOP_OFFSET 170u  // rank 0's
-#define EF_AT_ONCE 8u       // columns that a thread loads before it uses the first
+#define EF_OWN_SLOTS 3u
+#define EF_SLOTS (EF_OWN_SLOTS * EF_THREADS)
+#define EF_FIRST_WINDOW 1984u  // the bin of 2^-18. The window ends at 2^6
+#define EF_TOP_OFFSET 170u     // rank 0's
 
 // How many bins a rank's score lies above its column's: factors of 40, 16, 4 and 1.
 METAL_FUNC uint ef_rank_offset(uint rank_index) {
   return rank_index == 0u ? EF_TOP_OFFSET : 64u * (EF_RANKS - 1u - rank_index);
 }
 
-// The x and the bins of the columns `first`, `first + 256` and on. Past the last, the bin is 0.
-template <typename Vector, typename Norms>
-METAL_FUNC void ef_load_bins(
-    Vector x, Norms norms, uint first, uint inputs, thread float* values, thread uint* bins) {
-  EF_UNROLL
-  for (uint k = 0u; k < EF_AT_ONCE; k++) {
-    const uint input = first + k * EF_THREADS, at = min(input, inputs - 1u);
-    values[k] = x[at];
-    const uint bin = ef_bin(norms[at] * values[k]);
-    bins[k] = input < inputs ? bin : 0u;
-  }
-}
-
-// How many of a column's ranks reach the cutoff. A cutoff of 0 takes them all.
-METAL_FUNC uint ef_depth(uint bin, uint cutoff, uint ranks) {
-  uint depth = 0u;
+// How many of a column's bits are in ranks that reach the cutoff.
+METAL_FUNC uint ef_read_depth(uint bin, uint cutoff, uint depth) {
+  uint reaching = 0u;
   EF_UNROLL
   for (uint r = 0u; r < EF_RANKS; r++) {
-    depth += (bin != 0u ? bin + ef_rank_offset(r) : 0u) >= cutoff ? 1u : 0u;
+    reaching += bin != 0u && bin + ef_rank_offset(r) >= cutoff ? 2u : 0u;
   }
-  return min(depth, ranks);
+  return min(reaching, depth);
 }
 
-// Leave in reached[s] how many columns lie in slot s or above. A column's slot is its bin, less
-// `origin` and shifted down. Every thread of the group calls this.
-template <typename Vector, typename Norms>
-METAL_FUNC void ef_count_columns(
-    Vector x, Norms norms, uint inputs, int origin, uint shift, threadgroup atomic_uint* slots,
-    threadgroup uint* reached, threadgroup uint* totals, uint lane, uint simd_id) {
-  const uint t = simd_id * EF_LANES + lane;
-  atomic_store_explicit(slots + t, 0u, memory_order_relaxed);
-  threadgroup_barrier(mem_flags::mem_threadgroup);
-  uint on_top = 0u;  // counted apart, or the threads would queue for one slot
-  for (uint first = t; first < inputs; first += EF_AT_ONCE * EF_THREADS) {
-    float values[EF_AT_ONCE];
-    uint bins[EF_AT_ONCE];
-    ef_load_bins(x, norms, first, inputs, values, bins);
-    EF_UNROLL
-    for (uint k = 0u; k < EF_AT_ONCE; k++) {
-      if (bins[k] != 0u && int(bins[k]) >= origin) {
-        const uint slot = uint(int(bins[k]) - origin) >> shift;
-        if (slot < EF_THREADS) {
-          atomic_fetch_add_explicit(slots + slot, 1u, memory_order_relaxed);
-        } else {
-          on_top++;
-        }
-      }
+// Count a column's bits, each in the slot of its rank's bin. The last slot takes all above it.
+METAL_FUNC void ef_count_column(threadgroup atomic_uint* slots, uint origin, uint bin, uint depth) {
+  EF_UNROLL
+  for (uint r = 0u; r < EF_RANKS; r++) {
+    const uint scored = bin + ef_rank_offset(r);
+    if (bin != 0u && depth > 2u * r && scored >= origin) {
+      const uint slot = min(scored - origin, EF_SLOTS - 1u);
+      atomic_fetch_add_explicit(slots + slot, min(depth - 2u * r, 2u), memory_order_relaxed);
     }
   }
-  on_top = simd_sum(on_top);
-  if (lane == 0u) {
-    atomic_fetch_add_explicit(slots + (EF_THREADS - 1u), on_top, memory_order_relaxed);
-  }
-  threadgroup_barrier(mem_flags::mem_threadgroup);
-  const EfPrefix below = ef_group_prefix(ef_bin_count(slots, t), totals, lane, simd_id, EF_SIMDS);
-  reached[t] = below.total - below.before;
-  threadgroup_barrier(mem_flags::mem_threadgroup);
 }
 
-// Each lane tries `slot` as the cutoff, with the ranks' offsets rounded down to whole slots. The
-// result is how many of the lanes let `wanted` rows through.
-METAL_FUNC uint ef_passing(
-    threadgroup uint* reached, uint slot, uint shift, uint ranks, uint wanted) {
-  uint rows = 0u;
-  for (uint r = 0u; r < ranks; r++) {
-    const uint offset = ef_rank_offset(r) >> shift, from = max(slot, offset) - offset;
-    rows += from < EF_THREADS ? reached[min(from, EF_THREADS - 1u)] : 0u;
+struct EfCutoff {
+  uint bin;
+  uint bits;  // that reach it
+};
+
+// The highest bin above 0 that lets the wanted bits through. Every thread of the group calls this.
+// `found` has two words, and `totals` one for each SIMD group.
+template <typename Table, typename Words, typename Vector, typename Gains>
+METAL_FUNC EfCutoff ef_find_cutoff(
+    Table table, Words words, uint inputs, Vector x, Gains gains, uint normed, float inverse,
+    threadgroup atomic_uint* slots, threadgroup uint* totals, threadgroup uint* found, uint lane,
+    uint simd_id) {
+  const uint t = simd_id * EF_LANES + lane, wanted = table[EF_WANTED], stored = table[EF_DEEPER];
+  threadgroup atomic_uint* own = slots + t * EF_OWN_SLOTS;
+  uint origin = EF_FIRST_WINDOW;
+  while (true) {
+    EF_UNROLL
+    for (uint k = 0u; k < EF_OWN_SLOTS; k++) {
+      atomic_store_explicit(own + k, 0u, memory_order_relaxed);
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    for (uint first = t; first < stored; first += EF_AT_ONCE * EF_THREADS) {
+      uint bins[EF_AT_ONCE];
+      EF_UNROLL
+      for (uint k = 0u; k < EF_AT_ONCE; k++) {
+        const uint column = min(first + k * EF_THREADS, stored - 1u);
+        const float value = ef_input(x, gains, normed, inverse, uint(words[column]));
+        bins[k] = ef_bin(as_type<float>(uint(words[inputs + column])) * value);
+      }
+      EF_UNROLL
+      for (uint k = 0u; k < EF_AT_ONCE; k++) {
+        ef_count_column(slots, origin, bins[k], ef_stored_depth(table, first + k * EF_THREADS));
+      }
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+
+    uint counts[EF_OWN_SLOTS], sum = 0u;
+    EF_UNROLL
+    for (uint k = 0u; k < EF_OWN_SLOTS; k++) {
+      counts[k] = atomic_load_explicit(own + k, memory_order_relaxed);
+      sum += counts[k];
+    }
+    const EfPrefix below = ef_group_prefix(sum, totals, lane, simd_id, EF_SIMDS);
+    uint reached = below.total - below.before;
+    EF_UNROLL
+    for (uint k = 0u; k < EF_OWN_SLOTS; k++) {
+      if (reached >= wanted && reached - counts[k] < wanted) {
+        found[0] = t * EF_OWN_SLOTS + k;
+        found[1] = reached;
+      }
+      reached -= counts[k];
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+
+    // A window that moves shares a slot with the last one, so it never moves back.
+    const bool enough = below.total >= wanted;
+    const uint slot = enough ? found[0] : 0u;
+    if (slot == EF_SLOTS - 1u) {
+      origin += slot;
+    } else if (!enough && origin > 1u) {
+      origin = max(origin, EF_SLOTS) - (EF_SLOTS - 1u);
+    } else {
+      EfCutoff cutoff;
+      cutoff.bin = origin + slot;
+      cutoff.bits = enough ? found[1] : below.total;
+      return cutoff;
+    }
   }
-  return simd_sum(rows >= wanted ? 1u : 0u);
 }

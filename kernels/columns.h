@@ -1,85 +1,107 @@
-// The inner loop of planesMul. Needs tile.h and planes.h.
+// The inner loop of planesMul. Needs planes.h and resident.h.
 //
-// A column's depth is the count of its ranks that are read. They are joined into codes first, so a
-// weight costs one multiply-add at any depth. No integer is converted to a float: a byte of codes
-// is moved to the top of the mantissa of 1.0, and a mask then leaves 1 + code / 256. What the ones
-// add up to is taken off once, after the last column of a depth.
+// A column's ranks are joined into codes first, so a weight costs the same at any depth. No integer
+// is converted to a float: a code is moved into the mantissa of 1.0, and one exact multiply-add
+// turns that into the weight over its scale. Each vector then costs one more.
 
 #define EF_ONE 0x3F800000u
-#define EF_TOP_BYTE 15u  // the lowest of the mantissa's eight highest bits
+#define EF_MANTISSA_BITS 23u
+#define EF_LOWEST_BIT 7u  // of the mantissa, when half a word lies at its top
 
-// How far below the top of its byte the code of weight k lies, in bits.
-template <uint DEPTH>
-METAL_FUNC uint ef_sunk(uint k) {
-  return DEPTH == 1u ? 6u - 2u * (k % 4u) : DEPTH == 2u && k % 4u < 2u ? 4u : 0u;
-}
-
-// Add `factor` times each of 16 weights, given one word of each rank. Ranks past DEPTH are zeros.
-// `one` is EF_ONE. A compiler that knew so would mask first, and then need an OR for every weight.
-template <uint DEPTH>
-METAL_FUNC void ef_add_codes(thread float* sums, thread const uint* words, float factor, uint one) {
-  uint codes[4];
-  if (DEPTH == 1u) {
-    codes[0] = codes[1] = codes[2] = codes[3] = words[0];
-  } else if (DEPTH == 2u) {
-    ef_zip<2u>(words[0], words[1], codes[0], codes[1]);
-    codes[2] = codes[0];
-    codes[3] = codes[1];
-  } else {
-    ef_join_ranks(words, codes);
-  }
-  constexpr uint code_mask = DEPTH == 1u ? 0xC0u : DEPTH == 2u ? 0xF0u : 0xFFu;
-  EF_UNROLL
-  for (uint k = 0u; k < EF_FIELDS; k++) {
-    const uint low_bit = k / 4u * 8u, code = codes[k % 4u];
-    const uint moved =
-        low_bit < EF_TOP_BYTE ? code << (EF_TOP_BYTE - low_bit) : code >> (low_bit - EF_TOP_BYTE);
-    const uint mask = EF_ONE | (code_mask >> ef_sunk<DEPTH>(k) << EF_TOP_BYTE);
-    sums[k] = fma(factor, as_type<float>((moved | one) & mask), sums[k]);
-  }
-}
-
-// A SIMD group's place in the list of columns. The next entry is always loaded a turn ahead.
-struct EfCursor {
-  uint at;
-  uint2 entry;  // where the column's rows start, in 64-bit words; and its x
+// Where a lane finds its share of a column, in words from the expert's first.
+struct EfShare {
+  uint starts[EF_DEPTHS];  // of column 0, as EF_STARTS
+  uint row_words;
+  uint word;  // its first of a row
+  uint skip;  // bits of that word which another lane takes
+  uint scale_at, scale_words, scale_shift;
 };
 
-// Add every `step`-th column of the list up to `end`. `sums` holds half of the rotated product.
-template <uint DEPTH, typename List, typename Planes, typename Scales>
+struct EfColumn {
+  uint words[2u * EF_RANKS];  // one or two of each rank
+  uint scales;
+};
+
+// OWN weights of a column, to its first DEPTH bits: 32, 16 or 8.
+template <uint DEPTH, uint OWN, typename Words>
+METAL_FUNC void ef_load_column(
+    Words words, thread const EfShare& share, uint column, thread EfColumn& loaded) {
+  constexpr uint count = (OWN + EF_FIELDS - 1u) / EF_FIELDS;
+  const uint row = column * share.row_words;
+  EF_UNROLL
+  for (uint r = 0u; r < EF_RANKS; r++) {
+    const bool whole = 2u * r + 1u < DEPTH, halved = 2u * r + 1u == DEPTH;
+    const uint bits = halved ? uint(words[share.starts[2u * r + 1u] + row / 2u]) : 0u;
+    EF_UNROLL
+    for (uint w = 0u; w < count; w++) {
+      const uint fields = whole ? uint(words[share.starts[2u * r] + row + w])
+                                : ef_half_as_fields(bits, count > 1u ? w : share.word);
+      loaded.words[w * EF_RANKS + r] = OWN < EF_FIELDS ? fields >> share.skip : fields;
+    }
+  }
+  loaded.scales = words[share.scale_at + column * share.scale_words];
+}
+
+// Add each vector's factor times each of COUNT weights, given one word of each rank. A vector's
+// sums are OWN apart. `one` is EF_ONE: a compiler that knew so would mask first, and then need an
+// OR for every weight.
+template <uint DEPTH, uint VECTORS, uint OWN, uint COUNT>
+METAL_FUNC void ef_add_codes(
+    thread float* sums, thread const uint* words, thread const float* factors, uint one) {
+  constexpr uint width = DEPTH <= 2u ? 2u : DEPTH <= 4u ? 4u : 8u;  // of a joined code's place
+  constexpr uint ways = width / 2u;                                 // words that they then fill
+  uint codes[4] = {words[0], 0u, 0u, 0u};
+  if (ways == 2u) {
+    ef_zip<2u>(words[0], words[1], codes[0], codes[1]);
+  } else if (ways == 4u) {
+    ef_join_ranks(words, codes);
+  }
+  EF_UNROLL
+  for (uint k = 0u; k < COUNT; k++) {
+    const uint bit = k / ways * width, code = codes[k % ways];
+    const uint moved = bit < 16u ? code << EF_LOWEST_BIT : code >> (16u - EF_LOWEST_BIT);
+    const uint top = EF_LOWEST_BIT + bit % 16u + width;
+    const uint mask = EF_ONE | (((1u << DEPTH) - 1u) << (top - DEPTH));
+    // The code as a fraction c gives 2 c - 1, plus half of what its depth leaves open.
+    const float twice = float(2u << (EF_MANTISSA_BITS - top));
+    const float less = twice + 1.0f - 1.0f / float(1u << DEPTH);
+    const float weight = fma(as_type<float>((moved | one) & mask), twice, -less);
+    EF_UNROLL
+    for (uint v = 0u; v < VECTORS; v++) {
+      sums[v * OWN + k] = fma(factors[v], weight, sums[v * OWN + k]);
+    }
+  }
+}
+
+// Lane l has the `depth` to read of column `first + l`, and its input in each vector. All the lanes
+// go through the columns of depth DEPTH together, loading each a turn before they use it.
+template <uint DEPTH, uint VECTORS, uint OWN, typename Words>
 METAL_FUNC void ef_add_columns(
-    thread float* sums, thread EfCursor& cursor, List list, uint step, uint end, uint last,
-    Planes planes, uint rank_words, Scales scales, uint one) {
-  if (cursor.at >= end) {
+    thread float* sums, Words words, thread const EfShare& share, uint first, uint depth,
+    thread const float* values, uint lane, uint one) {
+  uint left = simd_sum(depth == DEPTH ? 1u << lane : 0u);
+  if (left == 0u) {
     return;
   }
-  EF_UNROLL
-  for (uint k = 0u; k < uint(EF_SUMS); k++) {
-    sums[k] *= 1.0f / float(1u << ef_sunk<DEPTH>(k));
-  }
-  float total = 0.0f;
+  constexpr uint count = OWN < EF_FIELDS ? OWN : EF_FIELDS;
+  EfColumn next;
+  uint holder = ctz(left);
+  ef_load_column<DEPTH, OWN>(words, share, first + holder, next);
   do {
-    const uint2 entry = cursor.entry;
-    cursor.at += step;
-    cursor.entry = as_type<uint2>(ulong(list[min(cursor.at, last)]));
-    uint low[EF_RANKS], high[EF_RANKS];
+    const EfColumn column = next;
+    const float scale = ef_scale((column.scales >> share.scale_shift) & 0xFFu);
+    float factors[VECTORS];
     EF_UNROLL
-    for (uint r = 0u; r < EF_RANKS; r++) {
-      const uint2 both = as_type<uint2>(r < DEPTH ? ulong((planes + r * rank_words)[entry.x]) : 0);
-      low[r] = both.x;
-      high[r] = both.y;
+    for (uint v = 0u; v < VECTORS; v++) {
+      factors[v] = simd_shuffle(values[v], ushort(holder)) * scale;
     }
-    // A bucket is two 64-bit words of a row, and has one scale.
-    const float factor = as_type<float>(entry.y) * ef_scale(scales[entry.x / 2u]);
-    total += factor;
-    ef_add_codes<DEPTH>(sums, low, factor, one);
-    ef_add_codes<DEPTH>(sums + EF_FIELDS, high, factor, one);
-  } while (cursor.at < end);
-
-  // A weight over twice its scale is code / 256, less a half, plus half of what is left open.
-  const float middle = 0.5f - 0.5f / float(1u << (2u * DEPTH));
-  EF_UNROLL
-  for (uint k = 0u; k < uint(EF_SUMS); k++) {
-    sums[k] = fma(sums[k] - total, float(1u << ef_sunk<DEPTH>(k)), -middle * total);
-  }
+    left &= left - 1u;
+    holder = left != 0u ? ctz(left) : holder;  // the last is loaded again, from the cache
+    ef_load_column<DEPTH, OWN>(words, share, first + holder, next);
+    EF_UNROLL
+    for (uint w = 0u; w < OWN / count; w++) {
+      ef_add_codes<DEPTH, VECTORS, OWN, count>(
+          sums + w * EF_FIELDS, column.words + w * EF_RANKS, factors, one);
+    }
+  } while (left != 0u);
 }

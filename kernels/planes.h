@@ -19,7 +19,7 @@ METAL_FUNC float ef_scale(uint scale_byte) {
 // `even` and the others to `odd`. This joins the fields of two ranks, and then of two such pairs.
 template <uint BITS>
 METAL_FUNC void ef_zip(uint high, uint low, thread uint& even, thread uint& odd) {
-  constexpr uint mask = BITS == 2u ? 0x33333333u : 0x0F0F0F0Fu;
+  constexpr uint mask = 0xFFFFFFFFu / ((1u << BITS) + 1u);  // 0x33333333, 0x0F0F0F0F and so on
   even = ((high & mask) << BITS) | (low & mask);
   odd = (high & ~mask) | ((low >> BITS) & mask);
 }

@@ -82,12 +82,13 @@ def _kernel_checks() -> Iterator[Check]:
     from effort.backends.metal import selftest
     from effort.backends.metal.checks import kernel_checks
     from effort.backends.metal.stock import StockMultiplier
-    from effort.formats import FP16, Q8, Planes
+    from effort.formats import FP16, Q8, Fitted, Planes
 
     yield from kernel_checks(selftest.sample()).items()
-    for fmt in (FP16(), Q8(), Planes()):
+    for fmt in (FP16(), Q8(), Planes(), Fitted()):
         yield f"whole products, {fmt.name}", partial(selftest.check_kernels, fmt)
-    yield "Planes by MLX alone", partial(selftest.check_stand_in, StockMultiplier(), Planes())
+    for fmt in (Planes(), Fitted()):
+        yield f"{fmt.name} by MLX alone", partial(selftest.check_stand_in, StockMultiplier(), fmt)
 
 
 def _backend_checks(bench: Bench, metal: bool) -> Iterator[Check]:

@@ -12,25 +12,29 @@ from effort.backends import choose_multiplier
 from effort.backends.metal.compare import TOLERANCE
 from effort.backends.metal.multiplier import MetalMultiplier
 from effort.errors import EffortError
-from effort.formats import FP16, Q8, Matrix, Planes
+from effort.formats import FP16, Q8, Fitted, Matrix, Planes
 from tests import cases
 from tests.metal.sweeps import sweep
 
-FORMATS = {**cases.FORMATS, "q8-no-outliers": Q8("row", 0)}
+FORMATS = {**cases.FORMATS, "q8-no-outliers": Q8("row", 0), "fitted": Fitted()}
 # The CPU's kernels round to integers on the way.
-ON_CPU = {FP16: 2e-5, Q8: 2e-3, Planes: 8e-3}
-# Never more than the self-test allows, or a kernel could pass here and be switched off on a Mac.
-ON_METAL = {FP16: TOLERANCE / 5, Q8: TOLERANCE / 5, Planes: TOLERANCE}
-each_format = sweep("fmt", FORMATS, ["fp16", "q8-row", "planes"])
+ON_CPU = {FP16: 2e-5, Q8: 2e-3, Planes: 8e-3, Fitted: 8e-3}
+# Well within what the self-test allows, or a kernel could pass here and be switched off on a Mac.
+ON_METAL = TOLERANCE / 5
+each_format = sweep("fmt", FORMATS, ["fp16", "q8-row", "planes", "fitted"])
 
 
 @pytest.fixture(params=["cpu", pytest.param("metal", marks=pytest.mark.metal)])
 def multiplier(request):
+    if request.param == "cpu" and "fitted" in request.node.name:
+        pytest.xfail("the CPU back end has no Fitted product")
     return choose_multiplier("cpu", pytest.fail) if request.param == "cpu" else MetalMultiplier()
 
 
 @cache
 def matrix(fmt, shape=(1072, 75), kind="random", seed=0):
+    if isinstance(fmt, Fitted):
+        return cases.fitted(shape, kind, seed)
     return Matrix.whole(reference.encode(cases.weights(kind, shape, seed=seed), fmt))
 
 
@@ -40,7 +44,7 @@ def vectors(count, inputs=75):
 
 def assert_conforms(multiplier, matrices, x, efforts=(0.3, 1.0), experts=None):
     on_cpu = multiplier.name.startswith("cpu")
-    tolerance = (ON_CPU if on_cpu else ON_METAL)[type(matrices[0].format)]
+    tolerance = ON_CPU[type(matrices[0].format)] if on_cpu else ON_METAL
     copies = [copy.deepcopy(m) for m in matrices]
     product = multiplier.place(copies)
     chosen = [matrices[e] for e in experts or [0] * len(x)]
@@ -49,11 +53,11 @@ def assert_conforms(multiplier, matrices, x, efforts=(0.3, 1.0), experts=None):
         y, rows_read = product(mx.array(x), experts and mx.array(experts, mx.uint32), effort)
         assert (y.dtype, y.shape) == (mx.float32, (len(x), matrices[0].outputs))
         jobs = [(each, vector, effort) for each, vector in zip(chosen, x, strict=True)]
-        assert rows_read.tolist() == [len(reference.select_rows(*job)) for job in jobs]
+        assert rows_read.tolist() == [reference.rows_read(*job) for job in jobs]
         expected = np.stack([reference.bucket_mul(*job) for job in jobs]).astype(np.float64)
         errors = np.linalg.norm(np.asarray(y) - expected, axis=1)
         sizes = np.linalg.norm(expected, axis=1)
-        if isinstance(matrices[0].format, Planes):  # terms are rounded, and then they may cancel
+        if matrices[0].format.any_family:  # rotated terms are rounded, and then they may cancel
             sizes = np.maximum(sizes, np.linalg.norm(x * column_norms, axis=1))
         np.testing.assert_array_less(errors, tolerance * sizes + 1e-300)
 
@@ -82,7 +86,7 @@ def test_experts(multiplier, fmt, experts):
     assert_conforms(multiplier, matrices, vectors(len(experts)), experts=experts)
 
 
-@sweep("name", ["fp16", "q8-row", "planes"], ["planes"])
+@sweep("name", ["fp16", "q8-row", "planes", "fitted"], ["fitted"])
 def test_a_long_prompt(multiplier, name):
     matrices = [matrix(FORMATS[name], (48, 150), seed=seed) for seed in range(2)]
     experts = np.random.default_rng(0).integers(0, 2, 300).tolist()
@@ -122,7 +126,21 @@ def test_planes_of_any_height(multiplier, shape):
         assert_conforms(multiplier, [matrix(Planes(), shape)], vectors(count, shape[1]))
 
 
-@pytest.mark.parametrize("count", [1, 20])
+@sweep("depth", range(9), [0, 1, 7])
+def test_fitted_columns_of_one_depth(multiplier, depth):
+    alike = cases.fitted((130, 75), depths=[depth])
+    for count in (1, 3, 6, 40):
+        assert_conforms(multiplier, [alike], vectors(count))
+
+
+def test_fitted_experts_of_very_different_sizes(multiplier):
+    matrices = [cases.fitted((70, 75), depths=depths) for depths in ([0], [8], [0, 1], [3, 5])]
+    for count in (4, 48):
+        experts = [at % 4 for at in range(count)]
+        assert_conforms(multiplier, matrices, vectors(count), experts=experts)
+
+
+@pytest.mark.parametrize("count", [1, 40])
 def test_a_zero_column_or_output_of_planes_adds_nothing(multiplier, count):
     weights, x = cases.weights("random", (130, 75)), vectors(count)
     weights[:, 7] = weights[129] = 0
@@ -133,13 +151,14 @@ def test_a_zero_column_or_output_of_planes_adds_nothing(multiplier, count):
 
 
 @each_format
-@pytest.mark.parametrize(("count", "effort"), [(1, 0.5), (1, 1.0), (20, 1.0)])
+@pytest.mark.parametrize(("count", "effort"), [(1, 0.5), (1, 1.0), (40, 1.0)])
 @sweep("value", [np.nan, np.inf], [np.inf])
 def test_an_input_that_is_not_finite_shows_in_the_result(multiplier, fmt, count, effort, value):
     x = vectors(count)
-    x[0, 11] = value
+    weights = matrix(fmt, (272, 75))
+    x[0, np.abs(reference.decode(weights)).sum(axis=0).argmax()] = value  # a column that is stored
     with np.errstate(invalid="ignore"):
-        y, _ = multiplier.place([matrix(fmt, (272, 75))])(mx.array(x), None, effort)
+        y, _ = multiplier.place([weights])(mx.array(x), None, effort)
     assert not np.isfinite(np.asarray(y)[0]).all()
 
 

@@ -13,12 +13,22 @@ import pytest
 
 from benchmarks.metal_traffic import unfilled_product
 from effort.backends import PIPELINES
-from effort.backends.metal import encoder, kernel, ordered, products, stages
+from effort.backends.metal import encoder, kernel, ordered, products, resident, rotated, stages
 from effort.backends.metal.checks import kernel_checks
 from effort.backends.metal.multiplier import MetalMultiplier
 from effort.backends.metal.selftest import Case, sample
 from effort.backends.metal.table import KERNELS
-from effort.formats import FP16, MAX_INPUTS, MAX_OUTPUTS, MAX_WEIGHTS, Q8, Planes, planes, selection
+from effort.formats import (
+    FP16,
+    MAX_INPUTS,
+    MAX_OUTPUTS,
+    MAX_WEIGHTS,
+    Q8,
+    Fitted,
+    Planes,
+    planes,
+    selection,
+)
 from effort.io.arrays import F32
 from tests.metal.rig import strict
 from tests.metal.rig.launch import KernelFault
@@ -104,10 +114,21 @@ def launch_ordered(outputs, inputs):
 
 def launch_planes(outputs, inputs):
     KERNELS[Planes()].graph(unfilled(outputs, inputs), Planes(), "fused")
-    product = unfilled_product(Planes(), outputs, inputs, EXPERTS)
-    for vectors, effort in ((1, 0.5), (4, 1.0)):
-        product(mx.zeros((vectors, inputs)), mx.array([EXPERTS - 1] * vectors), effort)
-    product.decode(product.planes, (outputs - 1) // 64 * 64, 64)
+    for fmt in (Planes(), Fitted()):
+        shared = rotated.SharedRotated([unfilled_product(fmt, outputs, inputs, EXPERTS)])
+        for vectors, effort in ((1, 0.5), (4, 1.0)):
+            shared(mx.zeros((vectors, inputs)), mx.array([EXPERTS - 1] * vectors), effort)
+        shared.widen(mx.array(shared.tables(1.0)), EXPERTS, shared.buckets - 1, 1)
+    fusion = rotated.Fusion(mx.zeros(inputs), 1.0, mx.zeros(2 * outputs), True, mx.float16)
+    shared = rotated.SharedRotated([unfilled_product(Planes(), outputs, inputs)] * 2, fusion)
+    for vectors, together in zip((1, 4, 8), rotated.TILES, strict=True):
+        tables = mx.array(shared.tables(1.0))
+        x, common = (
+            mx.zeros((vectors, inputs), mx.float16),
+            [products.zeros(), tables, *shared.data],
+        )
+        sums, _ = shared.planes_mul(vectors, 64, together)([x, fusion.norm, *common])
+    shared.turn_back(8, 64, True)([sums, *common, fusion.bias, mx.zeros((8, outputs))])
 
 
 @each_kernel
@@ -126,7 +147,9 @@ def test_no_index_wraps_at_the_largest_matrix(rig, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("fmt", "inputs"), [(FP16(), 300), (Q8(), 300), (Planes(), 2100)], ids=str)
+@pytest.mark.parametrize(
+    ("fmt", "inputs"), [(FP16(), 300), (Q8(), 300), (Planes(), 2100), (Fitted(), 2100)], ids=str
+)
 def test_three_members_and_many_turns_in_one_group_run_clean(rig, fmt, inputs):
     siblings, metal = [Case(fmt, (n, inputs), 1) for n in (48, 16, 32)], MetalMultiplier(groups=1)
     together = metal.together([metal.place(case.matrices) for case in siblings])
@@ -156,10 +179,12 @@ def test_damaged_tensors_and_wild_inputs_stay_in_bounds(rig):
         rig.runner.run(launch, "address")
 
 
-def test_damaged_planes_and_wild_inputs_stay_in_bounds(rig):
-    case = Case(Planes(), (130, 40))
+@pytest.mark.parametrize("fmt", [Planes(), Fitted()], ids=lambda fmt: fmt.name)
+def test_damaged_planes_and_wild_inputs_stay_in_bounds(rig, fmt):
+    """Depths that are not the index's are refused when they are read."""
+    case = Case(fmt, (130, 40))
     for matrix in case.matrices:
-        for tensor in matrix.tensors.values():
+        for tensor in (tensor for part, tensor in matrix.tensors.items() if part != "depths"):
             bits = tensor.view(f"u{tensor.itemsize}")
             bits[:] = np.random.default_rng(0).integers(0, 256**tensor.itemsize, bits.shape)
     case.x[1, :3] = np.nan, np.inf, 3e38
@@ -202,6 +227,8 @@ def test_constants_agree_with_the_host():
         "RANKS": Planes.all_ranks,
         "TOP_OFFSET": planes.RANK_OFFSETS[0],
     }
+    fields = "LINE TABLE FIRST_LINE WANTED LOADED ROW_BITS FACTORS SCALES DEEPER STARTS DEPTHS"
+    shared |= {name: getattr(resident, name) for name in fields.split()}
     assert {name: defined[name] for name in shared} == shared
 
 
@@ -262,21 +289,22 @@ def test_the_strict_compile_rejects_a_large_group(rig):
         strict.check(rig.launches[0])
 
 
-# The kernel, its edit, and what the sanitizers must then say.
+# The kernel, its edit, what the sanitizers must then say, and the file if it is a header.
 CAUGHT = {
     "no barrier": ("prepareValsIdxs", BARRIER, "", "data race"),
     "no barrier before a tile is reused": ("rankBuckets", f"  {BARRIER}\n}}", "}", "data race"),
     "no barrier between ranks": ("encodePlanes", f"  }}\n  {BARRIER}\n}}", "}}", "data race"),
-    "a list with a gap": (
-        "chooseColumns",
-        "if (input < inputs)",
-        "if (depth != 0u)",
-        "unwritten|overflow",
+    "no barrier before the cutoff is read": (
+        "planesMul",
+        f"    }}\n    {BARRIER}\n\n    // A window",
+        "    }\n    // A window",
+        "data race",
+        "choice.h",
     ),
     "a row read past its end": (
         "planesMul",
-        "min(word, words - 1u)",
-        "word",
+        "min(output, n * EF_BUCKET - own)",
+        "output",
         "heap-buffer-overflow",
     ),
     "a shuffle by half the lanes": (
@@ -284,6 +312,13 @@ CAUGHT = {
         "  high = fma",
         "  if (lane < 16u) high = fma",
         "diverge",
+        "turn.h",
+    ),
+    "rows past the inputs left out": (
+        "widenPlanes",
+        "column >= height",
+        "column >= inputs",
+        "unwritten",
     ),
     "divergent barrier": ("prepareValsIdxs", BARRIER, f"if (lane != 3u) {BARRIER}", "diverge"),
     "device overrun": ("bucketize", "bucket >= count", "bucket > count", "heap-buffer-overflow"),
@@ -305,9 +340,10 @@ CAUGHT = {
 }
 
 
-@sweep(("name", "old", "new", "report"), CAUGHT, ["no barrier", "device overrun"])
-def test_the_sanitizers_catch(rig, plant, name, old, new, report):
-    plant(f"{name}.metal", old, new)
+@sweep("fault", CAUGHT, ["no barrier", "device overrun", "rows past the inputs left out"])
+def test_the_sanitizers_catch(rig, plant, fault):
+    name, old, new, report, file = (*fault, f"{fault[0]}.metal")[:5]
+    plant(file, old, new)
     rig.running = False
     with pytest.raises(KernelFault, match=report):
         check_sanitized(rig, name)
@@ -318,7 +354,9 @@ def test_the_sanitizers_catch(rig, plant, name, old, new, report):
     ("name", "old", "new"),
     [
         ("bucketMul", "first_row * words", "uint(first_row) * words"),
-        ("planesMul", "ulong expert", "uint expert"),
+        ("planesMul", "ulong(table[EF_FIRST_LINE])", "table[EF_FIRST_LINE]"),
+        ("turnBack", "ulong(table[EF_FIRST_LINE])", "table[EF_FIRST_LINE]"),
+        ("widenPlanes", "ulong(table[EF_FIRST_LINE])", "table[EF_FIRST_LINE]"),
     ],
 )
 def test_a_32_bit_offset_is_caught(rig, plant, name, old, new):

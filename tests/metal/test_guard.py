@@ -20,7 +20,7 @@ from effort.backends.metal.stock import StockMultiplier
 from effort.backends.plain import ReferenceEncoder, ReferenceMultiplier
 from effort.cli import doctor
 from effort.errors import BackendError, EffortError, NonFiniteError
-from effort.formats import FP16, Q8, Planes
+from effort.formats import FP16, Q8, Fitted, Planes
 from effort.quality import speed
 from effort.runtime import matrices
 from tests import cases, models, running
@@ -175,12 +175,22 @@ ORDERED_FAULTS = {
     "prompt": ("decodeBuckets.metal", "t < ranks * pairs", "t < pairs"),
 }
 PLANES_FAULTS = {
-    "compile": ("turnBack.metal", "low = 0.0f", "low = nothing"),
-    "a later turn": ("choice.h", "first += EF_AT_ONCE * EF_THREADS", "first += inputs"),
-    "a later part": ("turnBack.metal", "part < parts; part", "part < 1u; part"),
+    "compile": ("turn.h", "low = 0.0f", "low = nothing"),
+    "a later turn": ("choice.h", "first += EF_AT_ONCE * EF_THREADS", "first += stored"),
+    "a later run": ("planesMul.metal", "first += simds * run", "first += stored"),
+    "a later part": ("turn.h", "part < parts; part", "part < 1u; part"),
     "the third matrix": ("planesMul.metal", "n0, n0 + n1);", "n0, n0);"),
-    "one depth": ("columns.h", "DEPTH == 2u ? 0xF0u", "DEPTH == 2u ? 0xE0u"),
-    "prompt": ("decodePlanes.metal", "- 128.0f", "- 127.0f"),
+    "one depth": ("planesMul.metal", "ef_add_columns<3u,", "ef_add_columns<9u - 8u,"),
+    "half rows": ("resident.h", "bits << (word % 2u)", "bits << (1u - word % 2u)"),
+    "a low cutoff": ("choice.h", "!enough && origin > 1u", "!enough && origin == 0u"),
+    "a high cutoff": ("choice.h", "slot == EF_SLOTS - 1u", "slot == EF_SLOTS"),
+    "eight vectors": ("columns.h", "fields >> share.skip", "fields"),
+    "a long norm": ("input.h", "first += EF_AT_ONCE * EF_THREADS", "first += inputs"),
+    "epsilon": ("input.h", "float(inputs), epsilon)", "float(inputs), 0.0f * epsilon)"),
+    "one input for two experts": ("planesMul.metal", "1u) / fan * inputs", "1u) % fan * inputs"),
+    "the second bias": ("turnBack.metal", "before + twin * outputs0 + at", "before + at"),
+    "the residual": ("turnBack.metal", "residual[start + at]", "residual[at]"),
+    "prompt": ("widenPlanes.metal", "- 128.0f", "- 127.0f"),
 }
 
 
@@ -193,12 +203,12 @@ def test_a_faulty_q8_product_gives_way_to_the_cpu(plant, fault):
 
 
 @sweep("fault", PLANES_FAULTS, ["prompt"])
-def test_a_faulty_planes_product_gives_way_to_quantized_matmul(plant, fault):
+def test_a_faulty_fitted_product_gives_way_to_quantized_matmul(plant, fault):
     plant(*fault)
     warnings = []
-    multiplier = guarded_multiplier(ReferenceMultiplier, warnings.append, [Planes()])
+    multiplier = guarded_multiplier(ReferenceMultiplier, warnings.append, [Fitted()])
     assert multiplier.name == StockMultiplier.name
-    Case(Planes(), SMALL).run(multiplier, 0.4, routed=True)
+    Case(Fitted(), SMALL).run(multiplier, 0.4, routed=True)
     assert len(warnings) == 1 and "carrying on with MLX's quantized_matmul" in warnings[0]
 
 
@@ -222,7 +232,7 @@ def test_the_self_test_survives_tf32(monkeypatch):
     for name in ("matmul", "gather_mm", "quantized_matmul", "gather_qmm"):
         monkeypatch.setattr(mx, name, in_tf32(getattr(mx, name)))
     with pytest.raises(BackendError, match="off by"):
-        Case(Planes(), SMALL, 16).run(MetalMultiplier(), 1.0, routed=False)
+        Case(Planes(), SMALL, selftest.PROMPT).run(MetalMultiplier(), 1.0, routed=False)
     selftest.check_kernels(Planes())
     selftest.check_stand_in(StockMultiplier(), Planes())
 

@@ -11,12 +11,12 @@ import pytest
 from benchmarks import metal_traffic
 from benchmarks.metal_traffic import traffic, unfilled_product
 from effort import reference
-from effort.backends.metal import encoder, kernel, products, stages
+from effort.backends.metal import encoder, kernel, products, rotated, stages
 from effort.backends.metal.multiplier import MetalMultiplier
 from effort.backends.metal.selftest import Case, sample
 from effort.backends.metal.table import KERNELS
 from effort.backends.metal.trace import trace
-from effort.formats import FP16, Q8, Planes
+from effort.formats import FP16, Q8, Fitted, Planes
 from tests import cases
 
 # Of one vector or of whole rows, so they launch nothing.
@@ -32,7 +32,7 @@ VIEWS = {
     "Transpose",
     "Flatten",
 }
-each_format = pytest.mark.parametrize("fmt", [Q8(), Planes()], ids=lambda fmt: fmt.name)
+each_format = pytest.mark.parametrize("fmt", [Q8(), Planes(), Fitted()], ids=lambda fmt: fmt.name)
 
 
 def encoder_launches(shape, fmt, pipeline):
@@ -82,8 +82,8 @@ def test_fused_moves_little_more_than_it_must():
     [
         (Q8(), 0.25, ["scoreRows", "bucketMul", "sumParts"]),
         (Q8(), 1.0, ["bucketMul", "sumParts"]),
-        (Planes(), 0.25, ["chooseColumns", "planesMul", "turnBack"]),
-        (Planes(), 1.0, ["chooseColumns", "planesMul", "turnBack"]),
+        (Planes(), 0.25, ["planesMul", "turnBack"]),
+        (Fitted(), 1.0, ["planesMul", "turnBack"]),
     ],
 )
 def test_launches_a_product(fmt, effort, names):
@@ -91,30 +91,31 @@ def test_launches_a_product(fmt, effort, names):
 
 
 @pytest.mark.parametrize(
-    ("fmt", "counts"), [(Planes(), [12, 12]), (Q8(), [12, 8]), (FP16(), [12, 8])]
+    ("fmt", "counts"), [(Planes(), [8, 8]), (Fitted(), [8, 8]), (Q8(), [12, 8]), (FP16(), [12, 8])]
 )
 def test_launches_per_layer(fmt, counts):
     assert [metal_traffic.layer_launches(fmt, effort) for effort in (0.5, 1.0)] == counts
 
 
-@pytest.mark.parametrize("depth", [1, 2, 3, 4])
-def test_the_planes_inner_loop_takes_at_most_twelve_operations_per_byte(depth):
-    assert 4 / depth < metal_traffic.operations_per_byte(depth) <= 12
+@pytest.mark.parametrize("depth", [2, 3, 4, 8])
+def test_the_inner_loop_is_not_bound_by_arithmetic(depth):
+    """Apple's GPUs are reported to do about 19 operations in the time that they read a byte."""
+    assert 16 / depth < metal_traffic.operations_per_byte(depth) < 19
 
 
 @each_format
 @pytest.mark.parametrize("shape", [(1024, 4096), (4096, 4096), (14336, 4096), (4096, 14336)])
 def test_one_vector_has_threadgroups_for_a_large_gpu(fmt, shape):
-    arguments = product_operations(fmt, 1, 0.5, *shape)[1].arguments
+    arguments = product_operations(fmt, 1, 0.5, *shape)[-2].arguments
     # A matrix of 1024 outputs is a k or a v, and Planes launches it with the q.
-    least = 32 if (fmt, shape[0]) == (Planes(), 1024) else 64
+    least = 32 if fmt != Q8() and shape[0] == 1024 else 64
     assert least <= np.prod(arguments[3:6]) // kernel.THREADS <= 2 * products.GROUPS
 
 
 @each_format
 def test_a_change_of_effort_compiles_nothing(fmt):
     runs = [product_operations(fmt, 1, effort) for effort in (0.1, 0.11, 0.9, 1.0)]
-    assert len({each.arguments[1] for operations in runs for each in operations}) == 3
+    assert len({each.arguments[1] for operations in runs for each in operations}) == len(runs[0])
 
 
 @pytest.mark.parametrize(
@@ -129,7 +130,7 @@ def test_a_batch_takes_the_cheaper_route(vectors, effort, names):
     assert names_of(Q8(), vectors, effort, routed=False) == names
 
 
-@pytest.mark.parametrize("fmt", [FP16(), Q8(), Planes(), Planes(2)], ids=str)
+@pytest.mark.parametrize("fmt", [FP16(), Q8()], ids=str)
 @pytest.mark.parametrize(("routed", "matmul"), [(False, "Matmul"), (True, "GatherMM")])
 def test_a_prompt_goes_through_mlx_a_piece_of_the_matrix_at_a_time(fmt, routed, matmul):
     operations = product_operations(fmt, 512, 1.0, routed=routed)
@@ -138,14 +139,25 @@ def test_a_prompt_goes_through_mlx_a_piece_of_the_matrix_at_a_time(fmt, routed, 
     assert sum(each.output_bytes[0] for each in decodes) == 14336 * 4096 * 4 * (8 if routed else 1)
     steps = [each.name for each in operations if each.name in (matmul, decodes[0].name)]
     assert steps == [decodes[0].name, matmul] * len(decodes)
-    assert {each.name for each in operations} & set(kernel.names()) <= {steps[0], "turnBack"}
+    assert {each.name for each in operations} & set(kernel.names()) == {steps[0]}
+
+
+@pytest.mark.parametrize(("routed", "matmul"), [(False, "QuantizedMatmul"), (True, "GatherQMM")])
+def test_a_fitted_prompt_is_widened_to_bytes_a_piece_at_a_time(routed, matmul):
+    operations = product_operations(Fitted(), 512, 1.0, routed=routed)
+    codes = [each.output_bytes[0] for each in operations if each.name == "widenPlanes"]
+    assert max(codes) <= rotated.WIDENED_BYTES
+    assert sum(codes) == 14336 * 4096 * (8 if routed else 1)
+    steps = [each.name for each in operations if each.name in (matmul, *kernel.names())]
+    assert steps == ["widenPlanes", matmul] * len(codes) + ["turnBack"]
 
 
 @each_format
 @pytest.mark.parametrize("routed", [True, False])
 def test_a_long_text_at_a_low_effort_needs_little_scratch_memory(fmt, routed):
-    *launches, _, _ = operations = product_operations(fmt, 8192, 0.5, routed=routed)
-    assert [operation.name for operation in operations[-2:]] == ["Concatenate"] * 2
+    operations = product_operations(fmt, 8192, 0.5, routed=routed)
+    launches = [each for each in operations if each.name != "Concatenate"]
+    assert len(launches) == len(operations) - 2
     assert max(sum(launch.output_bytes) for launch in launches) < 16 << 20
 
 

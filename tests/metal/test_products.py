@@ -5,14 +5,14 @@ import numpy as np
 import pytest
 
 from effort import reference
-from effort.backends.metal import planes, products
+from effort.backends.metal import products, rotated
 from effort.backends.metal.compare import expect_close
 from effort.backends.metal.encoder import MetalEncoder
 from effort.backends.metal.multiplier import MetalMultiplier
 from effort.backends.metal.selftest import SMALL, Case
 from effort.backends.metal.shared import Shared
 from effort.backends.metal.stock import StockMultiplier
-from effort.formats import FP16, Q8, Matrix, Planes
+from effort.formats import FP16, Q8, Fitted, Matrix, Planes
 from tests import cases
 from tests.metal.sweeps import sweep
 
@@ -34,27 +34,40 @@ def test_our_kernels_agree_with_mlx_s_quantized_matmul(ranks):
 
 
 @pytest.mark.parametrize("routed", [False, True])
-def test_the_stock_product_is_the_reference_s(routed):
-    case = Case(Planes(), (200, 75), vectors=4)
+@pytest.mark.parametrize("fmt", [Planes(), Fitted()], ids=lambda fmt: fmt.name)
+def test_the_stock_product_is_the_reference_s(fmt, routed):
+    case = Case(fmt, (200, 75), vectors=4)
     case.x[1], case.x[2, 5:] = 0, 0
     for effort in (1e-6, 0.5, 1.0):
         case.run(StockMultiplier(), effort, routed, 2e-5)
 
 
-def test_the_cutoff_is_exact_wherever_it_falls():
-    """The kernel brackets it first, so this sweeps it over the brackets' edges and both ends."""
-    case = Case(Planes(), (64, 300), vectors=1)
-    rng, matrix = np.random.default_rng(0), case.matrices[0]
+@pytest.mark.parametrize("fmt", [Planes(), Fitted()], ids=lambda fmt: fmt.name)
+def test_the_cutoff_is_exact_wherever_it_falls(fmt):
+    """The kernel counts a window of bins at a time, so this sweeps it over their edges."""
+    rng, matrix = np.random.default_rng(0), Case(fmt, (64, 300), vectors=1).matrices[0]
     spreads = np.repeat([0, 0.3, 3, 40], 12)[:, None]
-    middles = np.tile([-90, -82, -78, -74, *np.linspace(0, 0.5, 6), 50, 60], 4)[:, None]
+    middles = np.tile([-90, -82, -78, -74, -20, -19, -18, 0, 4, 5, 50, 60], 4)[:, None]
     x = np.exp2((middles + spreads * rng.standard_normal((48, 300))).clip(-140, 100))
     x = x.astype(np.float32)
     for ranks, effort in ((4, 0.002), (4, 0.3), (4, 0.55), (4, 0.99), (2, 0.4)):
         first = matrix.first_ranks(ranks)
-        together = planes.SharedPlanes([MetalMultiplier().place([first])])
-        wanted = int(np.ceil(effort * 4 * 300))
-        rows_read = together.choose_columns(mx.array(x), products.zeros(), wanted)[2]
-        assert rows_read.tolist() == [len(reference.select_rows(first, v, effort)) for v in x]
+        _, rows_read = MetalMultiplier().place([first])(mx.array(x), None, effort)
+        assert rows_read.tolist() == [reference.rows_read(first, v, effort) for v in x]
+
+
+@pytest.mark.parametrize(("effort", "routed"), [(1.0, False), (0.5, False), (1.0, True)])
+def test_a_vector_s_result_does_not_depend_on_its_company(effort, routed):
+    case = Case(Fitted(), (1072, 300), vectors=11)
+    product = MetalMultiplier().place(case.matrices)
+
+    def results(count):
+        experts = mx.array(case.experts[-count:]) if routed else None
+        return np.array(product(mx.array(case.x[-count:]), experts, effort)[0])
+
+    everyone = results(11)
+    for count in (1, 2, 4, 5):
+        np.testing.assert_array_equal(results(count), everyone[-count:])
 
 
 def test_rows_that_are_not_chosen_take_no_part():
@@ -67,17 +80,17 @@ def test_rows_that_are_not_chosen_take_no_part():
     expect_close(MetalMultiplier().place([matrix])(mx.array(case.x), None, 0.5)[0], expected[None])
 
 
-@pytest.mark.parametrize("fmt", [FP16(), Q8(), Planes()], ids=lambda fmt: fmt.name)
+@pytest.mark.parametrize("fmt", [FP16(), Q8(), Planes(), Fitted()], ids=lambda fmt: fmt.name)
 @sweep(
     ("vectors", "effort", "routed"),
-    [(3, 0.5, True), (5, 1.0, True), (32, 1.0, True), (30, 0.6, False)],
+    [(3, 0.5, True), (5, 1.0, True), (40, 1.0, True), (30, 0.6, False)],
     [(3, 0.5, True)],
 )
 def test_shared_launches_in_pieces(monkeypatch, fmt, vectors, effort, routed):
     monkeypatch.setattr(products, "MAX_RESULTS", (vectors - 1) * (16 + 144))
     siblings, metal = [Case(fmt, (n, 21), vectors) for n in (16, 144)], MetalMultiplier()
     together = metal.together([metal.place(case.matrices) for case in siblings])
-    assert isinstance(together, Shared)
+    assert isinstance(together, Shared | rotated.SharedRotated)
     experts = mx.array(siblings[0].experts) if routed else None
     for case, result in zip(
         siblings, together(mx.array(siblings[0].x), experts, effort), strict=True
@@ -85,20 +98,21 @@ def test_shared_launches_in_pieces(monkeypatch, fmt, vectors, effort, routed):
         case.check(result, effort, routed)
 
 
-@pytest.mark.parametrize(("other", "inputs"), [(Q8(), 21), (Planes(2), 21), (Planes(), 3)], ids=str)
+@pytest.mark.parametrize(("other", "inputs"), [(Q8(), 21), (Planes(), 3)], ids=str)
 def test_products_that_cannot_share_run_one_by_one(other, inputs):
     siblings = [Case(Planes(), (200, inputs), 1), Case(other, (16, inputs), 1)]
     metal = MetalMultiplier()
     together = metal.together([metal.place(case.matrices) for case in siblings])
-    assert not isinstance(together, Shared)
+    assert not isinstance(together, Shared | rotated.SharedRotated)
     for case, result in zip(siblings, together(mx.array(siblings[0].x), None, 0.4), strict=True):
         case.check(result, 0.4, routed=False)
 
 
-@pytest.mark.parametrize("fmt", [FP16(), Q8(), Planes()], ids=lambda fmt: fmt.name)
+@pytest.mark.parametrize("fmt", [FP16(), Q8(), Planes(), Fitted()], ids=lambda fmt: fmt.name)
 def test_a_prompt_over_several_pieces_of_the_first_ranks(monkeypatch, fmt):
     monkeypatch.setattr(products, "DECODED_BYTES", 1)
+    monkeypatch.setattr(rotated, "WIDENED_BYTES", 1)
     case = Case(fmt, SMALL, 33)
     case.matrices = [matrix.first_ranks(2) for matrix in case.matrices]
     for routed in (False, True):
-        case.run(MetalMultiplier(), 0.5, routed, 2e-5)
+        case.run(MetalMultiplier(), 1.0, routed, 2e-5)

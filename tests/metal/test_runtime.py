@@ -21,7 +21,7 @@ LAYERS = models.TINY["num_hidden_layers"]
 @pytest.mark.parametrize("family", ["mistral", "mixtral"])
 @sweep(
     ("flag", "per_layer", "for_head"),
-    {"q8": ("q8", 12, 0), "planes": ("planes", 12, 3)},
+    {"q8": ("q8", 12, 0), "planes": ("planes", 8, 2)},
     ["planes"],
 )
 def test_launches_per_token_and_logits(tmp_path, monkeypatch, family, flag, per_layer, for_head):
@@ -42,6 +42,6 @@ def test_launches_per_token_and_logits(tmp_path, monkeypatch, family, flag, per_
 
         launches.clear()
         model.effort = plain.effort = 1.0
-        prompt = mx.arange(32)[None]
+        prompt = mx.arange(40)[None]
         np.testing.assert_allclose(model(prompt), plain(prompt), atol=0.01)
-        assert set(launches) <= {"decodeBuckets", "decodePlanes", "turnBack"}
+        assert set(launches) <= {"decodeBuckets", "widenPlanes", "turnBack"}

@@ -13,7 +13,7 @@ from effort.backends.metal import kernel, selftest
 from effort.backends.metal.compare import expect_same, spread
 from effort.backends.metal.encoder import MetalEncoder
 from effort.backends.metal.multiplier import MetalMultiplier
-from effort.backends.metal.table import KERNELS
+from effort.backends.metal.table import KERNELS, PRODUCTS
 from effort.errors import BackendError, NonFiniteError
 from effort.formats import FP16, Q8, Format, Matrix
 from effort.io.arrays import Tensors
@@ -149,7 +149,7 @@ class GuardedMultiplier:
     def _test(self, fmt: Format) -> Multiplier:
         stand_in = None
         try:
-            stand_in = KERNELS[fmt].stand_in
+            stand_in = PRODUCTS[fmt].stand_in
             selftest.check_kernels(type(fmt)())
             return self._metal
         except Exception as error:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -21,6 +21,8 @@ FOLDER = _PACKAGE / "kernels" if (_PACKAGE / "kernels").is_dir() else _PACKAGE.p
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 _SECTION = re.compile(r"^// (?:Inputs|Sizes|Outputs|Grid)\b", re.MULTILINE)
 _NAMES = re.compile(r"^//   (\w+(?:, \w+)*)", re.MULTILINE)
+
+Launch = Callable[[list[mx.array]], list[mx.array]]
 
 
 class Source(NamedTuple):
@@ -69,26 +71,27 @@ def constants(*values: int) -> mx.array:
     return mx.array(list(values), mx.uint32)
 
 
-def launch(
+def prepare(
     name: str,
-    inputs: Sequence[mx.array],
     outputs: Sequence[tuple[Shape, mx.Dtype]],
     groups: Shape,
     /,
     threads: int = THREADS,
-    template: Sequence[tuple[str, int]] = (),
+    template: Sequence[tuple[str, int | mx.Dtype]] = (),
     **sizes: int,
-) -> list[mx.array]:
-    """Add a launch of whole threadgroups to MLX's graph. Nothing runs until it is evaluated.
+) -> Launch:
+    """A function that adds a launch of whole threadgroups to MLX's graph, given its inputs.
 
-    Unlike a template argument, a new value of a size costs no compile.
+    Nothing runs until it is evaluated. Unlike a template argument, a new value of a size costs no
+    compile.
     """
     x, y, z = (*groups, 1, 1)[:3]
     kernel, order = load(name)
     if len(sizes) != len(order):
         raise TypeError(f"{name} takes the sizes {order}, not {list(sizes)}")
-    return kernel(
-        inputs=[*inputs, constants(*(sizes[size] for size in order))],
+    last = [constants(*(int(sizes[size]) for size in order))]
+    bound = partial(
+        kernel,
         template=list(template),
         grid=(x * threads, y, z),
         threadgroup=(threads, 1, 1),
@@ -96,6 +99,12 @@ def launch(
         output_dtypes=[dtype for _, dtype in outputs],
         stream=mx.gpu,
     )
+    return lambda inputs: bound(inputs=inputs + last)
+
+
+def launch(name: str, inputs: Sequence[mx.array], /, *args: Any, **options: Any) -> list[mx.array]:
+    """Prepare a launch, and make it once."""
+    return prepare(name, *args, **options)(list(inputs))
 
 
 def ceil_div(count: int, size: int) -> int:

@@ -5,7 +5,7 @@ from typing import Any
 
 from effort.backends import Product, Products, one_by_one
 from effort.backends.metal import products, shared
-from effort.backends.metal.table import KERNELS
+from effort.backends.metal.table import PRODUCTS
 from effort.formats import Matrix
 
 
@@ -18,7 +18,7 @@ class MetalMultiplier:
         self.groups = groups
 
     def place(self, matrices: Sequence[Matrix]) -> Product:
-        return KERNELS[matrices[0].format].place(matrices, self.groups)
+        return PRODUCTS[matrices[0].format].place(matrices, self.groups)
 
     def together(self, members: Sequence[Any]) -> Products:
         return (

@@ -24,9 +24,9 @@ Result = tuple[mx.array, mx.array]
 
 
 @cache
-def zeros() -> mx.array:
+def zeros(dtype: type = np.uint32) -> mx.array:
     """Sends every vector to the first expert, and stands in for inputs that are not read."""
-    return mx.array(np.zeros(MAX_VECTORS, np.uint32))
+    return mx.array(np.zeros(MAX_VECTORS, dtype))
 
 
 def stack(tensors: Sequence[np.ndarray], dtype: mx.Dtype, shape: Sequence[int]) -> mx.array:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import mlx.core as mx
 
+from effort.backends import Products
 from effort.backends.metal import products
 from effort.backends.metal.kernel import ceil_div
 from effort.backends.metal.products import TILE, Result
@@ -22,7 +23,7 @@ LEAST_INPUTS = 8
 class Form(NamedTuple):
     """What the members of a launch must have in common."""
 
-    sharing: type[Shared[Any]]
+    sharing: Callable[[Any], Products]
     all_ranks: int
     expert_count: int
     ranks: int

@@ -1,72 +1,98 @@
-"""The Planes product from MLX's stock operations alone, with none of our kernels.
+"""The product of Planes and Fitted from MLX's stock operations alone, with none of our kernels.
 
 A rank's rows are MLX's own 2-bit packing, so `quantized_matmul` takes them as they are. It reads
 every loaded row, and those that are not chosen meet an input of zero: the answers are the same, but
 a lower effort saves no time.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import mlx.core as mx
+import numpy as np
 
 from effort.backends import Product, Products, one_by_one
-from effort.backends.metal import planes, products
-from effort.backends.metal.planes import BUCKET, PlanesProduct
+from effort.backends.metal import resident
 from effort.backends.metal.products import Result
+from effort.backends.metal.resident import BUCKET, Block, Resident
 from effort.backends.metal.shared import checked
-from effort.formats import ByFormat, Matrix, Planes, selection
+from effort.formats import Matrix, selection
 from effort.formats.planes import RANK_OFFSETS, SCALES
+
+_HIGH_BITS = mx.array(0xAAAAAAAA, mx.uint32)
 
 
 class StockProduct(NamedTuple):
-    resident: PlanesProduct
+    matrices: Resident
 
     def __call__(self, x: mx.array, experts: mx.array | None, effort: float) -> Result:
-        rows, scale_bytes, norms, factors, outputs, _ = self.resident
-        _, ranks, inputs, _ = rows.shape
-        wanted = selection.rows_wanted(effort, Planes.all_ranks * inputs)
-        x, experts = checked(x, experts, inputs)
+        x, experts = checked(x, experts, self.matrices.inputs)
         if not len(x):
-            return mx.zeros((0, outputs)), mx.zeros((0,), mx.int32)
-        which = slice(1) if experts is None else mx.minimum(experts, len(rows) - 1)
-        chosen = _chosen(x * norms[which], ranks, wanted)
-        steps = mx.array(SCALES / 2)[scale_bytes]
-        packed, middles = rows.view(mx.uint32), -1.5 * steps
+            return mx.zeros((0, self.matrices.outputs)), mx.zeros((0,), mx.int32)
+        if experts is None:
+            return self._of_expert(0, x, effort)
+        # Experts differ in their shapes, so the host has to learn which are chosen.
+        chosen = np.minimum(np.asarray(experts), len(self.matrices.blocks) - 1)
+        results = [
+            self._of_expert(expert, x[mx.array(np.flatnonzero(chosen == expert))], effort)
+            for expert in np.unique(chosen).tolist()
+        ]
+        back = mx.array(np.argsort(np.argsort(chosen, kind="stable")))
+        y, rows_read = (mx.concatenate(list(each))[back] for each in zip(*results, strict=True))
+        return y, rows_read
 
-        def add(rank: int) -> mx.array:
-            taken = mx.where(chosen[:, rank], x * 4.0**-rank, 0)
-            if isinstance(which, slice):
-                return mx.quantized_matmul(
-                    taken, packed[0, rank], steps[0], middles[0], False, BUCKET, 2
-                )
-            return mx.gather_qmm(
-                taken[:, None], packed[:, rank], steps, middles, None, which, False, BUCKET, 2
-            )
+    def _of_expert(self, expert: int, x: mx.array, effort: float) -> Result:
+        first, last = self.matrices.first_lines[expert : expert + 2]
+        block, words = self.matrices.blocks[expert], self.matrices.data[first:last].flatten()
+        wanted, stored = block.wanted(effort), block.deeper[0]
+        if not stored:
+            return mx.zeros((len(x), block.outputs)), mx.zeros(len(x), mx.int32)
+        x = x[:, words[:stored]]
+        chosen = _chosen(x * words[block.inputs :][:stored].view(mx.float32), block, wanted)
+        scales = words[block.scales_at :][: stored * block.scale_words].view(mx.uint8)
+        steps = mx.array(SCALES / 2)[scales.reshape(stored, -1)[:, : block.buckets]]
 
-        rotated = sum(map(add, range(1, ranks)), add(0)).reshape(len(x), -1, BUCKET)
-        y = mx.hadamard_transform(rotated, 1.0).reshape(len(x), -1) * factors[which]
-        return y[:, :outputs], chosen.sum(axis=(1, 2))
+        rotated, bits_read = mx.array(0.0), mx.array(0)
+        for rank, columns, bits, rows in _rows(words, block):
+            taken = mx.where(chosen[:, rank, columns], x[:, columns] * 4.0**-rank, 0)
+            middles = -(1.5 if bits == 2 else 1.0) * steps[columns]
+            rotated += mx.quantized_matmul(taken, rows, steps[columns], middles, False, BUCKET, 2)
+            bits_read += bits * chosen[:, rank, columns].sum(axis=1)
+        y = mx.hadamard_transform(rotated.reshape(len(x), -1, BUCKET), 1.0).reshape(len(x), -1)
+        factors = words[block.factors_at : block.scales_at].view(mx.float32)
+        return y[:, : block.outputs] * factors, bits_read // block.row_bits
 
 
-def _chosen(scores: mx.array, ranks: int, wanted: int) -> mx.array:
-    """`[T, ranks, in]`: whether each row reaches its vector's cutoff."""
-    vectors, inputs = scores.shape
-    if wanted >= ranks * inputs:
-        return mx.ones((vectors, ranks, inputs), mx.bool_)
+def _rows(words: mx.array, block: Block) -> Iterator[tuple[int, slice, int, mx.array]]:
+    """The rank, the columns, the bits to a weight, and the rows as two bits to a weight."""
+    for rank in range(len(RANK_OFFSETS)):
+        reached, whole = block.deeper[2 * rank : 2 * rank + 2]
+        if whole:
+            rows = words[block.rank_at(rank) : block.halves_at(rank)]
+            yield rank, slice(whole), 2, rows.reshape(whole, -1)
+        if reached > whole:
+            halves = words[block.halves_at(rank) : block.rank_at(rank + 1)]
+            rows = mx.stack([halves, halves << 1], axis=1) & _HIGH_BITS
+            yield rank, slice(whole, reached), 1, rows.reshape(reached - whole, -1)
+
+
+def _chosen(scores: mx.array, block: Block, wanted: int) -> mx.array:
+    """`[T, ranks, stored columns]`: whether each row reaches its vector's cutoff."""
+    if not wanted:
+        return mx.ones((len(scores), len(RANK_OFFSETS), scores.shape[1]), mx.bool_)
     bins = (mx.abs(scores).view(mx.int32) >> selection.BIN_SHIFT) - selection.FIRST_BIN
     bins = mx.minimum(bins, selection.BINS - 1)[:, None]
-    bins = mx.where(bins > 0, bins + mx.array(RANK_OFFSETS[:ranks])[:, None], 0)
-    cutoff = mx.sort(bins.reshape(vectors, -1), axis=1)[:, -wanted]
+    bins = mx.where(bins > 0, bins + mx.array(RANK_OFFSETS)[:, None], 0)
+    by_bit = [bins[:, bit // 2, :count] for bit, count in enumerate(block.deeper) if count]
+    cutoff = mx.sort(mx.concatenate(by_bit, axis=1), axis=1)[:, -wanted]
     return bins >= mx.maximum(cutoff, 1)[:, None, None]
 
 
 class StockMultiplier:
     name = "metal (MLX's quantized_matmul)"
-    _place = ByFormat(name, {Planes: planes.place})
 
     def place(self, matrices: Sequence[Matrix]) -> Product:
-        return StockProduct(self._place[matrices[0].format](matrices, products.GROUPS))
+        return StockProduct(resident.load(matrices))
 
     def together(self, members: Sequence[Product]) -> Products:
         return one_by_one(members)

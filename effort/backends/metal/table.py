@@ -7,10 +7,10 @@ import mlx.core as mx
 import numpy as np
 
 from effort.backends import Multiplier, Product
-from effort.backends.metal import fp16, planes, q8
+from effort.backends.metal import fp16, planes, q8, rotated
 from effort.backends.metal.stages import Weights
 from effort.backends.metal.stock import StockMultiplier
-from effort.formats import FP16, Q8, ByFormat, Matrix, Planes
+from effort.formats import FP16, Q8, ByFormat, Fitted, Matrix, Planes
 from effort.io.arrays import Tensors
 
 
@@ -21,6 +21,9 @@ class MetalKernels(NamedTuple):
     on_host: Callable[[Tensors, Any], Tensors]
     # Compares a sample of a matrix's tensors with the reference's.
     spot_check: Callable[[np.ndarray, Any, Tensors, np.random.Generator], None]
+
+
+class MetalProduct(NamedTuple):
     # Makes the experts of a projection resident, for products of about so many threadgroups.
     place: Callable[[Sequence[Matrix], int], Product]
     # A product that stays on the GPU if ours fails there.
@@ -30,10 +33,17 @@ class MetalKernels(NamedTuple):
 KERNELS = ByFormat(
     "the Metal back end",
     {
-        FP16: MetalKernels(fp16.graph, fp16.on_host, fp16.spot_check, fp16.place),
-        Q8: MetalKernels(q8.graph, q8.on_host, q8.spot_check, q8.place),
-        Planes: MetalKernels(
-            planes.graph, planes.on_host, planes.spot_check, planes.place, StockMultiplier()
-        ),
+        FP16: MetalKernels(fp16.graph, fp16.on_host, fp16.spot_check),
+        Q8: MetalKernels(q8.graph, q8.on_host, q8.spot_check),
+        Planes: MetalKernels(planes.graph, planes.on_host, planes.spot_check),
+    },
+)
+PRODUCTS = ByFormat(
+    "the Metal back end",
+    {
+        FP16: MetalProduct(fp16.place),
+        Q8: MetalProduct(q8.place),
+        Planes: MetalProduct(rotated.place, StockMultiplier()),
+        Fitted: MetalProduct(rotated.place, StockMultiplier()),
     },
 )

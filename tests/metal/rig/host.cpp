@@ -117,13 +117,13 @@ size_t nth(size_t k, size_t count, unsigned turn) {
 
 void combine(Fiber* lanes) {
   RigOperation operation = lanes[0].operation;
-  if (operation == RIG_XOR) {
+  if (operation == RIG_XOR || operation == RIG_PICK) {
     long sent[LANES];
     for (unsigned lane = 0; lane < LANES; lane++) sent[lane] = lanes[lane].value;
     for (unsigned lane = 0; lane < LANES; lane++) {
       long mask = sent[lane] >> 32;
       if (mask != sent[0] >> 32 || mask >= LANES) fail("a shuffle's mask is bad", lanes[0].line);
-      lanes[lane].value = sent[lane ^ mask];
+      lanes[lane].value = sent[operation == RIG_XOR ? lane ^ mask : mask];
     }
     return;
   }

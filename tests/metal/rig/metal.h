@@ -64,6 +64,9 @@ inline float fmin(float a, float b) { return __builtin_fminf(a, b); }
 inline float fmax(float a, float b) { return __builtin_fmaxf(a, b); }
 inline float floor(float a) { return __builtin_floorf(a); }
 inline float rint(float a) { return __builtin_rintf(a); }
+inline float sqrt(float a) { return __builtin_sqrtf(a); }
+inline float exp(float a) { return __builtin_expf(a); }
+inline uint ctz(uint a) { return a ? uint(__builtin_ctz(a)) : 32u; }
 
 enum class mem_flags { mem_threadgroup };
 inline void threadgroup_barrier(mem_flags, int line = RIG_LINE) { rig_barrier(line); }
@@ -82,6 +85,11 @@ RIG_SIMD(simd_prefix_exclusive_sum, RIG_PREFIX)
 
 inline float simd_shuffle_xor(float value, ushort mask, int line = RIG_LINE) {
   return as_type<float>(uint(rig_simd(RIG_XOR, long(mask) << 32 | as_type<uint>(value), line)));
+}
+
+// Metal lets each lane name another. The rig asks that they all name the same.
+inline float simd_shuffle(float value, ushort lane, int line = RIG_LINE) {
+  return as_type<float>(uint(rig_simd(RIG_PICK, long(lane) << 32 | as_type<uint>(value), line)));
 }
 
 enum memory_order { memory_order_relaxed };
