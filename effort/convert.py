@@ -13,6 +13,7 @@ from effort.errors import EffortError
 from effort.version import __version__
 
 if TYPE_CHECKING:
+    from effort.checkpoint import Checkpoint
     from effort.families.config import Config
     from effort.formats import Format
     from effort.io.folders import Folder, PathLike
@@ -35,6 +36,11 @@ def convert(
     q8: bool = False,
     planes: bool = False,
     ranks: int | None = None,
+    bits: float | None = None,
+    memory: int | str | None = None,
+    context: int | None = None,
+    calibration: PathLike | None = None,
+    calibration_tokens: int | None = None,
     q8_ranges: str = "row",
     outliers: int | None = None,
     core: bool | None = None,
@@ -56,6 +62,17 @@ def convert(
 
     if not q8 and (q8_ranges != "row" or outliers is not None):
         raise EffortError("--q8-ranges and --outliers apply to Q8: add --q8")
+    if context is not None and memory != "auto":
+        raise EffortError("--context applies to --memory auto")
+    if bits is not None or memory is not None:
+        others = {"fp16": fp16, "q8": q8, "core": core, "ranks": ranks, "layers": layers}
+        if given := [name for name, value in others.items() if value not in (None, False)]:
+            raise EffortError(f"--{given[0]} does not go with --bits or --memory")
+        size, text = (bits, memory, context), (calibration, calibration_tokens)
+        running = {"force": force, "dry_run": dry_run}
+        return _fit(model, out, *size, *text, Progress(quiet), backend, revision, **running)
+    if calibration is not None or calibration_tokens is not None:
+        raise EffortError("a calibration text applies to a fit: add --bits or --memory")
     if not planes and ranks is not None:
         raise EffortError("--ranks applies to Planes: add --planes")
     formats: list[Format] = [FP16()] if fp16 or not (q8 or planes) else []
@@ -86,19 +103,65 @@ def convert_to(
 ) -> list[Path]:
     """As `convert`, for any registered formats."""
     from effort import pipeline as conversion
-    from effort.checkpoint import open_checkpoint
-    from effort.io import files, sources
 
     encoder = choose_encoder(backend, pipeline, progress.warn)
     progress.say(f"back end: {encoder.name}")
     for note in notes:
         progress.say(note)
-    folder = sources.locate(model, revision)
-    checkpoint = open_checkpoint(folder)
-    place = MODELS / folder.model_name if out is None else files.expand(out)
+    checkpoint, place = _open(model, revision, out)
     return conversion.run(
         checkpoint, place, formats, encoder, progress, _check_tokenizer, **options
     )
+
+
+def _fit(
+    model: PathLike,
+    out: PathLike | None,
+    bits: float | None,
+    memory: int | str | None,
+    context: int | None,
+    calibration: PathLike | None,
+    tokens: int | None,
+    progress: Progress,
+    backend: str,
+    revision: str | None,
+    **options: Any,
+) -> list[Path]:
+    from effort.formats.base import check_count
+    from effort.io import files
+    from effort.pipeline import sizes
+
+    if bits is not None and memory is not None:
+        raise EffortError("give the size once: as --bits or as --memory")
+    if memory is None:
+        sizes.check_bits(bits)
+    elif memory != "auto":
+        memory = sizes.parse_memory(memory)
+    if context is not None:
+        check_count(context, 1, 1 << 24, "--context")
+    if tokens is not None:
+        check_count(tokens, 256, 1 << 20, "--calibration-tokens")
+    options |= {"calibration": None if calibration is None else files.expand(calibration)}
+
+    encoder = choose_encoder(backend, PIPELINES[0], progress.warn)
+    progress.say(f"back end: {encoder.name}")
+    checkpoint, place = _open(model, revision, out)
+
+    from effort.pipeline import fitting  # with the runtime, which is slow to import
+
+    requests = [fitting.Request(place, bits, memory, context)]
+    return fitting.run(
+        checkpoint, requests, encoder, progress, _check_tokenizer, tokens=tokens, **options
+    )
+
+
+def _open(model: PathLike, revision: str | None, out: PathLike | None) -> tuple[Checkpoint, Path]:
+    """The source, and the output folder."""
+    from effort.checkpoint import open_checkpoint
+    from effort.io import files, sources
+
+    folder = sources.locate(model, revision)
+    return open_checkpoint(folder), MODELS / folder.model_name if out is None else files.expand(out)
 
 
 def _check_tokenizer(folder: Folder, config: Config) -> None:
@@ -140,6 +203,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     summary = "dense attention copies, which the original engine needs (default: for FP16 only)"
     add("--core", action=argparse.BooleanOptionalAction, help=summary)
+
+    add = parser.add_argument_group("fitting Planes to a size").add_argument
+    add("--bits", type=float, metavar="B", help="mean bits per weight, from 2 to 8")
+    add("--memory", metavar="SIZE", help="what the loaded weights may take: such as 9GB, or auto")
+    summary = "the tokens that --memory auto leaves room for (default: 8192)"
+    add("--context", type=int, metavar="N", help=summary)
+    summary = "your own text, or JSON Lines of texts and chats (default: a built-in text)"
+    add("--calibration", metavar="FILE", help=summary)
+    summary = "how much of it to read (default: 16,384 to 32,768, by the model's shape)"
+    add("--calibration-tokens", type=int, metavar="N", help=summary)
 
     add = parser.add_argument_group("running").add_argument
     add("--backend", choices=BACKENDS, default="auto", help="auto: Metal on a Mac, else cpu")

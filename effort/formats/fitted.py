@@ -17,7 +17,9 @@ MAX_DEPTH = 8
 HALF_ROW_BYTES = Planes.size // 8  # for each bucket
 
 # The mean squared error of a Gaussian bucket at each depth, under its best scale, over its own.
-ERROR_AT_DEPTH = np.array([1, 0.36, 0.108, 0.0325, 0.0094, 0.0026, 0.00067, 0.00017, 0.000043])
+ERROR_AT_DEPTH = np.array([1, 0.364, 0.115, 0.0336, 0.0092, 0.00236, 0.00061, 0.00015, 0.000038])
+
+SCALES_TRIED = 12  # by a fit, for each bucket: from the one above its largest value, downward
 
 _FIELD_SHIFTS = np.array([0, 2, 4, 6], U8)
 
@@ -128,6 +130,9 @@ class Fitted(Format):
             return Planes().cost_of_ranks(1)
         return "fitting again, with --memory auto, answers better"
 
+    def for_head(self) -> Fitted:
+        return self
+
     def head_ranks(self, ranks: int) -> int:
         return Planes().head_ranks(ranks)
 
@@ -142,6 +147,15 @@ class Fitted(Format):
             whole_rows(cut, rank)[:] = whole_rows(planes, rank)[:, span]
         scales = np.ascontiguousarray(tensors["scales"][:, first:last])
         return tensors | {"planes": cut, "scales": scales, "gains": tensors["gains"][start:stop]}
+
+    def join(self, whole: Tensors, band: Tensors, first_output: int) -> None:
+        first, count = first_output // self.size, band["scales"].shape[1]
+        whole["scales"][:, first : first + count] = band["scales"]
+        for rank in map(self.rank, range(self.all_ranks)):
+            for rows_of in (whole_rows, half_rows):
+                rows = rows_of(band["planes"], rank)
+                start = first * rows.shape[1] // count
+                rows_of(whole["planes"], rank)[:, start : start + rows.shape[1]] = rows
 
     def _squared_scales(self, tensors: Tensors) -> np.ndarray:
         """For each stored column, summed over its weights and in their units."""

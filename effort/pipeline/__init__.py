@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from effort.backends import Encoder
@@ -18,6 +20,8 @@ from effort.pipeline import plan, publish, resume, small, stream
 from effort.pipeline.plan import Output
 from effort.store.seal import CONFIG
 
+TokenizerCheck = Callable[[Folder, Config], None]
+
 
 def run(
     checkpoint: Checkpoint,
@@ -25,7 +29,7 @@ def run(
     formats: Sequence[Format],
     encoder: Encoder,
     progress: Progress,
-    check_tokenizer: Callable[[Folder, Config], None],
+    check_tokenizer: TokenizerCheck,
     *,
     core: bool | None = None,
     layers: range | None = None,
@@ -33,49 +37,78 @@ def run(
     dry_run: bool = False,
 ) -> list[Path]:
     """The index of each format; none after a dry run or a range of layers."""
-    every_layer = range(checkpoint.config["num_hidden_layers"])
-    chosen = every_layer if layers is None else layers
-    if not chosen or chosen[0] not in every_layer or chosen[-1] not in every_layer:
-        raise EffortError(f"the model has layers 0-{every_layer[-1]}, and --layers goes past them")
-
-    def targets_for(checkpoint: Checkpoint) -> list[Output]:
-        return [
-            Output(out, checkpoint.config, fmt, fmt.core_by_default if core is None else core)
-            for fmt in formats
-        ]
-
-    _check(checkpoint, targets_for(checkpoint), chosen, force, progress)
-    folder, shared = checkpoint.folder, resume.shares_source(out, checkpoint)
-    beside = companions.read(folder) | {CONFIG: files.json_bytes(checkpoint.config)}
-    assumed = {} if shared else small.inherited(out, beside, force)
-    if layers is None:
-        planned = small.plan(out, beside, assumed, shared, force)
-        small.try_out(out, planned, lambda found: check_tokenizer(found, checkpoint.config))
+    targets = [
+        Output(out, checkpoint.config, fmt, fmt.core_by_default if core is None else core)
+        for fmt in formats
+    ]
+    conversion = Conversion(checkpoint, targets, progress, check_tokenizer, layers, force)
     if dry_run:
         progress.say("dry run: nothing was written")
         return []
+    with conversion.writing() as surveys:
+        _convert(conversion.checkpoint, surveys, conversion.layers, encoder, progress)
+    return conversion.indexes
 
-    with commit.writing(out):
-        checkpoint = checkpoint.fetched(chosen)
-        targets = targets_for(checkpoint)  # a stored head may have untied the config
-        resume.check_owner(checkpoint, targets, force)
-        surveys = _survey(checkpoint, targets, chosen, force)
-        _convert(checkpoint, surveys, chosen, encoder, progress)
-        if layers is not None:
-            progress.say("gather all the shards in one folder, and run this without --layers")
-            return []
-        beside[CONFIG] = files.json_bytes(checkpoint.config)
-        planned = small.plan(out, beside, assumed, shared, force)  # again: time has passed
-        source = {"repository": folder.repository, "revision": folder.revision}
-        indexes = publish.publish(surveys, source, planned, force)
 
-    for remark in planned.remarks(out):
-        progress.warn(remark)
-    for index in indexes:
-        progress.say(f"ready: {index}")
-    if not companions.has_tokenizer(Folder(out)):
-        progress.warn(f"{folder.label} has no tokenizer: put one in {out} to run the model")
-    return indexes
+class Conversion:
+    """Into one folder. Making it refuses all that can be refused before a weight is read."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        targets: list[Output],
+        progress: Progress,
+        check_tokenizer: TokenizerCheck,
+        layers: range | None,
+        force: bool,
+    ) -> None:
+        every, out = targets[0].layers, targets[0].folder
+        self.checkpoint, self.layers = checkpoint, every if layers is None else layers
+        self.indexes: list[Path] = []
+        self._targets, self._progress, self._force = targets, progress, force
+        self._publishes = layers is None
+        if not self.layers or self.layers[0] not in every or self.layers[-1] not in every:
+            raise EffortError(f"the model has layers 0-{every[-1]}, and --layers goes past them")
+        _check(checkpoint, targets, self.layers, force, progress)
+        self._shared = resume.shares_source(out, checkpoint)
+        self._beside = companions.read(checkpoint.folder)
+        self._assumed = {} if self._shared else small.inherited(out, self._small_files(), force)
+        if self._publishes:
+            small.try_out(
+                out, self._plan(), lambda found: check_tokenizer(found, checkpoint.config)
+            )
+
+    def _small_files(self) -> dict[str, bytes]:
+        return self._beside | {CONFIG: files.json_bytes(self.checkpoint.config)}
+
+    def _plan(self) -> small.Plan:
+        out = self._targets[0].folder
+        return small.plan(out, self._small_files(), self._assumed, self._shared, self._force)
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[list[resume.Survey]]:
+        """The block writes the shards that each survey lacks. Then they are published."""
+        out, progress, folder = self._targets[0].folder, self._progress, self.checkpoint.folder
+        with commit.writing(out):
+            checkpoint = self.checkpoint = self.checkpoint.fetched(self.layers)
+            # A stored head may have untied the config.
+            targets = [replace(target, config=checkpoint.config) for target in self._targets]
+            resume.check_owner(checkpoint, targets, self._force)
+            surveys = _survey(checkpoint, targets, self.layers, self._force)
+            yield surveys
+            if not self._publishes:
+                progress.say("gather all the shards in one folder, and run this without --layers")
+                return
+            planned = self._plan()  # again: time has passed
+            source = {"repository": folder.repository, "revision": folder.revision}
+            self.indexes = publish.publish(surveys, source, planned, self._force)
+
+        for remark in planned.remarks(out):
+            progress.warn(remark)
+        for index in self.indexes:
+            progress.say(f"ready: {index}")
+        if not companions.has_tokenizer(Folder(out)):
+            progress.warn(f"{folder.label} has no tokenizer: put one in {out} to run the model")
 
 
 def _check(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ from effort.families.layout import Slot
 from effort.formats import Format
 from effort.io import tensorfile
 from effort.io.arrays import Allocate, Spec
-from effort.io.tensorfile import BLANK_DIGEST, Digest
+from effort.io.tensorfile import BLANK_DIGEST, Digest, Header
 
 PIECE_BYTES = 16 << 20  # dense tables, such as the embeddings, go through in pieces of this size
 
@@ -86,6 +86,21 @@ class Output:
     def shard_metadata(self, source: str = BLANK_DIGEST) -> dict[str, str]:
         """What a shard was made from and how: enough to judge it with no index."""
         return store.shard_metadata(self.config, self.format.version, source, self.settings)
+
+    def has_metadata(self, found: Mapping[str, str]) -> bool:
+        blanks = {"checksum": BLANK_DIGEST, "source": BLANK_DIGEST}
+        return (
+            found.keys() >= blanks.keys() and {**found, **blanks} == self.shard_metadata() | blanks
+        )
+
+    def expects(self, header: Header, layer: int) -> bool:
+        """Whether a shard's header is as this conversion would write it."""
+        specs = {name: tensor.spec for name, tensor in header.tensors.items()}
+        return self.has_metadata(header.metadata) and specs == self.specs(layer)
+
+    def matrices_in(self, shards: Mapping[int, Header]) -> dict[Slot, Format]:
+        """As the finished shards have them."""
+        return self.matrices
 
     def shard_size(self, layer: int) -> int:
         return tensorfile.file_size(self.specs(layer), self.shard_metadata())

@@ -56,7 +56,8 @@ def publish(
         leaving += store.shards_in(folder, target.format.name) - shards.keys()
         if force or not survey.old or not _describes(survey.old, shards):
             metadata = {"config": target.config, "settings": target.settings, "source": source}
-            index = store.index_bytes(shards, target.matrices, metadata, beside.records)
+            matrices = target.matrices_in(survey.shards)
+            index = store.index_bytes(shards, matrices, metadata, beside.records)
             contents[target.index_path.name] = index
             for header in shards.values():  # some may have been copied here just now
                 files.sync(header.path)

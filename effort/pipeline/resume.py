@@ -16,7 +16,7 @@ from effort.families import config as configs
 from effort.families import filenames, identity
 from effort.io import commit, files, tensorfile
 from effort.io.folders import Folder
-from effort.io.tensorfile import BLANK_DIGEST, Digest, Header
+from effort.io.tensorfile import Digest, Header
 from effort.pipeline.arena import Arena
 from effort.pipeline.plan import Output, pieces
 from effort.store.checks import DamagedError
@@ -149,15 +149,8 @@ def _header(path: Path) -> Header | None:
 
 def _candidates(target: Output, layer: int) -> list[Header]:
     """The layer's shards on disk whose headers are as this conversion would write them."""
-    blanks = {"checksum": BLANK_DIGEST, "source": BLANK_DIGEST}
-    return [
-        header
-        for header in map(_header, _places(target, layer))
-        if header
-        and header.metadata.keys() >= blanks.keys()
-        and header.metadata | blanks == target.shard_metadata() | blanks
-        and {name: t.spec for name, t in header.tensors.items()} == target.specs(layer)
-    ]
+    headers = filter(None, map(_header, _places(target, layer)))
+    return [header for header in headers if target.expects(header, layer)]
 
 
 def _compare(

@@ -21,7 +21,7 @@ from effort.checkpoint import Checkpoint
 from effort.errors import NonFiniteError
 from effort.families import layout
 from effort.families.layout import Slot
-from effort.io.arrays import F16, Tensors, to_float32
+from effort.io.arrays import F16, Allocate, Tensors, to_float32
 from effort.io.tensorfile import Digest, Writer
 from effort.pipeline.arena import Arena
 from effort.pipeline.plan import PIECE_BYTES, Output, StoredPart, pieces
@@ -131,15 +131,15 @@ def _encode(
     encoder: Encoder, layer: Layer, piece: StoredPart, weights: np.ndarray, arena: Arena
 ) -> list[Tensors]:
     """The piece's tensors, for each of the layer's shards."""
-    slot, dense, encoded = piece.slot, None, []
+    slot, copy, encoded = piece.slot, None, []
     try:
         with layer.timing("compute"):
             for target, path in layer.shards:
                 parts = encoder.encode(weights, target.format, arena) if slot.bucketed else {}
                 tensors = {f"{slot.name}.{part}": array for part, array in parts.items()}
                 if name := target.dense_name(slot):
-                    dense = _dense(encoder, slot, weights, arena) if dense is None else dense
-                    tensors[name] = dense
+                    copy = dense(encoder, slot, weights, arena) if copy is None else copy
+                    tensors[name] = copy
                 if piece.in_head and (fmt := target.format.for_head()):
                     if path not in layer.heads:
                         layer.heads[path] = SpooledBands(encoder, fmt, slot.shape, path.parent)
@@ -151,7 +151,10 @@ def _encode(
     return encoded
 
 
-def _dense(encoder: Encoder, slot: Slot, weights: np.ndarray, arena: Arena) -> np.ndarray:
+def dense(
+    encoder: Encoder, slot: Slot, weights: np.ndarray, arena: Allocate = np.empty
+) -> np.ndarray:
+    """A tensor that is not bucketed, as it is stored."""
     if slot.dtype == F16:
         return encoder.to_half(weights.reshape(-1, *weights.shape[1:][-1:]), arena)
     if np.isnan(to_float32(weights)).any():

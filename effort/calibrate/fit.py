@@ -1,0 +1,183 @@
+"""A model's fit, a layer at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from effort.calibrate import coding, sensitivity
+from effort.calibrate.arithmetic import PlainArithmetic
+from effort.calibrate.budget import Forecast, Offers, fixed_bytes
+from effort.calibrate.moments import Factor, Inputs
+from effort.calibrate.stages import Batch, EndOfStage, Stack, Stages, by_expert
+from effort.calibrate.weights import SourceMatrices
+from effort.checkpoint import Checkpoint
+from effort.families import layout
+from effort.families.layout import Slot
+from effort.formats import Matrix
+
+BATCH_TOKENS = 2048
+_SAMPLED_EXPERTS = 2  # of a projection, for the forecast
+
+
+class Result(NamedTuple):
+    """One matrix at each size."""
+
+    slot: Slot
+    matrices: list[Matrix]
+    errors: list[float]  # of its outputs on the calibration text, relative to their size
+    shift: float  # with its size, all that the rest of the fit needs to know of it
+
+
+class Recording:
+    """The inputs of the projections that one stage calls, and the size of their outputs."""
+
+    def __init__(self, fit: Fit, wanted: set[Stack]) -> None:
+        self._fit, self._wanted = fit, wanted
+        self.groups: dict[Stack, tuple[Inputs, list[Stack]]] = {}  # by the first that takes them
+        self.powers: dict[Stack, float] = {}
+        self._last: tuple[Stack, np.ndarray, np.ndarray] | None = None
+
+    def tap(self, stack: Stack, x: mx.array, experts: np.ndarray) -> mx.array:
+        vectors = np.asarray(x)
+        if stack in self._wanted:
+            self._record(stack, vectors, experts)
+        if is_head := stack[0].name == layout.HEAD_MATRIX:
+            vectors = vectors[-32:]  # only their size is wanted, and logits are large
+        y = by_expert(stack, vectors, experts, self._fit.source.forward)
+        if stack in self._wanted:
+            self.powers[stack] += float(np.vdot(y, y)) * len(x) / len(y)
+        if is_head:
+            raise EndOfStage
+        return mx.array(y)
+
+    def _record(self, stack: Stack, x: np.ndarray, experts: np.ndarray) -> None:
+        if stack not in self.powers:
+            self.powers[stack] = 0.0
+            first, *given = self._last or (stack,)
+            if given and len(first) == len(stack) and all(map(np.array_equal, given, (x, experts))):
+                self.groups[first][1].append(stack)
+            else:
+                self.add_group(stack)
+                self._last = stack, x, experts
+        if stack in self.groups:
+            self.groups[stack][0].add(x, experts)
+
+    def add_group(self, stack: Stack) -> None:
+        shape = len(stack), stack[0].shape[1], self._fit.checkpoint.config["hidden_size"]
+        self.groups[stack] = Inputs(self._fit.arithmetic, *shape), [stack]
+
+    def end_batch(self) -> None:
+        self._last = None
+
+
+class Fit:
+    """To one or more budgets at once, in bytes of matrices: most of the work is the same for all.
+
+    Call `weigh`, and then `stage` or `replay` for each layer in turn, and `stage` for the head.
+    """
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        windows: np.ndarray,
+        budgets: Sequence[int],
+        arithmetic: PlainArithmetic,
+    ) -> None:
+        self.checkpoint, self.arithmetic, self._windows = checkpoint, arithmetic, windows
+        self.source = SourceMatrices(checkpoint, arithmetic)
+        self._stages = Stages(checkpoint, mx.cpu)  # a GPU's fused kernels may have no gradient
+        self._waiting = list(self._stages.stacks)
+        slots = [slot for stack in self._waiting for slot in stack]
+        self._rooms = np.array(budgets) - sum(map(fixed_bytes, slots))
+        self._rates = self._rooms / sum(math.prod(slot.shape) for slot in slots)
+        self._forecast = Forecast()
+        self._worth: dict[Stack, np.ndarray] = {}
+        step = max(BATCH_TOKENS // windows.shape[1], 1)
+        self._batches = [Batch(windows[n : n + step]) for n in range(0, len(windows), step)]
+
+    def weigh(self, scratch: Path, advanced: Callable[[], None]) -> None:
+        """Find what each matrix is worth. `advanced` is called twice for each stage."""
+        windows = sensitivity.sample(self._windows)
+        measured = sensitivity.measure(self._stages, self.source, windows, scratch, advanced)
+        for stack, found in measured.items():
+            if not found.outputs.any():  # it does nothing on this text, but may on another
+                self._rooms -= len(stack) * self._average_share(stack[0])
+                continue
+            self._worth[stack] = found.outputs
+            sampled = stack[:_SAMPLED_EXPERTS]
+            energies = [coding.level(self.source, slot, found.outputs).energies for slot in sampled]
+            costs = np.mean(energies, axis=0) * found.inputs / found.vectors / len(stack)
+            self._forecast.expect(stack[0], len(stack), Offers(stack[0], costs))
+        if self.arithmetic.device != mx.cpu:
+            del self._stages
+            self._stages = Stages(self.checkpoint, self.arithmetic.device)
+
+    def stage(self, number: int) -> Iterator[Result]:
+        """The matrices of a layer. Those outside the layers come when the model first uses them."""
+        last = number == self._stages.layers
+        recording = self._run(number, {s for s in self._waiting if s[0].layer in (0, number)})
+        for stack in self._waiting:
+            is_due = last or 0 < number == stack[0].layer
+            if is_due and stack not in recording.powers:
+                recording.add_group(stack)
+        while recording.groups:
+            inputs, stacks = recording.groups.pop(next(iter(recording.groups)))
+            self._waiting = [stack for stack in self._waiting if stack not in stacks]
+            for expert in range(len(stacks[0])):
+                factor = inputs.factor(expert)
+                for stack in stacks:
+                    power = recording.powers.get(stack, 0) / max(inputs.counts.sum(), 1)
+                    yield self._fit(stack, expert, factor, inputs.share(expert), power)
+                del factor
+
+    def replay(self, number: int, sizes: Sequence[int], shifts: Mapping[str, float]) -> None:
+        """Pass a layer that an earlier run fitted, given its matrices' bytes and their shifts."""
+        self._run(number, set())
+        self._rooms -= np.array(sizes)
+        for stack in [stack for stack in self._waiting if stack[0].layer == number]:
+            self._waiting.remove(stack)
+            for slot in stack:
+                self._rooms += fixed_bytes(slot)
+                if stack in self._worth:
+                    self._forecast.settle(stack[0], shifts[slot.name])
+                else:
+                    self._rooms += self._average_share(slot)
+
+    def _run(self, number: int, wanted: set[Stack]) -> Recording:
+        recording = Recording(self, wanted)
+        for batch in self._batches:
+            self._stages.advance(number, batch, recording.tap)
+            recording.end_batch()
+        self.source.release()
+        mx.clear_cache()
+        return recording
+
+    def _average_share(self, slot: Slot) -> np.ndarray:
+        return (self._rates * math.prod(slot.shape)).astype(int)
+
+    def _fit(self, stack: Stack, expert: int, factor: Factor, share: float, power: float) -> Result:
+        slot = stack[expert]
+        gains, costs = coding.level(
+            self.source, slot, self._worth.get(stack, np.ones(slot.shape[0]))
+        )
+        costs[factor.order] *= factor.costs * share
+        offers, shift, others = Offers(slot, costs), 0.0, None
+        if stack in self._worth:
+            shift = self._forecast.shift_of(stack[0], offers)
+            self._forecast.settle(stack[0], shift)
+            rooms, others = self._rooms, self._forecast.curve()
+        else:
+            rooms = self._average_share(slot)
+            self._rooms += rooms
+        choices = [offers.depths(room, others) for room in rooms]
+        coded = coding.code(self.source, slot, gains, factor, choices, self.arithmetic)
+        sizes = [each.matrix.traffic.resident_bytes for each in coded]
+        self._rooms -= np.array(sizes) - fixed_bytes(slot)
+        errors = [math.sqrt(each.lost / power) if power else 0.0 for each in coded]
+        return Result(slot, [each.matrix for each in coded], errors, shift)

@@ -1,0 +1,184 @@
+"""Any family's model, run one layer at a time.
+
+The model's own code makes the masks and calls the layers, so each stage runs all of it. But each
+layer stands behind a gate: those before the stage hand on the state that they left earlier, and
+the stage's own ends the run. The last stage, after the layers, is the head.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from mlx.utils import tree_flatten
+
+from effort.calibrate import attention
+from effort.checkpoint import Checkpoint
+from effort.errors import NonFiniteError
+from effort.families import layout
+from effort.families.layout import Slot
+from effort.io.arrays import F16, to_float32
+from effort.runtime.model import graphs
+from effort.runtime.model.layers import Projection
+from effort.runtime.model.meter import Cost
+
+Stack = tuple[Slot, ...]  # one projection's matrices: one, or one for each expert
+# What stands in for a projection: from its stack, `x[T, in]` and each vector's expert, `y[T, out]`.
+Tap = Callable[[Stack, mx.array, np.ndarray], mx.array]
+
+
+class EndOfStage(Exception):
+    """Raised by a gate, or by a tap that needs nothing more."""
+
+    def __init__(self, output: mx.array | None = None) -> None:
+        self.output = output
+
+
+@dataclass
+class Batch:
+    """Some windows of tokens, and what the layers so far have made of them."""
+
+    tokens: np.ndarray
+    hidden: mx.array = field(default_factory=lambda: mx.array(0.0))  # at first, added to the input
+    shared: dict[int, tuple[Any, ...]] = field(default_factory=dict)  # by layer, for later layers
+
+
+class Gate:
+    """It looks like its layer, since a model asks a layer which mask it wants."""
+
+    def __init__(self, layer: Any, through: Callable[..., Any]) -> None:
+        self._layer, self._through = layer, through
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._layer, name)
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        return self._through(self._layer, *args, **options)
+
+
+class Stages:
+    def __init__(self, checkpoint: Checkpoint, device: mx.DeviceType) -> None:
+        self._checkpoint, self._device = checkpoint, device
+        self.stacks: list[Stack] = []
+        slots = layout.with_head_matrix(layout.layer_slots(checkpoint.config, 0))
+        head = next(slot for slot in slots if slot.name == layout.HEAD_MATRIX)
+        with mx.stream(device):
+            self._model = graphs.build(
+                checkpoint.config, self._dense, self._project, self._project([head])
+            )
+        self.layers = len(self._model.layers)
+        self._install_gates()
+        # What each layer returns beside its output, and the layers whose extras a later one takes.
+        self._extras: dict[int, tuple[Any, ...] | None] = {}
+        self._sharing: set[int] = set()
+        self._pass, self._tap = self._survey, _zeros
+        with mx.stream(device):
+            self._model.logits(mx.zeros((1, 2), mx.int32), None)
+
+    def run(self, stage: int, batch: Batch, hidden: mx.array, tap: Tap) -> mx.array | None:
+        """The stage's output for its input `hidden`: logits for the last. None if `tap` ends it."""
+
+        def through(number: int, layer: Any, x: mx.array, *args: Any, **options: Any) -> Any:
+            extras = batch.shared.get(number, self._extras[number])
+            if number < stage:
+                return hidden if extras is None else (hidden, *extras)
+            output = layer(x if stage else x + hidden, *args, **options)
+            if number in self._sharing:
+                batch.shared[number] = tuple(output[1:])
+            raise EndOfStage(output if extras is None else output[0])
+
+        self._pass, self._tap = through, tap
+        on_cpu = attention.in_numpy() if self._device == mx.cpu else contextlib.nullcontext()
+        try:
+            with mx.stream(self._device), on_cpu:
+                return self._model.logits(mx.array(batch.tokens), None)
+        except EndOfStage as end:
+            return end.output
+        finally:
+            self._pass, self._tap = self._survey, _zeros  # or they would keep the batch alive
+
+    def advance(self, stage: int, batch: Batch, tap: Tap) -> None:
+        output = self.run(stage, batch, batch.hidden, tap)
+        if output is not None:
+            batch.hidden = output
+            mx.eval(
+                output, [a for _, a in tree_flatten(list(batch.shared.values())) if _is_array(a)]
+            )
+
+    def _survey(self, number: int, layer: Any, *args: Any, **options: Any) -> Any:
+        given = {id(leaf) for _, leaf in tree_flatten([args[1:], options]) if _is_array(leaf)}
+        for earlier, extras in self._extras.items():
+            if any(id(leaf) in given for _, leaf in tree_flatten(extras or ())):
+                self._sharing.add(earlier)
+        output = layer(*args, **options)
+        self._extras[number] = tuple(output[1:]) if isinstance(output, tuple) else None
+        return output
+
+    def _install_gates(self) -> None:
+        """In every list that holds a layer: `model.layers` may be a copy."""
+
+        def gate(number: int, layer: Any) -> Gate:
+            return Gate(layer, lambda *args, **options: self._pass(number, *args, **options))
+
+        gates = {id(layer): gate(n, layer) for n, layer in enumerate(self._model.layers)}
+        for module in self._model.modules():
+            for value in module.values():
+                if isinstance(value, list):
+                    value[:] = [gates.get(id(item), item) for item in value]
+
+    def _dense(self, slot: Slot) -> np.ndarray:
+        weight = self._checkpoint.weights[slot.name]
+        if slot.dtype != F16:
+            return weight.read()
+        halves, start = np.empty(slot.shape, F16), 0
+        for piece in weight.scan():
+            with np.errstate(over="ignore"):
+                halves[start : start + len(piece)] = part = to_float32(piece).astype(F16)
+            if not np.isfinite(part).all():
+                raise NonFiniteError(weight.source_name)
+            start += len(piece)
+        return halves
+
+    def _project(self, slots: Sequence[Slot]) -> Projection:
+        stack = tuple(slots)
+        self.stacks.append(stack)
+
+        def product(
+            x: mx.array, experts: mx.array | None, effort: float
+        ) -> tuple[mx.array, mx.array]:
+            chosen = np.zeros(len(x), int) if experts is None else np.asarray(experts)
+            return self._tap(stack, x, chosen), mx.ones(len(x), mx.uint32)
+
+        shape = (len(stack),) * (len(stack) > 1) + stack[0].shape
+        return Projection(product, Cost(1, 1, 0, 0, 0), shape=shape)
+
+
+def _is_array(value: object) -> bool:
+    return isinstance(value, mx.array)
+
+
+def _zeros(stack: Stack, x: mx.array, experts: np.ndarray) -> mx.array:
+    return mx.zeros((len(x), stack[0].shape[0]))
+
+
+def by_expert(
+    stack: Stack,
+    x: np.ndarray,
+    experts: np.ndarray,
+    multiply: Callable[[Slot, np.ndarray], np.ndarray],
+) -> np.ndarray:
+    """Each vector through its own expert's matrix."""
+    if len(stack) == 1:
+        return multiply(stack[0], x)
+    y = None
+    for expert in np.unique(experts):
+        its = experts == expert
+        part = multiply(stack[expert], x[its])
+        y = np.empty((len(x), part.shape[1]), np.float32) if y is None else y
+        y[its] = part
+    assert y is not None
+    return y

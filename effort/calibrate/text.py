@@ -1,0 +1,161 @@
+"""The calibration text, effort's own or a person's, as windows of tokens."""
+
+from __future__ import annotations
+
+import datetime
+import json
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from effort.errors import EffortError
+from effort.io import files
+
+SHIPPED = Path(__file__).with_name("text.jsonl")
+WINDOW = 512
+LEAST_TOKENS = 2048
+MAX_BYTES = 256 << 20
+
+Document = str | list[Any]  # a text, or a chat's messages
+
+_TEXT_KEYS = ("text", "content")
+_CHAT_KEYS = ("messages", "conversations", "conversation", "chat_messages")
+_PAIRS = (("prompt", "completion"), ("prompt", "response"), ("instruction", "output"))
+_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
+_SPACE = re.compile(r"\s*")
+_PIECE = 4000  # characters of a long text at once: a sample of a book need not tokenize it all
+_DAY = datetime.date(2025, 1, 1)  # some templates print the date, and a fit must be repeatable
+
+
+def read(path: Path) -> list[Document]:
+    """A JSON or JSON Lines file of texts or chats, known by its name. Any other file is a text."""
+    if not path.is_file():
+        raise EffortError(f"the calibration text {path} is not a file")
+    if path.stat().st_size > MAX_BYTES:
+        limit = files.size_text(MAX_BYTES)
+        raise EffortError(f"{path} is past the limit of {limit}: a fit reads under 1 MB of it")
+    text = files.read_text(path)
+    if "\0" in text:
+        raise EffortError(f"{path} is not UTF-8 text")
+    if path.suffix.lower() not in (".json", ".jsonl", ".ndjson"):
+        return [text]
+    found: list[Document] = []
+    for line, value in _values(text, path):
+        found += _documents(value, f"{path}, line {line}")
+    if all(isinstance(each, list) and len(each) == 1 for each in found):  # a message a line
+        return [[message for each in found for message in each]] if found else []
+    return found
+
+
+def _values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
+    """One value after another, whether each has a line or many, with the line that it starts on."""
+    decoder, line, done = json.JSONDecoder(), 1, 0
+    at = _SPACE.match(text).end()  # type: ignore[union-attr]
+    while at < len(text):
+        line, done = line + text.count("\n", done, at), at
+        try:
+            value, end = decoder.raw_decode(text, at)
+        except (ValueError, RecursionError) as error:
+            raise EffortError(f"{path} is not JSON or JSON Lines: {error}") from None
+        yield line, value
+        at = _SPACE.match(text, end).end()  # type: ignore[union-attr]
+
+
+def _documents(value: Any, where: str) -> list[Document]:
+    if isinstance(value, str):
+        return [value]
+    if isinstance(value, list):
+        if value and all(map(_role, value)):
+            return [[_message(each) for each in value]]
+        return [document for each in value for document in _documents(each, where)]
+    if _role(value):
+        return [[_message(value)]]
+    fields = value if isinstance(value, dict) else {}
+    for key in _CHAT_KEYS:
+        if isinstance(fields.get(key), list):
+            return _documents(fields[key], where)
+    for asked, answered in _PAIRS:
+        if isinstance(fields.get(asked), str) and isinstance(fields.get(answered), str):
+            question = f"{fields[asked]}\n\n{fields.get('input') or ''}".strip()
+            turns = ("user", question), ("assistant", fields[answered])
+            return [[{"role": role, "content": content} for role, content in turns]]
+    for key in _TEXT_KEYS:
+        if isinstance(fields.get(key), str):
+            return [fields[key]]
+    raise EffortError(
+        f'{where}: a record needs "text", "messages", or "prompt" and "completion", '
+        f"and this is {json.dumps(value):.60}"
+    )
+
+
+def _role(value: Any) -> str | None:
+    keys = ("role", "from", "sender") if isinstance(value, dict) else ()
+    return next((value[key].lower() for key in keys if isinstance(value.get(key), str)), None)
+
+
+def _message(value: dict[str, Any]) -> dict[str, Any]:
+    """In OpenAI's form. Of a list of parts, only the text is kept."""
+    role = _role(value) or ""
+    content = next((value[key] for key in ("content", "value", "text") if value.get(key)), "")
+    if isinstance(content, list):
+        parts = (part.get("text") if isinstance(part, dict) else part for part in content)
+        content = "".join(part for part in parts if isinstance(part, str))
+    calls = {key: value[key] for key in ("tool_calls", "tool_call_id") if value.get(key)}
+    return {"role": _ROLES.get(role, role), "content": str(content), **calls}
+
+
+def windows(
+    path: Path | None, tokenizer: Any, tokens: int, context: int | None, warn: Callable[[str], None]
+) -> np.ndarray:
+    """Up to `tokens` tokens, as `[windows, length]`: the start of effort's text, or from all over
+    a person's."""
+    documents = read(path or SHIPPED)
+    pieces = [piece for document in documents for piece in _pieces(document)]
+    if path:
+        pieces = [pieces[n] for n in np.random.default_rng(0).permutation(len(pieces))]
+    opening = tokenizer.encode("")[:1] if tokenizer.bos_token_id is not None else []
+    opening = [token for token in opening if token == tokenizer.bos_token_id]
+    length, stream = min(WINDOW, context or WINDOW, tokens), []
+    for piece in pieces:
+        stream += _encode(piece, tokenizer, path or SHIPPED)
+        if len(stream) >= tokens:
+            break
+    if len(stream) < min(LEAST_TOKENS, tokens):
+        raise EffortError(
+            f"{path or SHIPPED} has {len(stream)} tokens, and a fit needs {LEAST_TOKENS}: "
+            "add more text, or leave out --calibration"
+        )
+    if path and len(stream) < tokens // 2:
+        warn(
+            f"{path} has only {len(stream)} tokens, where this model wants {tokens}: "
+            "the fit will be worse than with more text, or without --calibration"
+        )
+    body = length - len(opening)
+    count = min(len(stream) // body, tokens // length)
+    found = np.array(stream[: count * body], np.int32).reshape(count, body)
+    return np.hstack([np.full((count, len(opening)), opening, np.int32), found])
+
+
+def _pieces(document: Document) -> list[Document]:
+    if isinstance(document, str):
+        return [document[at : at + _PIECE] for at in range(0, len(document.rstrip()), _PIECE)]
+    return [document] if document else []
+
+
+def _encode(document: Document, tokenizer: Any, path: Path) -> list[int]:
+    if isinstance(document, str):
+        # JSON can spell half of a surrogate pair, which no tokenizer takes.
+        text = document.encode(errors="replace").decode()
+        return [*tokenizer.encode(text), *tokenizer.encode("\n\n", add_special_tokens=False)]
+    if not tokenizer.has_chat_template:
+        return _encode("\n\n".join(message["content"] for message in document), tokenizer, path)
+    dated = (
+        {"strftime_now": _DAY.strftime} if "strftime_now" in str(tokenizer.chat_template) else {}
+    )
+    try:
+        return list(tokenizer.apply_chat_template(document, **dated))
+    except EffortError as error:
+        raise EffortError(f"{path} has a chat that the model cannot take: {error}") from None

@@ -1,0 +1,143 @@
+"""The sizes that a model can be fitted to, and how long that takes, known from its config."""
+
+from __future__ import annotations
+
+import math
+import re
+import time
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from effort.errors import EffortError
+from effort.families import layout
+from effort.families.config import Config, is_generic
+from effort.families.generic import manifest
+from effort.families.layout import Slot
+from effort.formats import Planes
+from effort.io.arrays import Spec
+from effort.io.files import size_text
+
+LEAST_BITS, MOST_BITS = 2, 8
+DEFAULT_CONTEXT = 8192  # tokens that `--memory auto` leaves room for
+FEWEST_TOKENS, MOST_TOKENS = 16_384, 32_768  # of calibration, unless a count is given
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
+_SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?|\.\d+) *(?:([kmgt])(i?))?b?", re.IGNORECASE | re.ASCII)
+
+
+def parse_memory(size: int | str) -> int:
+    """Bytes, or a text such as `9GB` or `8.5 GiB`."""
+    if isinstance(size, int) and not isinstance(size, bool):
+        return size
+    found = _SIZE.fullmatch(size.strip()) if isinstance(size, str) else None
+    if not found:
+        raise EffortError(f"--memory is auto, or a size such as 9GB or 800MB, not {size!r:.40}")
+    unit = (found[2] or "").lower()
+    return round(float(found[1]) * (1024 ** list(_UNITS).index(unit) if found[3] else _UNITS[unit]))
+
+
+def check_bits(bits: object) -> None:
+    is_number = isinstance(bits, int | float | np.number) and not isinstance(bits, bool)
+    if not (is_number and LEAST_BITS <= bits <= MOST_BITS):  # type: ignore[operator]
+        raise EffortError(f"--bits is a number from {LEAST_BITS} to {MOST_BITS}, not {bits!r:.40}")
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """A size in memory counts every tensor but the embeddings, which are read from the disk."""
+
+    config: Config
+    matrices: tuple[Slot, ...]  # with the head
+    dense: int  # bytes of the norms, routers and biases
+    embeddings: int
+
+    @classmethod
+    def of(cls, config: Config) -> Sizes:
+        slots = layout.with_head_matrix(layout.slots(config))
+        sizes = {s.name: Spec(s.dtype, s.shape).nbytes for s in slots if not s.bucketed}
+        embeddings = sizes.pop(layout.EMBEDDINGS, 0)
+        return cls(config, tuple(s for s in slots if s.bucketed), sum(sizes.values()), embeddings)
+
+    @property
+    def weights(self) -> int:
+        return sum(math.prod(slot.shape) for slot in self.matrices)
+
+    def memory_at(self, bits: float) -> int:
+        return self.dense + int(bits * self.weights / 8)
+
+    def bits_in(self, memory: int) -> float:
+        return 8 * (memory - self.dense) / self.weights
+
+    @property
+    def smallest(self) -> int:
+        return self.memory_at(LEAST_BITS)
+
+    @property
+    def planes(self) -> int:
+        """Of the plain conversion, with all four ranks."""
+        specs = (Planes().specs(*slot.shape).values() for slot in self.matrices)
+        return self.dense + sum(spec.nbytes for each in specs for spec in each)
+
+    def budget(self, bits: float | None, memory: int | None, what: str = "--memory") -> int:
+        """The bytes of the matrices. More memory than the most bits take is left unused."""
+        if memory is None:
+            assert bits is not None
+            return self.memory_at(bits) - self.dense
+        if memory < self.smallest:
+            least = -(-self.smallest // 10**6)
+            raise EffortError(
+                f"{what} is {size_text(max(memory, 0))}, and the smallest fit of this model, "
+                f"at {LEAST_BITS} bits, takes {least}MB"
+            )
+        return min(memory, self.memory_at(MOST_BITS)) - self.dense
+
+    @property
+    def calibration_tokens(self) -> int:
+        """Twice the inputs of the widest matrix, and the most where experts share them."""
+        wanted = MOST_TOKENS if self._experts > 1 else 2 * max(s.shape[1] for s in self.matrices)
+        return min(max(wanted, FEWEST_TOKENS), MOST_TOKENS)
+
+    @property
+    def _experts(self) -> int:
+        stacks = Counter(re.sub(r"\.experts\.\d+", "", slot.name) for slot in self.matrices)
+        return max(stacks.values())
+
+    def seconds(self, tokens: int | None = None) -> float:
+        """Roughly how long a fit takes here: its arithmetic, at the rate of one trial product."""
+        tokens = tokens or self.calibration_tokens
+        settings = manifest.of(self.config)["arguments"] if is_generic(self.config) else self.config
+        chosen = settings.get("text_config", settings).get("num_experts_per_tok") or 2
+        passes = factors = 0.0
+        for slot in self.matrices:
+            outputs, inputs = slot.shape
+            share = min(chosen / self._experts, 1) if ".experts." in slot.name else 1
+            passes += share * (tokens + 5000) * inputs * (2 * outputs + inputs / 2)
+            factors += inputs * (inputs * outputs + inputs**2 / 3 + 2000 * outputs)
+        on_cpu, on_device = _rates()
+        return passes / on_device + factors / on_cpu
+
+
+def _rates() -> tuple[float, float]:
+    """Operations per second: of BLAS, and of the GPU if there is one."""
+    import mlx.core as mx
+
+    def rate(x: np.ndarray | mx.array) -> float:
+        times = []
+        for _ in range(3):
+            start = time.perf_counter()
+            np.asarray(x @ x)
+            times.append(time.perf_counter() - start)
+        return 2 * len(x) ** 3 / min(times)
+
+    on_cpu = rate(np.ones((768, 768), np.float32))
+    return on_cpu, rate(mx.ones((2048, 2048))) if mx.metal.is_available() else on_cpu
+
+
+def memory_here(config: Config, context: int) -> int:
+    """What this machine can hold of the model's weights, beside a context of so many tokens."""
+    from effort.runtime import memory
+    from effort.runtime.model import kvcache
+
+    return memory.available() - context * kvcache.bytes_per_token(config) - memory.SCRATCH_BYTES

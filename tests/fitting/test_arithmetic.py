@@ -1,0 +1,100 @@
+"""The heavy steps of a fit: each kernel and MLX operation beside its NumPy twin."""
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from effort.calibrate import attention
+from effort.calibrate.arithmetic import CpuArithmetic, MlxArithmetic, PlainArithmetic
+from effort.calibrate.moments import Inputs
+from effort.formats.fitted import ERROR_AT_DEPTH
+from tests import cases
+
+PLAIN = PlainArithmetic()
+each_tuned = pytest.mark.parametrize(
+    "arithmetic", [CpuArithmetic(), MlxArithmetic(mx.cpu)], ids=["cpu", "mlx"]
+)
+
+
+def correlated(tokens, inputs, seed=0):
+    rng = np.random.default_rng(seed)
+    mixed = rng.normal(size=(tokens, 8)) @ rng.normal(size=(8, inputs))
+    return ((mixed + rng.normal(size=mixed.shape)) * rng.lognormal(size=inputs)).astype("f4")
+
+
+@each_tuned
+@pytest.mark.parametrize("inputs", [7, 300])
+def test_moments_are_those_of_the_inputs(arithmetic, inputs):
+    x = correlated(130, inputs)
+    x[:, 3] = 0
+    order = np.random.default_rng(0).permutation(inputs)
+    pieces = np.split(x, [1, 67])
+    got = arithmetic.gram([arithmetic.narrow(piece) for piece in pieces], order)
+    twin = PLAIN.gram([PLAIN.narrow(piece) for piece in pieces], order)
+    true = x[:, order].T @ x[:, order]
+    scale = np.sqrt(np.outer(true.diagonal(), true.diagonal())) + 1e-9
+    assert np.abs(np.triu((got - twin) / scale)).max() < 5e-4  # a tie may round the other way
+    assert np.abs(np.triu((got - true) / scale)).max() < 5e-3
+
+
+@each_tuned
+@pytest.mark.parametrize("dtype", cases.DTYPES)
+def test_products(arithmetic, dtype):
+    weights, x = cases.weights("random", (70, 50), dtype), correlated(20, 50)
+    want = PLAIN.hold(weights)(x)
+    assert np.linalg.norm(arithmetic.hold(weights)(x) - want) < 0.01 * np.linalg.norm(want)
+
+
+def coded(arithmetic, weights, feedback, depths):
+    errors, shape = weights.copy(), (len(weights), weights.shape[1] // 64)
+    results = np.zeros(weights.shape, "u1"), np.zeros(shape, "u1"), np.empty(shape, "f4")
+    arithmetic.code_block(errors, weights / 16, feedback, depths, *results)
+    return errors, *results
+
+
+def test_the_coding_kernel_is_its_twin():
+    rng = np.random.default_rng(0)
+    weights = rng.normal(0, 0.03, (27, 640)).astype("f4")
+    weights[-1, :64] = 0
+    feedback = rng.normal(0, 0.1, (40, 40)).astype("f4")[:27, :27]
+    depths = np.arange(27, dtype="u1") % 9
+    got, want = (coded(a, weights, feedback, depths) for a in (CpuArithmetic(), PLAIN))
+    for ours, twin in zip(got, want, strict=True):
+        np.testing.assert_allclose(ours, twin, rtol=1e-3, atol=1e-6)
+
+
+def test_the_table_of_errors_is_what_coding_gives():
+    weights = np.random.default_rng(0).normal(size=(9, 64 * 400)).astype("f4")
+    *_, losses = coded(CpuArithmetic(), weights, np.zeros((9, 9), "f4"), np.arange(9, dtype="u1"))
+    np.testing.assert_allclose(losses.mean(axis=1) / 64 / (17 / 16) ** 2, ERROR_AT_DEPTH, rtol=0.05)
+
+
+def test_an_expert_that_no_token_reached_gets_its_layers_inputs():
+    inputs, x = Inputs(PLAIN, 3, 24, hidden_size=24), correlated(400, 24)
+    inputs.add(x, np.arange(400) % 2)
+    reached, unreached = inputs.factor(0), inputs.factor(2)
+    costs = [factor.costs[np.argsort(factor.order)] for factor in (reached, unreached)]
+    assert np.abs(np.log2(costs[1] / costs[0])).mean() < 0.5
+    assert inputs.share(2) > inputs.share(0) / 3
+
+
+@pytest.mark.parametrize("mask", ["causal", None, "window", "added"])
+def test_attention_and_its_gradient_are_mlxs(mask):
+    keys = mx.random.split(mx.random.key(0), 6)
+    shapes = (2, 4, 130, 4), (2, 2, 130, 4), (2, 2, 130, 4), (130, 130), (2, 4, 130, 4), (4,)
+    *given, weighing, sinks = (
+        mx.random.normal(s, key=k) for s, k in zip(shapes, keys, strict=True)
+    )
+    window = mx.array(np.tri(130, dtype=bool) & ~np.tri(130, k=-9, dtype=bool))
+
+    def through(attend):
+        def weighed(q, k, v, added):
+            chosen = {"window": window, "added": added}.get(mask, mask)
+            return attend(q, k, v, scale=0.7, mask=chosen, sinks=None if mask else sinks)
+
+        outputs, gradients = mx.vjp(weighed, given, [weighing])
+        return outputs + gradients
+
+    ours, theirs = through(attention.attend), through(mx.fast.scaled_dot_product_attention)
+    for got, want in zip(ours, theirs, strict=True):
+        np.testing.assert_allclose(np.array(got), np.array(want), atol=2e-5)
