@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("folder", metavar="DIR", help="a bucket folder, or one index file")
     add("--json", action="store_true", help="print JSON")
     add("--ranks", type=bounded(int, 1), metavar="N", help="describe the first N ranks alone")
-    add("--plot", metavar="FILE", help="draw error by layer and magnitude by rank")
+    add("--plot", metavar="FILE", help="draw errors, ranks, and where a fit put its bits")
     add("--model", metavar="SOURCE", help="measure the plot's errors, instead of estimating them")
 
 
@@ -70,6 +70,7 @@ def describe(opened: Store, ranks: int | None = None) -> dict[str, Any]:
         },
         "bucketed_weights": weights(in_layers),
         "bits_per_weight": bits(in_layers),
+        "bits_with_head": bits(list(opened.formats)),
         "head": head or {"format": "dense"},
     }
 
@@ -96,12 +97,20 @@ def run(args: argparse.Namespace) -> None:
     facts["size"] = {part: size_text(count) for part, count in facts.pop("bytes").items()}
     for key, value in facts.items():
         if isinstance(value, dict):
-            value = ", ".join(f"{k} {v}" for k, v in value.items() if v is not None)
+            value = _listed(value)
         print(one_line(f"{key.replace('_', ' '):18}{value or 'not recorded'}"))
+
+
+def _listed(facts: dict[str, Any]) -> str:
+    known = {key: value for key, value in facts.items() if value is not None}
+    return ", ".join(
+        f"{k} ({_listed(v)})" if isinstance(v, dict) else f"{k} {v}" for k, v in known.items()
+    )
 
 
 def _plot(opened: Store, path: Path, model: str | None, ranks: int | None) -> None:
     from effort.cli import plots
+    from effort.formats import Fitted
     from effort.quality import analysis
 
     plots.check_path(path)
@@ -109,9 +118,13 @@ def _plot(opened: Store, path: Path, model: str | None, ranks: int | None) -> No
         errors = analysis.decoding_errors(opened, analysis.source_of(opened, model), ranks)
     else:
         errors = analysis.estimated_errors(opened, ranks)
-    with plots.figure(path, 2) as (left, right):
+    is_fitted = any(isinstance(fmt, Fitted) for fmt in opened.formats.values())
+    with plots.figure(path, 2 + is_fitted) as (left, right, *third):
         title = f"{opened.kind}: decoding error" + ("" if model else ", estimated")
         plots.lines(left, analysis.by_layer(errors), title, "layer", "relative error")
         left.set_ylim(top=1.1 * left.get_ylim()[1])  # Planes errs alike everywhere
         magnitudes = analysis.magnitude_by_rank(opened, ranks)
         plots.lines(right, magnitudes, "magnitude by rank", "rank", "mean |weight|")
+        for axes in third:
+            bits = analysis.bits_by_layer(opened, ranks)
+            plots.lines(axes, bits, "where the bits went", "layer", "bits per weight")

@@ -58,6 +58,14 @@ class Format:
         counts = range(1, self.stored_ranks + 1)
         return sum(self.prefix_length(ranks, inputs) <= length for ranks in counts)
 
+    def with_ranks(self, ranks: int) -> Format | None:
+        """The format of a file that stores only the first `ranks`, if one can."""
+        return None
+
+    def stored_with_ranks(self, tensors: Tensors, ranks: int) -> Tensors:
+        """The tensors of that file, from those of the first `ranks` as they are loaded."""
+        return tensors
+
     def all_rows(self, inputs: int) -> int:
         """What an effort is a share of: the sizes of every rank's rows, loaded or not."""
         return self.all_ranks * inputs

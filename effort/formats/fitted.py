@@ -97,6 +97,16 @@ class Fitted(Format):
     def prefix_length(self, ranks: int, inputs: int) -> int:
         return self.rank(ranks - 1).stop
 
+    def with_ranks(self, ranks: int) -> Fitted:
+        depths = np.arange(MAX_DEPTH + 1).repeat(self.columns)
+        return Fitted.of_depths(np.minimum(depths, 2 * ranks))
+
+    def stored_with_ranks(self, tensors: Tensors, ranks: int) -> Tensors:
+        """Columns that now have the same depth must go back into the order of their inputs."""
+        if ranks >= self.stored_ranks:
+            return tensors
+        return pack(*unpack(tensors), np.minimum(tensors["depths"], 2 * ranks), tensors["gains"])
+
     def all_rows(self, inputs: int) -> int:
         return self.bits
 

@@ -75,6 +75,9 @@ class Planes(Format):
     def stored_ranks(self) -> int:
         return self.ranks
 
+    def with_ranks(self, ranks: int) -> Planes:
+        return Planes(ranks)
+
     def specs(self, outputs: int, inputs: int) -> dict[str, Spec]:
         buckets = -(-outputs // self.size)
         return {

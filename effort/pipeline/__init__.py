@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from effort.backends import Encoder
 from effort.checkpoint import Checkpoint
@@ -100,7 +101,9 @@ class Conversion:
                 progress.say("gather all the shards in one folder, and run this without --layers")
                 return
             planned = self._plan()  # again: time has passed
-            source = {"repository": folder.repository, "revision": folder.revision}
+            source: dict[str, Any] = {"repository": folder.repository, "revision": folder.revision}
+            if checkpoint.precision:
+                source["precision"] = checkpoint.precision._asdict()
             self.indexes = publish.publish(surveys, source, planned, self._force)
 
         for remark in planned.remarks(out):
@@ -129,6 +132,12 @@ def _check(
     for target in targets:
         size = files.size_text(sum(map(target.shard_size, layers)))
         progress.say(f"output: {target.format.name}, {len(layers)} shards, {size}, in {out}")
+    precision, bits = checkpoint.precision, max(target.bits for target in targets)
+    if precision and bits > precision.bits:
+        progress.warn(
+            f"the output has {bits:.2f} bits per weight, and the source only {precision.bits:.2f}: "
+            "the others take memory and bring back nothing that the source has lost"
+        )
     needed = sum(resume.least_bytes_to_write(target, layers) for target in targets)
     files.check_room((out, needed), (folder.path, download))
 

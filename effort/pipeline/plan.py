@@ -48,6 +48,13 @@ class Output:
             "encoder_revision": self.format.revision,
         }
 
+    @property
+    def bits(self) -> float:
+        """Per weight of the layers' matrices."""
+        slots = layout.matrices(self.config)
+        size = sum(spec.nbytes for s in slots for spec in self.format.specs(*s.shape).values())
+        return 8 * size / max(sum(math.prod(slot.shape) for slot in slots), 1)
+
     def shard_path(self, layer: int) -> Path:
         return self.folder / store.shard_name(self.format.name, layer, len(self.layers))
 

@@ -88,18 +88,29 @@ def _role(slot: Slot) -> str:
 
 
 def by_layer(errors: Sequence[Error]) -> dict[str, list[float]]:
-    """Each role's error in each layer, pooled over the experts: NaN where a layer lacks it.
+    """Each role's relative error in each layer."""
+    return {role: np.sqrt(ratios).tolist() for role, ratios in _ratios(errors).items()}
+
+
+def bits_by_layer(store: Store, ranks: int | None = None) -> dict[str, list[float]]:
+    """Each role's bits per weight in each layer."""
+    sizes = {s: sum(t.spec.nbytes for t in store.parts(s, ranks).values()) for s in store.formats}
+    return _ratios([(slot, 8 * size, math.prod(slot.shape)) for slot, size in sizes.items()])
+
+
+def _ratios(amounts: Sequence[tuple[Slot, float, float]]) -> dict[str, list[float]]:
+    """One amount over the other, by role and layer, with experts pooled. NaN where there is none.
 
     The head belongs to no layer, so it is the same in all.
     """
-    layers = range(1 + max(error.slot.layer for error in errors))
-    groups: dict[str, dict[int, list[Error]]] = defaultdict(lambda: defaultdict(list))
-    for error in errors:
-        for layer in layers if error.slot.name == layout.HEAD_MATRIX else [error.slot.layer]:
-            groups[_role(error.slot)][layer].append(error)
+    layers = range(1 + max(slot.layer for slot, *_ in amounts))
+    sums: dict[str, dict[int, np.ndarray]] = defaultdict(lambda: defaultdict(lambda: np.zeros(2)))
+    for slot, *pair in amounts:
+        for layer in layers if slot.name == layout.HEAD_MATRIX else [slot.layer]:
+            sums[_role(slot)][layer] += pair
     return {
-        role: [pooled(found[layer]) if layer in found else math.nan for layer in layers]
-        for role, found in groups.items()
+        role: [found[n][0] / (found[n][1] or 1) if n in found else math.nan for n in layers]
+        for role, found in sums.items()
     }
 
 

@@ -1,7 +1,9 @@
 """Merging bucket folders: a matrix moves with all of its tensors, so the result runs."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
+
+import numpy as np
 
 from effort import store
 from effort.errors import EffortError
@@ -10,8 +12,9 @@ from effort.exchange.destination import Destination
 from effort.exchange.merge import rules
 from effort.families import companions, filenames, identity, layout
 from effort.families.layout import Slot
-from effort.formats import Format, registry
+from effort.formats import Format
 from effort.io import files
+from effort.io.arrays import Tensors
 from effort.io.progress import Progress
 from effort.io.tensorfile import Header, Stored
 from effort.store import Store, seal
@@ -33,7 +36,7 @@ def merge(
     owners = _choose_owners(base, takes, progress)
     dropped = _dropped(drops, owners)
     matrices = {slot: _cut(owner, slot, ranks) for slot, owner in owners.items() if slot.bucketed}
-    if ranks and not any("ranks" in fmt.settings() for fmt in matrices.values()):
+    if ranks and not any(fmt.with_ranks(1) for fmt in matrices.values()):
         raise EffortError("--ranks applies to Planes, and the result has none")
     formats = {fmt.name for fmt in matrices.values()}
     kind = formats.pop() if len(formats) == 1 else filenames.MIXED
@@ -44,9 +47,9 @@ def merge(
     for layer in range(count):
         own = {slot: owner for slot, owner in owners.items() if slot.layer == layer}
         tensors = {
-            name: streams.Stream(tensor.spec, partial(streams.flat_pieces, tensor))
+            name: stream
             for slot, owner in own.items()
-            for name, tensor in _tensors(owner, slot, ranks).items()
+            for name, stream in _streams(owner, slot, ranks).items()
             if name not in dropped
         }
         # The fingerprint still holds only if every part is known to come from those weights.
@@ -96,20 +99,36 @@ def _matching(pattern: str, other: Store) -> set[str]:
 
 
 def _cut(owner: Store, slot: Slot, ranks: int | None) -> Format:
-    """A format whose count of ranks is a setting can store fewer."""
     fmt = owner.format(slot)
-    if "ranks" not in fmt.settings():
-        return fmt
-    return registry.from_settings(fmt.settings() | {"ranks": owner.ranks_to_load(slot, ranks)})
+    return fmt.with_ranks(owner.ranks_to_load(slot, ranks)) or fmt
 
 
-def _tensors(owner: Store, slot: Slot, ranks: int | None = None) -> dict[str, Stored]:
-    """By their full names; a matrix's as `_cut` has it."""
+def _tensors(owner: Store, slot: Slot) -> dict[str, Stored]:
+    """By their full names."""
     if not slot.bucketed:
         return {slot.name: owner.tensors[slot.name]}
-    parts = owner.parts(slot, None if _cut(owner, slot, ranks) == owner.format(slot) else ranks)
-    found = {f"{slot.name}.{part}": tensor for part, tensor in parts.items()}
+    found = {f"{slot.name}.{part}": tensor for part, tensor in owner.parts(slot).items()}
     return found | {name: owner.tensors[name] for name in _copies([slot]) if name in owner.tensors}
+
+
+def _streams(owner: Store, slot: Slot, ranks: int | None) -> dict[str, streams.Stream]:
+    """A slot's tensors, a matrix's as `_cut` has it."""
+    found = {
+        name: streams.Stream(tensor.spec, partial(streams.flat_pieces, tensor))
+        for name, tensor in _tensors(owner, slot).items()
+    }
+    if not slot.bucketed or _cut(owner, slot, ranks).settings() == owner.format(slot).settings():
+        return found
+    made: Tensors = {}
+
+    def pieces(part: str) -> Iterator[np.ndarray]:
+        if part not in made:
+            matrix = owner.matrix(slot, ranks)
+            made.update(matrix.format.stored_with_ranks(matrix.tensors, matrix.ranks))
+        yield made.pop(part)
+
+    specs = _cut(owner, slot, ranks).specs(*slot.shape).items()
+    return found | {f"{slot.name}.{p}": streams.Stream(s, partial(pieces, p)) for p, s in specs}
 
 
 def _copies(slots: Iterable[Slot]) -> set[str]:

@@ -1,0 +1,145 @@
+"""`convert --bits` and `--memory`: sizes, refusals and resuming."""
+
+import json
+import shutil
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+import effort
+from effort import store
+from effort.calibrate.fit import Fit
+from effort.pipeline import sizes
+from tests import models
+from tests.fitting.conftest import TOKENS, fit
+from tests.running import refuses, succeeds
+
+
+def matrix_bits(folder):
+    opened = store.open_store(folder)
+    size = sum(t.spec.nbytes for slot in opened.formats for t in opened.parts(slot).values())
+    return 8 * size / sum(np.prod(slot.shape) for slot in opened.formats)
+
+
+def loaded_bytes(folder):
+    tensors = store.open_store(folder).tensors
+    return sum(t.spec.nbytes for name, t in tensors.items() if name != "tok_embeddings.core")
+
+
+def kl_of(folder, source, **options):
+    tokens = np.random.default_rng(0).integers(3, 320, (1, 48))
+    model, _ = effort.load(folder, **options)
+    return models.kl(models.logits_of(source, tokens), np.array(model(mx.array(tokens))))
+
+
+def test_a_fit_has_its_size_and_beats_two_ranks_that_are_larger(fitted, saved_mistral, out):
+    assert 0.999 * 4.5 < matrix_bits(fitted) <= 4.5
+    effort.convert.convert(saved_mistral, out, planes=True, ranks=2, quiet=True)
+    assert matrix_bits(out) > 4.5
+    assert kl_of(fitted, saved_mistral) < kl_of(out, saved_mistral)
+
+
+@pytest.mark.parametrize("bits", [2, 8, pytest.param(3.21, marks=pytest.mark.slow)])
+def test_the_ends_of_the_range_are_met(saved_mistral, out, bits):
+    fit(saved_mistral, out, bits=bits, calibration_tokens=256)
+    assert 0.99 * bits < matrix_bits(out) <= bits
+
+
+def test_memory_is_met_and_never_passed(saved_mistral, out):
+    fit(saved_mistral, out, memory="50 kB", calibration_tokens=256)
+    assert 49_500 < loaded_bytes(out) <= 50_000
+
+
+def test_auto_leaves_room_for_the_context(capsys, saved_mistral, out, monkeypatch):
+    from effort.runtime import memory
+
+    def plan(context):
+        flags = "--memory", "auto", "--context", context, "--dry-run", "--calibration-tokens", 256
+        return "convert", "--model", saved_mistral, "--out", out, *flags
+
+    config = json.loads((saved_mistral / "config.json").read_text())
+    spare = sizes.memory_here(config, 100) - 45_000
+    monkeypatch.setattr(memory, "available", lambda whole=memory.available(): whole - spare)
+    assert "45.0 kB in memory" in succeeds(capsys, *plan(100))
+    assert "smallest fit" in refuses(capsys, *plan(200))
+    assert not out.exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--bits 1.9", "from 2 to 8"),
+        ("--bits nan", "from 2 to 8"),
+        ("--memory 9", "at 2 bits, takes 1MB"),
+        ("--memory lots", "such as 9GB"),
+        ("--bits 4 --memory 1GB", "size once"),
+        ("--bits 4 --q8", "--q8 does not go"),
+        ("--bits 4 --ranks 0", "--ranks does not go"),
+        ("--bits 4 --layers 0", "--layers does not go"),
+        ("--bits 4 --context 9", "--memory auto"),
+        ("--planes --calibration x", "add --bits"),
+        ("--bits 4 --calibration missing.txt", "not a file"),
+    ],
+)
+def test_refusals_come_before_any_work(capsys, saved_mistral, out, flags, cause):
+    assert cause in refuses(
+        capsys, "convert", "--model", saved_mistral, "--out", out, *flags.split()
+    )
+    assert not out.exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "size"), [("9GB", 9 * 10**9), (" 1.5 gib", 3 << 29), (".5G", 5 * 10**8), ("12", 12)]
+)
+def test_sizes_as_people_write_them(text, size):
+    assert sizes.parse_memory(text) == size
+
+
+def test_a_stopped_fit_resumes_only_as_it_began(capsys, fitted, saved_mistral, out, monkeypatch):
+    whole = Fit.stage
+
+    def stopping(self, number):
+        if number == 2:
+            raise KeyboardInterrupt
+        return whole(self, number)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Fit, "stage", stopping)
+        fit(saved_mistral, out, bits=4.5)
+    command = "convert", "--model", saved_mistral, "--out", out, "--calibration-tokens"
+    assert "fit to 4.5 bits" in refuses(capsys, *command, TOKENS, "--bits", 4)
+    assert "another calibration" in refuses(capsys, *command, TOKENS // 2, "--bits", 4.5)
+    printed = succeeds(capsys, *command, TOKENS, "--bits", 4.5)
+    assert "kept 1 of 3 layers" in printed and "layer 2/3" not in printed
+    assert "layer 3/3" in printed and "error" in printed and "ETA" in printed
+    assert models.snapshot(out) == models.snapshot(fitted)
+    assert "kept all" in succeeds(capsys, *command, TOKENS, "--bits", 4.5)
+
+
+def test_a_finished_fit_is_replaced_only_with_force(fitted, saved_mistral, out):
+    shutil.copytree(fitted, out)
+    with pytest.raises(effort.EffortError, match="other settings"):
+        fit(saved_mistral, out, bits=3, calibration_tokens=256)
+    fit(saved_mistral, out, bits=3, calibration_tokens=256, force=True)
+    assert 2.97 < matrix_bits(out) <= 3
+
+
+@pytest.mark.parametrize("name", ["model.layers.1.mlp.up_proj.weight", "model.norm.weight"])
+def test_a_weight_that_is_not_finite_is_named(source, out, name):
+    models.edit_tensors(source, lambda tensors: tensors[name].view(-1)[5:6].fill_(float("nan")))
+    with pytest.raises(effort.EffortError, match=name):
+        fit(source, out, bits=4, calibration_tokens=256)
+
+
+def test_a_model_without_a_tokenizer_is_refused(source, out):
+    for path in source.glob("tokenizer*"):
+        path.unlink()
+    with pytest.raises(effort.EffortError, match="no tokenizer"):
+        fit(source, out, bits=4)
+
+
+@pytest.mark.slow
+def test_the_reference_fits_as_well(fitted, saved_mistral, out):
+    fit(saved_mistral, out, bits=4.5, backend="reference")
+    assert kl_of(out, saved_mistral) == pytest.approx(kl_of(fitted, saved_mistral), rel=0.3)

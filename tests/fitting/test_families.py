@@ -1,0 +1,55 @@
+"""Every family fits: run a layer at a time it is the same model, and gradients pass through it."""
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from effort.calibrate.arithmetic import PlainArithmetic
+from effort.calibrate.stages import Batch, Stages, by_expert
+from effort.calibrate.weights import SourceMatrices
+from effort.checkpoint import open_checkpoint
+from effort.io import sources
+from effort.runtime import loading
+from tests import models, tiny
+from tests.fitting.conftest import fit
+from tests.fitting.test_command import matrix_bits
+
+QUICK = ["mixtral", "gemma4_text"]
+# One of each kind of block, mask, state or mixture that the generic families have.
+OTHERS = [
+    "afmoe", "apertus", "cohere2", "dbrx", "deepseek_v2", "deepseek_v3", "deepseek_v32", "dots1",
+    "exaone4", "falcon_h1", "gemma2", "gemma3_text", "gemma3n_text", "glm4_moe", "glm4_moe_lite",
+    "gpt2", "gpt_neox", "gpt_oss", "granitemoe", "granitemoehybrid", "jamba", "lfm2", "lfm2_moe",
+    "llama4", "longcat_flash", "mamba", "mamba2", "minimax_m2", "mistral3", "nemotron_h", "olmoe",
+    "phi3", "phimoe", "qwen2_moe", "qwen3", "qwen3_5", "qwen3_moe", "qwen3_next",
+    "recurrent_gemma", "smollm3",
+]  # fmt: skip
+
+
+def in_stages(checkpoint, tokens):
+    stages, source = Stages(checkpoint, mx.cpu), SourceMatrices(checkpoint, PlainArithmetic())
+
+    def tap(stack, x, experts):
+        return mx.array(by_expert(stack, np.asarray(x), experts, source.forward))
+
+    batch = Batch(tokens)
+    for stage in range(stages.layers + 1):
+        stages.advance(stage, batch, tap)
+    return np.array(batch.hidden)
+
+
+@pytest.mark.parametrize(
+    "family", QUICK + [pytest.param(f, marks=pytest.mark.slow) for f in OTHERS]
+)
+def test_a_family_runs_in_stages_and_fits(family, tmp_path, out):
+    source, tokens = tmp_path / "source", np.random.default_rng(0).integers(3, 320, (1, 24))
+    tiny.build(tiny.config_of(family, **CHANGES.get(family, {}))).save_pretrained(source)
+    models.save_tokenizer(source)
+    want = np.array(loading.load_dense(source)[0](mx.array(tokens)))
+    got = in_stages(open_checkpoint(sources.locate(source)), tokens)
+    assert np.abs(got - want).max() < 2e-3 * np.abs(want).max()  # the dense head is in fp16
+
+    fit(source, out, bits=7, calibration_tokens=256)
+    assert 6.93 < matrix_bits(out) <= 7
+    fitted = np.array(loading.load(out)[0](mx.array(tokens)))
+    assert np.median(np.abs(fitted - want)) < 0.1 * want.std()

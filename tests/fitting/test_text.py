@@ -1,0 +1,75 @@
+"""Calibration files as people save them."""
+
+import json
+
+import pytest
+
+from effort import EffortError
+from effort.calibrate import text
+from effort.io.folders import Folder
+from effort.text.tokenizer import load_tokenizer
+
+CHAT = [{"role": "user", "content": "Où?"}, {"role": "assistant", "content": "Here."}]
+SHARED = [{"from": "human", "value": "Où?"}, {"from": "gpt", "value": "Here."}]
+IN_PARTS = [{"role": "User", "content": [{"type": "text", "text": "Où?"}, {"type": "image"}]}]
+
+
+@pytest.fixture(scope="module")
+def tokenizer(saved_mistral):
+    config = json.loads((saved_mistral / "config.json").read_text())
+    return load_tokenizer(Folder(saved_mistral), config)
+
+
+def saved(tmp_path, content, name="chats.jsonl"):
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return tmp_path / name
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        json.dumps({"id": 1, "messages": CHAT}) + "\n",
+        "\ufeff\r\n" + json.dumps({"messages": CHAT}, ensure_ascii=False) + "\r\n\r\n",
+        json.dumps([{"messages": CHAT}], indent=2),
+        json.dumps(CHAT),
+        "\n".join(map(json.dumps, CHAT)),
+        json.dumps({"conversations": SHARED}),
+        json.dumps({"messages": IN_PARTS + CHAT[1:]}),
+        json.dumps({"prompt": "Où?", "completion": "Here."}),
+        json.dumps({"instruction": "Où?", "input": "", "output": "Here."}),
+    ],
+)
+def test_every_way_to_save_a_chat_reads_alike(tmp_path, content):
+    assert text.read(saved(tmp_path, content)) == [CHAT]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ('{"text": "a"}\n{"text": "b', "line 2"),
+        ('{"text": "a"}\n\n{"body": "b"}', "line 3: a record needs"),
+        ("[" * 100_000, "not JSON"),
+        ('{"text": "a"}'.encode("utf-16"), "UTF-8"),
+        ("", "has 0 tokens"),
+        ('{"text": "Too short"}', "a fit needs 2048"),
+    ],
+    ids=range(6),
+)
+def test_a_file_that_cannot_serve_is_refused_with_the_cause(tmp_path, tokenizer, content, cause):
+    with pytest.raises(EffortError, match=cause):
+        text.windows(saved(tmp_path, content), tokenizer, 16384, 256, print)
+
+
+def test_a_long_text_is_sampled_from_all_over_and_a_short_one_warns(tmp_path, tokenizer):
+    path, warnings = saved(tmp_path, "".join(c * 8000 for c in "0123456789"), "book.txt"), []
+    windows = text.windows(path, tokenizer, 16384, 256, warnings.append)
+    assert windows.shape == (64, 256) and not warnings
+    assert set(tokenizer.decode(windows.ravel().tolist())) & set("56789")
+    text.windows(path, tokenizer, 1 << 18, 256, warnings.append)
+    assert "has only 80" in warnings[0]
+
+
+def test_the_shipped_text_has_chats_that_go_through_the_template(tokenizer):
+    windows = text.windows(None, tokenizer, 8192, None, print)
+    assert windows.shape == (16, 512)
+    assert "\nassistant: " in tokenizer.decode(windows.ravel().tolist())
