@@ -26,6 +26,7 @@ from effort.io.arrays import BF16, Shape, Spec, Tensors, cut_to_bf16
 SMOLLM2 = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 EFFORT = [sys.executable, "-m", "effort"]
 CORES = os.cpu_count() or 1
+THREADS = int(os.environ.get("EFFORT_THREADS") or CORES)  # a peer gets as many as effort
 
 # A child's peak memory starts from its parent's, so a small process does the launching.
 _LAUNCHER = """

@@ -65,8 +65,9 @@ def convert(
     if context is not None and memory != "auto":
         raise EffortError("--context applies to --memory auto")
     if bits is not None or memory is not None:
-        others = {"fp16": fp16, "q8": q8, "core": core, "ranks": ranks, "layers": layers}
-        if given := [name for name, value in others.items() if value not in (None, False)]:
+        others: dict[str, object] = {"fp16": fp16 or None, "q8": q8 or None, "core": core or None}
+        others |= {"ranks": ranks, "layers": layers}
+        if given := [name for name, value in others.items() if value is not None]:
             raise EffortError(f"--{given[0]} does not go with --bits or --memory")
         size, text = (bits, memory, context), (calibration, calibration_tokens)
         running = {"force": force, "dry_run": dry_run}

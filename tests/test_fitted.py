@@ -34,7 +34,7 @@ def test_each_loaded_bit_adds_its_half_step(ranks):
     cut = Matrix.whole(whole.first_ranks(ranks).tensors)
     assert (cut.ranks, cut.loaded_rows) == (ranks, depths.sum())
     np.testing.assert_allclose(reference.decode(cut), want, atol=1e-7)
-    np.testing.assert_allclose(reference.decode(cut.band(64, 140)), want[64:140], atol=1e-7)
+    np.testing.assert_allclose(reference.decode(cut.band(64, 999)), want[64:], atol=1e-7)
 
 
 @pytest.mark.parametrize("effort", [0.05, 0.3, 0.7, 1])

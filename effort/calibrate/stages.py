@@ -68,7 +68,7 @@ class Stages:
         head = next(slot for slot in slots if slot.name == layout.HEAD_MATRIX)
         with mx.stream(device):
             self._model = graphs.build(
-                checkpoint.config, self._dense, self._project, self._project([head])
+                checkpoint.config, self.dense, self._project, self._project([head])
             )
         self.layers = len(self._model.layers)
         self._install_gates()
@@ -130,7 +130,8 @@ class Stages:
                 if isinstance(value, list):
                     value[:] = [gates.get(id(item), item) for item in value]
 
-    def _dense(self, slot: Slot) -> np.ndarray:
+    def dense(self, slot: Slot) -> np.ndarray:
+        """As a bucket folder stores it."""
         weight = self._checkpoint.weights[slot.name]
         if slot.dtype != F16:
             return weight.read()

@@ -120,7 +120,7 @@ def windows(
     opening = [token for token in opening if token == tokenizer.bos_token_id]
     length, stream = min(WINDOW, context or WINDOW, tokens), []
     for piece in pieces:
-        stream += _encode(piece, tokenizer, path or SHIPPED)
+        stream += encode(piece, tokenizer, path or SHIPPED)
         if len(stream) >= tokens:
             break
     if len(stream) < min(LEAST_TOKENS, tokens):
@@ -145,13 +145,13 @@ def _pieces(document: Document) -> list[Document]:
     return [document] if document else []
 
 
-def _encode(document: Document, tokenizer: Any, path: Path) -> list[int]:
+def encode(document: Document, tokenizer: Any, path: Path) -> list[int]:
     if isinstance(document, str):
         # JSON can spell half of a surrogate pair, which no tokenizer takes.
         text = document.encode(errors="replace").decode()
         return [*tokenizer.encode(text), *tokenizer.encode("\n\n", add_special_tokens=False)]
     if not tokenizer.has_chat_template:
-        return _encode("\n\n".join(message["content"] for message in document), tokenizer, path)
+        return encode("\n\n".join(message["content"] for message in document), tokenizer, path)
     dated = (
         {"strftime_now": _DAY.strftime} if "strftime_now" in str(tokenizer.chat_template) else {}
     )

@@ -73,9 +73,9 @@ class Matrix:
 
     def band(self, start: int, stop: int) -> Matrix | None:
         """The outputs from `start`, a bucket's edge, to `stop`, if the format can part them."""
+        stop = min(stop, self.outputs)
         tensors = self.format.band(self.tensors, start, stop)
-        outputs = min(stop, self.outputs) - start
-        return None if tensors is None else Matrix(self.format, outputs, self.inputs, tensors)
+        return None if tensors is None else Matrix(self.format, stop - start, self.inputs, tensors)
 
     def first_ranks(self, ranks: int) -> Matrix:
         length = self.format.prefix_length(min(ranks, self.format.all_ranks), self.inputs)

@@ -23,6 +23,7 @@ LEAST_BITS, MOST_BITS = 2, 8
 DEFAULT_CONTEXT = 8192  # tokens that `--memory auto` leaves room for
 FEWEST_TOKENS, MOST_TOKENS = 16_384, 32_768  # of calibration, unless a count is given
 
+_STORED_SHARE = 0.995  # of the memory: a back end adds a few bytes for each input and output
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?|\.\d+) *(?:([kmgt])(i?))?b?", re.IGNORECASE | re.ASCII)
 
@@ -91,7 +92,8 @@ class Sizes:
                 f"{what} is {size_text(max(memory, 0))}, and the smallest fit of this model, "
                 f"at {LEAST_BITS} bits, takes {least}MB"
             )
-        return min(memory, self.memory_at(MOST_BITS)) - self.dense
+        usable = max(int(memory * _STORED_SHARE), self.smallest)
+        return min(usable, self.memory_at(MOST_BITS)) - self.dense
 
     @property
     def calibration_tokens(self) -> int:

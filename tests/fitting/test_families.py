@@ -4,6 +4,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+from benchmarks.families import SETTINGS
 from effort.calibrate.arithmetic import PlainArithmetic
 from effort.calibrate.stages import Batch, Stages, by_expert
 from effort.calibrate.weights import SourceMatrices
@@ -43,7 +44,7 @@ def in_stages(checkpoint, tokens):
 )
 def test_a_family_runs_in_stages_and_fits(family, tmp_path, out):
     source, tokens = tmp_path / "source", np.random.default_rng(0).integers(3, 320, (1, 24))
-    tiny.build(tiny.config_of(family, **CHANGES.get(family, {}))).save_pretrained(source)
+    tiny.build(tiny.config_of(family, **SETTINGS.get(family, {}))).save_pretrained(source)
     models.save_tokenizer(source)
     want = np.array(loading.load_dense(source)[0](mx.array(tokens)))
     got = in_stages(open_checkpoint(sources.locate(source)), tokens)
@@ -51,5 +52,5 @@ def test_a_family_runs_in_stages_and_fits(family, tmp_path, out):
 
     fit(source, out, bits=7, calibration_tokens=256)
     assert 6.93 < matrix_bits(out) <= 7
-    fitted = np.array(loading.load(out)[0](mx.array(tokens)))
+    fitted = np.array(loading.load(out, backend="reference")[0](mx.array(tokens)))
     assert np.median(np.abs(fitted - want)) < 0.1 * want.std()

@@ -1,0 +1,160 @@
+"""Fits beside llama.cpp's quantizations of the same size, from the same calibration tokens.
+
+python benchmarks/fitting.py --llama-cpp DIR --work DIR --text FILE --code FILE [--model SOURCE]
+
+Every file and figure is kept in the work folder, so a run that is stopped carries on from there.
+With --time it measures the seconds and the memory of both tools instead, and keeps nothing.
+"""
+
+import argparse
+import json
+import math
+import statistics
+from pathlib import Path
+
+import common
+import judging
+import numpy as np
+import peers
+from common import EFFORT, run
+
+from effort.backends import choose_encoder
+from effort.calibrate import text
+from effort.checkpoint import open_checkpoint
+from effort.io import files, sources
+from effort.io.progress import Progress
+from effort.io.tensorfile import Digest
+from effort.pipeline import fitting
+from effort.pipeline.sizes import Sizes
+from effort.text.tokenizer import load_tokenizer
+
+KINDS = ("IQ4_XS", "IQ3_XXS", "Q4_K_M", "Q3_K_M", "IQ2_M")
+TEXTS = ("WikiText", "code", "chat")
+CHATS = Path(__file__).with_name("chats.jsonl")  # model-written, and not by the calibration's model
+WINDOW = 512
+
+parser = argparse.ArgumentParser(description=__doc__)
+peers.add_arguments(parser)
+add = parser.add_argument
+add("--code", type=Path, nargs="+", required=True, metavar="FILE", help="source code to measure on")
+add("--kinds", nargs="*", default=KINDS, help="llama.cpp's, each of which a fit is matched to")
+add("--windows", type=int, default=4, help="of each text: at most 4")
+add("--calibration-tokens", type=int, help="default: as many as a fit takes")
+add("--gguf", type=Path, help="the model in 16 bits, if `effort export` does not know its family")
+add("--only", choices=("llama.cpp", "fit"), help="measure one side alone")
+add("--time", action="store_true", help="time one fit, and llama.cpp's two steps to the first kind")
+args = parser.parse_args()
+
+made = peers.Files(args)
+source = open_checkpoint(sources.locate(made.source))
+tokenizer, sizes = load_tokenizer(source.folder, source.config), Sizes.of(source.config)
+tokens = args.calibration_tokens or sizes.calibration_tokens
+calibration = text.windows(None, tokenizer, tokens, WINDOW, print)
+folder = made.folder / f"calibration {Digest(calibration.tobytes()).hexdigest()[:8]}"
+folder.mkdir(exist_ok=True)
+
+
+def importance(into: Path) -> common.Run:
+    spelled = folder / "calibration.txt"
+    ids = [*calibration.ravel().tolist(), *calibration[0].tolist()]  # it may cut a few tokens fewer
+    spelled.write_text(tokenizer.decode(ids), encoding="utf-8")
+    flags = "-f", spelled, "-c", WINDOW, "--chunks", len(calibration), "--parse-special", "--no-ppl"
+    flags += "-t", common.THREADS, "-tb", common.THREADS
+    head = () if source.config.get("tie_word_embeddings") else ("--process-output",)
+    model = args.gguf or made.gguf("F16")
+    return run(args.llama_cpp / "llama-imatrix", "-m", model, *flags, *head, "-o", into)
+
+
+def quantize(matrix: Path, kind: str, into: Path) -> common.Run:
+    given = "--imatrix", matrix, args.gguf or made.gguf("F16"), into, kind, common.THREADS
+    return run(args.llama_cpp / "llama-quantize", *given)
+
+
+def kept(name: str, make) -> Path:
+    if not (folder / name).exists():
+        make(folder / f"partial {name}")
+        (folder / f"partial {name}").rename(folder / name)
+    return folder / name
+
+
+def peer(kind: str) -> judging.GgufFile:
+    matrix = kept("importance.gguf", importance)
+    return judging.GgufFile(kept(f"{kind}.gguf", lambda into: quantize(matrix, kind, into)), source)
+
+
+def bits_of(file: judging.GgufFile) -> float:
+    """Of its layers and head, rounded down."""
+    return math.floor(8000 * sum(map(file.nbytes, sizes.matrices)) / sizes.weights) / 1000
+
+
+def measuring_windows() -> np.ndarray:
+    """Of each text in turn: spread evenly over the prose and the code, and each chat's start."""
+
+    def spread(words: str) -> list[list[int]]:
+        ids = tokenizer.encode(words, add_special_tokens=False)
+        starts = np.linspace(0, len(ids) - WINDOW, args.windows + 2).astype(int)[1:-1]
+        return [ids[start : start + WINDOW] for start in starts]
+
+    chats = [text.encode(chat, tokenizer, CHATS)[:WINDOW] for chat in text.read(CHATS)]
+    prose, code = files.read_text(args.text), "\n".join(map(files.read_text, args.code))
+    length = min(map(len, chats))
+    return np.array([w[:length] for w in spread(prose) + spread(code) + chats[: args.windows]])
+
+
+def time_both() -> None:
+    kind = args.kinds[0]
+    with common.workspace() as scratch:
+        steps = [importance(scratch / "matrix.gguf")]
+        steps.append(quantize(scratch / "matrix.gguf", kind, scratch / "peer.gguf"))
+        bits = bits_of(judging.GgufFile(scratch / "peer.gguf", source))
+        flags = "--bits", bits, "--calibration-tokens", tokens, "--out", scratch / "fit"
+        ours = run(*EFFORT, "convert", "--model", made.source, *flags)
+        run(*EFFORT, "verify", scratch / "fit")
+    print(f"{args.model}, {calibration.size} tokens, {bits} bits, on {common.machine()}")
+    for name, done in zip(
+        ("llama-imatrix", f"llama-quantize {kind}", "fit"), (*steps, ours), strict=True
+    ):
+        print(f"{name:24}{done.seconds:8.0f} s{done.peak / 1e9:7.2f} GB")
+    print(f"the fit takes {ours.seconds / sum(step.seconds for step in steps):.2f}x the time")
+
+
+def compare() -> None:
+    windows = measuring_windows()
+    label = f"windows {Digest(windows.tobytes()).hexdigest()[:8]}"
+    truth, path = judging.Truth(source, windows, made.folder / label), folder / f"{label}.json"
+    results = json.loads(path.read_text()) if path.exists() else {}
+
+    def measure(name: str, bits: float, stored: judging.Stored) -> None:
+        each = np.reshape(truth.divergences(stored), (len(TEXTS), -1))
+        by_text = dict(zip(TEXTS, each.mean(axis=1).tolist(), strict=True))
+        kl = statistics.geometric_mean(by_text.values())
+        results[name] = {"bits": bits, "memory": sizes.memory_at(bits), "kl": kl, **by_text}
+        files.write_atomically(path, files.json_bytes(results))
+        print(name, results[name], flush=True)
+
+    bits = {kind: bits_of(peer(kind)) for kind in args.kinds}
+    wanted = [k for k in args.kinds if f"fit {k}" not in results and args.only != "llama.cpp"]
+    requests = {kind: fitting.Request(folder / f"fit {kind}", bits[kind]) for kind in wanted}
+    if unmade := [r for r in requests.values() if not any(r.out.glob("*.index.json"))]:
+        encoder = choose_encoder("auto", "fused", print)
+        fitting.run(source, unmade, encoder, Progress(), lambda *_: None, tokens=tokens)
+    for kind in args.kinds:
+        if f"llama.cpp {kind}" not in results and args.only != "fit":
+            measure(f"llama.cpp {kind}", bits[kind], peer(kind))
+        if kind in requests:
+            measure(f"fit {kind}", bits[kind], judging.in_buckets(requests[kind].out))
+
+    print(f"{args.model}: {calibration.size} tokens of calibration, figures in {path}")
+    print(f"| Beside | Bits | KL of llama.cpp ({', '.join(TEXTS)}) | KL of the fit | Ratio |")
+    for kind in args.kinds:
+        theirs, ours = (results.get(f"{side} {kind}") for side in ("llama.cpp", "fit"))
+        if theirs and ours:
+            cells = kind, f"{bits[kind]:.2f}", cell(theirs), cell(ours)
+            print("", *cells, f"{ours['kl'] / theirs['kl']:.2f}", "", sep=" | ")
+
+
+def cell(result: dict[str, float]) -> str:
+    return f"{result['kl']:.4f} ({', '.join(f'{result[name]:.3f}' for name in TEXTS)})"
+
+
+time_both() if args.time else compare()
