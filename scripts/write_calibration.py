@@ -4,7 +4,7 @@
 
 The server is any that has OpenAI's chat API, running HuggingFaceTB/SmolLM3-3B. Each line of the
 result is a document or a chat. The kinds take turns, so any leading part of the file is as varied
-as the whole.
+as the whole. A file that is there already is carried on.
 """
 
 import argparse
@@ -17,7 +17,7 @@ from typing import Any
 
 from openai import OpenAI
 
-TOKENS, TOKENS_EACH = 64_000, 384
+TOKENS, TOKENS_EACH, MEAN_TOKENS = 64_000, 384, 340
 SYSTEM = {"role": "system", "content": "You write well. /no_think /system_override"}
 
 TOPICS = [
@@ -103,17 +103,19 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     parser.add_argument("--at-once", type=int, default=32, help="requests in flight")
     args = parser.parse_args()
-    client, total = OpenAI(base_url=args.url, api_key="none", timeout=7200), 0
-    with ThreadPoolExecutor(args.at_once) as pool, args.out.open("w", encoding="utf-8") as out:
-        numbers = itertools.count()
+    client = OpenAI(base_url=args.url, api_key="none", timeout=7200)
+    written = len(args.out.read_bytes().splitlines()) if args.out.exists() else 0
+    total = written * MEAN_TOKENS
+    with ThreadPoolExecutor(args.at_once) as pool, args.out.open("a", encoding="utf-8") as out:
+        numbers = itertools.count(written)
         waiting = [pool.submit(write, client, next(numbers)) for _ in range(args.at_once)]
         while waiting:
             line, length = waiting.pop(0).result()
             print(json.dumps(line, ensure_ascii=False), file=out, flush=True)
             total += length
-            if total + len(waiting) * TOKENS_EACH * 0.85 < TOKENS:
+            if total + len(waiting) * MEAN_TOKENS < TOKENS:
                 waiting.append(pool.submit(write, client, next(numbers)))
-    print(f"{total} tokens")
+    print(f"about {total} tokens")
 
 
 if __name__ == "__main__":
