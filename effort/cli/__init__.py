@@ -15,6 +15,9 @@ from effort.version import __version__
 # A command's module has `add_arguments(parser)` and `run(args)`. It imports what is slow
 # inside `run`, so that --help answers at once.
 COMMANDS = {
+    "run": ("effort.cli.run", "chat with a model or ask it once, converting it the first time"),
+    "list": ("effort.cli.list", "show the models that run has kept"),
+    "remove": ("effort.cli.remove", "delete a kept model"),
     "convert": ("effort.convert", "convert a checkpoint to bucket files"),
     "generate": ("effort.cli.generate", "continue a prompt"),
     "chat": ("effort.cli.chat", "talk with a model"),

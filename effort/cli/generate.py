@@ -18,17 +18,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    answer(args, prompt_text(args.prompt))
+
+
+def prompt_text(text: str) -> str:
+    from effort.cli import console
+
+    if text == "-":
+        console.read_stdin_as_text()
+        text = sys.stdin.read()
+    text.encode()  # undecodable arguments arrive as surrogates: fail before loading
+    return text
+
+
+def answer(args: argparse.Namespace, text: str) -> None:
     from effort.cli import console
     from effort.cli.session import Session, say
     from effort.text.chat import Chat
     from effort.text.replies import ReplyFormat
     from effort.text.tools import OutputFormat
 
-    text = args.prompt
-    if text == "-":
-        console.read_stdin_as_text()
-        text = sys.stdin.read()
-    text.encode()  # undecodable arguments arrive as surrogates: fail before loading
     session = Session(args)
     as_chat = session.tokenizer.has_chat_template and not args.ignore_chat_template
     schema = getattr(args, "json_schema", None)

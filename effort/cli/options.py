@@ -57,9 +57,25 @@ def json_schema(text: str) -> dict[str, Any]:
     return value
 
 
+# Each flag's type, default and help.
+SAMPLING: dict[str, tuple[Callable[[str], float], float, str]] = {
+    "temp": (bounded(float, 0), 0.0, "the temperature; 0 takes the likeliest token"),
+    "top_p": (bounded(float, 0, 1), 1.0, "keep the likeliest tokens, up to this probability"),
+    "top_k": (bounded(int, 0), 0, "keep this many tokens; 0 is no limit"),
+    "min_p": (bounded(float, 0, 1), 0.0, "drop tokens under this share of the likeliest"),
+    "repetition_penalty": (bounded(float, 0, 1000), 0.0, "above 1 discourages repeats; 0 is none"),
+    "repetition_context_size": (bounded(int, 0, 2**31 - 1), 20, "the tokens that it looks over"),
+}
+
+
 def add_model(parser: argparse.ArgumentParser) -> None:
+    summary = "a kept model's name, a bucket folder, its index file, or a Hub repository"
+    parser.add_argument("--model", required=True, help=summary)
+    add_loading(parser)
+
+
+def add_loading(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--model", required=True, help="a bucket folder, its index file, or a Hub repository")
     add("--revision", help="the repository's branch, tag or commit")
     add("--ranks", type=bounded(int, 1, 16), metavar="N", help="load only the first N ranks")
     add("--backend", choices=BACKENDS, default="auto", help="auto: Metal on a Mac, else cpu")
@@ -67,6 +83,12 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 
 def add_generation(parser: argparse.ArgumentParser, max_tokens: int | None) -> None:
     add_model(parser)
+    add_replying(parser, max_tokens)
+
+
+def add_replying(
+    parser: argparse.ArgumentParser, max_tokens: int | None, samples_as_the_model: bool = False
+) -> None:
     count = bounded(int, 1)
     add = parser.add_argument
     add("--adapter-path", metavar="DIR", help="a LoRA adapter that mlx-lm trained")
@@ -85,14 +107,11 @@ def add_generation(parser: argparse.ArgumentParser, max_tokens: int | None) -> N
     add("--num-draft-tokens", type=count, default=3, metavar="N", help="per check (default: 3)")
 
     add = parser.add_argument_group("sampling").add_argument
-    add("--temp", type=bounded(float, 0), default=0.0, help="default: 0, the likeliest token")
-    add("--top-p", type=bounded(float, 0, 1), default=1.0, help="default: 1")
-    add("--top-k", type=bounded(int, 0), default=0, help="default: 0, no limit")
-    add("--min-p", type=bounded(float, 0, 1), default=0.0, help="default: 0")
-    add("--repetition-penalty", type=bounded(float, 0, 1000), default=0.0, metavar="X",
-        help="above 1 discourages repeats (default: none)")  # fmt: skip
-    add("--repetition-context-size", type=bounded(int, 0, 2**31 - 1), default=20, metavar="N",
-        help="the tokens that it looks back over (default: 20)")  # fmt: skip
+    for name, (kind, default, summary) in SAMPLING.items():
+        usual = "the model's" if samples_as_the_model else default
+        add(f"--{name.replace('_', '-')}", type=kind, metavar="N",
+            default=None if samples_as_the_model else default,
+            help=f"{summary} (default: {usual})")  # fmt: skip
 
     add = parser.add_argument_group("the KV cache").add_argument
     add("--kv-bits", type=int, choices=(2, 4, 8), help="quantize it (default: no)")

@@ -9,7 +9,7 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -180,12 +180,15 @@ def leftovers(path: Path) -> list[Path]:
     return list(path.parent.glob(f".{glob.escape(path.name)}.????????.tmp"))
 
 
-def _lock(descriptor: int, path: Path) -> bool:
+def _lock(descriptor: int, path: Path, waiting: Callable[[], None] | None = None) -> bool:
     """False where the drive has no locks, as some network and external ones do not."""
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
-        raise _busy(path) from None
+        if waiting is None:
+            raise _busy(path) from None
+        waiting()
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
     except OSError as error:
         warn(f"cannot lock {path} ({error.strerror}): let no other run write to it meanwhile")
         return False
@@ -197,12 +200,16 @@ def _busy(path: Path) -> EffortError:
 
 
 @contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Create a folder and keep other writers out of it. The lock dies with the process."""
+def locked(folder: Path, waiting: Callable[[], None] | None = None) -> Iterator[None]:
+    """Create a folder and keep other writers out of it. The lock dies with the process.
+
+    If another has the lock, that is an error, unless there is `waiting` to call before the wait.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        _lock(descriptor, folder)
+        _lock(descriptor, folder, waiting)
+        folder.mkdir(parents=True, exist_ok=True)  # the other may have deleted it
         yield
     finally:
         os.close(descriptor)

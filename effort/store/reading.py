@@ -18,7 +18,7 @@ from effort.io import files, sources, tensorfile
 from effort.io.arrays import F16, Spec
 from effort.io.folders import WEIGHT_ENDINGS, Folder, PathLike
 from effort.io.tensorfile import Header, Stored
-from effort.store import seal
+from effort.store import kept, seal
 from effort.store.checks import Checked, Guard
 from effort.store.index import current_shard, declared_format, guessed_format, read_index
 
@@ -113,6 +113,8 @@ def locate(model: PathLike, revision: str | None = None) -> tuple[Folder, str | 
     """The folder that a path or a repository stands for, and its bucket index if it has one."""
     path = files.expand(model)
     if path.is_file():
+        if sources.is_gguf(path):
+            raise EffortError(f"{path} is a GGUF file: `effort run` or `effort convert` takes it")
         if path.suffix != ".json":
             raise EffortError(f"{path} is not a bucket index: give its folder or its index file")
         return sources.locate(path.parent, revision), path.name
@@ -130,8 +132,9 @@ def _unfinished(folder: Folder) -> EffortError:
 
 
 def find_index(model: PathLike, revision: str | None = None) -> tuple[Folder, str]:
-    """As `locate`, where only bucket files will do."""
-    folder, index = locate(model, revision)
+    """As `locate`, where only bucket files will do. A kept model goes by its name."""
+    found = kept.find(model, revision)
+    folder, index = locate(found) if found else locate(model, revision)
     if index:
         return folder, index
     if any(map(filenames.is_bucket_file, folder.names)):

@@ -14,6 +14,7 @@ from effort.io.arrays import BF16, F16, F32, U8, to_float32
 from effort.io.tensorfile import Stored
 
 _AFFINE = [(bits, group) for bits in (2, 3, 4, 5, 6, 8) for group in (32, 64, 128)]
+_USUAL_GROUP = 64
 # The other modes each have their own bits and group size.
 _FLOAT_MODES = {(4, 32): "mxfp4", (4, 16): "nvfp4", (8, 32): "mxfp8"}
 # With a scale for a whole matrix, nvfp4's own are relative to its largest scale and code.
@@ -69,17 +70,17 @@ def _module(module: str, tensors: dict[str, Stored], settings: Config) -> Quanti
 
     # As in mlx-lm the tensors tell the bits and the mode, which a config may leave out.
     own = settings.get(module)
-    own = settings | own if isinstance(own, dict) else settings
+    stated = (own if isinstance(own, dict) else settings).get("group_size") or _USUAL_GROUP
     affine = scales.spec.dtype in (BF16, F16, F32)
     group_bits = 32 * words / scales.spec.shape[-1]
     known = _AFFINE if affine else _FLOAT_MODES if scales.spec.dtype == U8 else ()
     fitting = [(bits, group) for bits, group in known if bits * group == group_bits]
     if len(fitting) > 1:
-        fitting = [pair for pair in fitting if pair[1] == own.get("group_size")]
+        fitting = [pair for pair in fitting if pair[1] == stated]
     if not fitting:
         raise EffortError(
             f"{module}: no mode of MLX has scales {list(scales.spec.shape)} for a weight "
-            f"{list(codes.spec.shape)}, with a group_size of {own.get('group_size')!r:.20}"
+            f"{list(codes.spec.shape)}, with a group_size of {stated!r:.20}"
         )
     bits, group = fitting[0]
     mode = "affine" if affine else _FLOAT_MODES[bits, group]
