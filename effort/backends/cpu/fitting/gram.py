@@ -1,6 +1,7 @@
 """A matrix's inputs as bytes, and the sum of their outer products.
 
-Four tokens' bytes of one input make a word, which is what an integer dot product takes.
+Four tokens' bytes of one input make a word, which is what an integer dot product takes. AVX2 has
+none for bytes that cannot saturate, so there a word is two tokens, widened.
 """
 
 from collections.abc import Sequence
@@ -14,9 +15,7 @@ from effort.backends.cpu.simd import Vec
 from effort.backends.cpu.workspace import Workspace, aligned
 
 LANES = 16
-PANEL = 2 * LANES  # inputs whose words lie together: two panels of a block fit the first cache
 TILE = 256  # a task's square of the result
-_ROWS = 8  # with a panel's two vectors, 16 sums in registers
 _WORDS_AT_ONCE = 1024  # of each input; bounds the memory of the panels
 
 
@@ -58,12 +57,25 @@ def narrow(work: Workspace, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def has_dot_products() -> bool:
     """Without these, BLAS in fp32 is as fast."""
+    return native.target().has("avx2")
+
+
+def _in_bytes() -> bool:
     return native.target().has("avx512bw") and native.target().has("avx512vnni")
 
 
-def _dot(total: Vec, unsigned: Vec, signed: Vec) -> Vec:
-    operands = unsigned.view("u1"), signed.view("i1")
-    return simd.intrinsic("llvm.x86.avx512.vpdpbusd.512", total, *operands)
+def _panel() -> int:
+    """Inputs whose words lie together, two registers of them: a block's fit the first cache."""
+    return 32 if _in_bytes() else 16
+
+
+def _dot(total: Vec, left: Vec, right: Vec) -> Vec:
+    """Of bytes, the left ones are unsigned."""
+    if _in_bytes():
+        operands = left.view("u1"), right.view("i1")
+        return simd.intrinsic("llvm.x86.avx512.vpdpbusd.512", total, *operands)
+    pairs = left.view("i2"), right.view("i2")
+    return total + simd.intrinsic("llvm.x86.avx2.pmadd.wd", *pairs, like=total)
 
 
 @Kernel
@@ -71,29 +83,32 @@ def _add_sums(
     task: Task, panels: Pointer, length: Vec, ends: Pointer, blocks: Vec, sums: Pointer
 ) -> None:
     """Each input's bytes in each block, times the -128 that undoes making the others unsigned."""
-    panel, ones = panels + task.number * length * PANEL, simd.full(LANES, 0x01010101, "i4")
+    size = _panel()
+    panel, ones = panels + task.number * length * size, simd.full(LANES, 0x01010101, "i4")
     for block in loop(blocks):
         for half in (0, LANES):
             total = Variable(simd.full(LANES, 0, "i4"))
             for word in loop(ends[block + 1], start=ends[block]):
-                total.value = _dot(total.value, ones, (panel + word * PANEL + half).load(LANES))
-            (sums + (task.number * blocks + block) * PANEL + half).store(total.value * -128)
+                total.value = _dot(total.value, ones, (panel + word * size + half).load(LANES))
+            (sums + (task.number * blocks + block) * size + half).store(total.value * -128)
 
 
 def _tile_rows(
     rows: Pointer, columns: Pointer, start: Vec, stop: Vec, sums: Pointer
 ) -> list[list[Vec]]:
-    """The integer products of `_ROWS` inputs with a panel's, over one block."""
+    """The integer products of a quarter of a panel's inputs with another's, over one block."""
+    size, lanes = _panel(), _panel() // 2
     totals = [
-        [Variable(simd.full(LANES, (sums + r).load(), "i4")) for _ in range(2)]
-        for r in range(_ROWS)
+        [Variable(simd.full(lanes, (sums + r).load(), "i4")) for _ in range(2)]
+        for r in range(size // 4)
     ]
-    for word in loop(stop * PANEL, PANEL, start * PANEL):
-        unsigned = [(columns + word + half).load(LANES) ^ -0x7F7F7F80 for half in (0, LANES)]
+    for word in loop(stop * size, size, start * size):
+        vectors = [(columns + word + half).load(lanes) for half in (0, lanes)]
+        vectors = [vector ^ -0x7F7F7F80 for vector in vectors] if _in_bytes() else vectors
         for r, pair in enumerate(totals):
-            signed = simd.full(LANES, (rows + word + r).load(), "i4")
-            for total, vector in zip(pair, unsigned, strict=True):
-                total.value = _dot(total.value, vector, signed)
+            row = simd.full(lanes, (rows + word + r).load(), "i4")
+            for total, vector in zip(pair, vectors, strict=True):
+                total.value = _dot(total.value, vector, row)
     return [[total.value for total in pair] for pair in totals]
 
 
@@ -112,46 +127,57 @@ def _add_tile(
 ) -> None:
     top, left = corners[task.number * 2], corners[task.number * 2 + 1]
     height, width = simd.minimum(size - top, TILE), simd.minimum(size - left, TILE)
-    tile = stack(TILE * TILE, "f4")
+    tile, across, lanes = stack(TILE * TILE, "f4"), _panel(), _panel() // 2
     tile.clear(TILE * TILE)
     for block in loop(blocks):
         step = steps + block * size
-        for j in loop(width, PANEL):
+        for j in loop(width, across):
             columns = panels + (left + j) * length
-            for i in loop(height, _ROWS):
-                panel, within = (top + i) // PANEL, (top + i) % PANEL
-                with when(top + i < left + j + PANEL):
-                    rows = panels + panel * length * PANEL + within
-                    its_sums = sums + (panel * blocks + block) * PANEL + within
+            for i in loop(height, across // 4):
+                panel, within = (top + i) // across, (top + i) % across
+                with when(top + i < left + j + across):
+                    rows = panels + panel * length * across + within
+                    its_sums = sums + (panel * blocks + block) * across + within
                     totals = _tile_rows(rows, columns, ends[block], ends[block + 1], its_sums)
                     for r, pair in enumerate(totals):
-                        for half, total in zip((0, LANES), pair, strict=True):
-                            factor = (step + left + j + half).load(LANES) * step[top + i + r]
+                        for half, total in zip((0, lanes), pair, strict=True):
+                            factor = (step + left + j + half).load(lanes) * step[top + i + r]
                             (tile + (i + r) * TILE + j + half).add(total.to("f4") * factor)
     for i in loop(height):
         for j in loop(width, LANES):
             (out + (top + i) * size + left + j).add((tile + i * TILE + j).load(LANES))
 
 
+def _words(values: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """A block as `[panels, words, inputs of a panel]`."""
+    words = values.view("i4")[..., 0].take(order, axis=1)
+    if _in_bytes():
+        return words.reshape(len(words), -1, _panel()).swapaxes(0, 1)
+    halves = words.view("i2")  # each of two tokens: shifts widen one of them, with its sign
+    pairs = np.stack([(halves << 8 >> 8).view("i4"), (halves >> 8).view("i4")], axis=1)
+    return pairs.reshape(2 * len(words), -1, _panel()).swapaxes(0, 1)
+
+
 def gram(
     work: Workspace, blocks: Sequence[tuple[np.ndarray, np.ndarray]], order: np.ndarray
 ) -> np.ndarray:
     """`X.T @ X` for the inputs in `order`, of blocks from `narrow`. Only its upper triangle."""
-    padded = np.pad(order, (0, -len(order) % PANEL))
+    padded, across = np.pad(order, (0, -len(order) % _panel())), _panel()
     size = len(padded)
     out = np.zeros((size, size), np.float32)
     corners = np.array([(i, j) for i in range(0, size, TILE) for j in range(i, size, TILE)], "i8")
-    groups = np.cumsum([len(values) for values, _ in blocks]) // _WORDS_AT_ONCE
+    lengths = np.array([len(values) * (1 if _in_bytes() else 2) for values, _ in blocks], "i8")
+    groups = np.cumsum(lengths) // _WORDS_AT_ONCE
     for group in np.unique(groups):
         some = [blocks[n] for n in np.flatnonzero(groups == group)]
-        ends = np.cumsum([0, *(len(values) for values, _ in some)], dtype="i8")
-        panels = aligned((size // PANEL, int(ends[-1]), PANEL), "i4")
+        ends = np.cumsum([0, *lengths[groups == group]], dtype="i8")
+        panels = aligned((size // across, int(ends[-1]), across), "i4")
         for (values, _), start, stop in zip(some, ends, ends[1:], strict=False):
-            words = values.view("i4")[..., 0].take(padded, axis=1)
-            panels[:, start:stop] = words.reshape(len(words), -1, PANEL).swapaxes(0, 1)
+            panels[:, start:stop] = _words(values, padded)
         steps = np.stack([step[padded] for _, step in some])
-        sums = np.empty((len(panels), len(some), PANEL), "i4")
+        sums = np.zeros((len(panels), len(some), across), "i4")
         given = panels, int(ends[-1]), ends, len(some), sums
-        tiles = _add_tile(*given, steps, corners, size, out)
-        work.run([(_add_sums(*given), len(panels))], [(tiles, len(corners))])
+        if _in_bytes():
+            work.run([(_add_sums(*given), len(panels))])
+        work.run([(_add_tile(*given, steps, corners, size, out), len(corners))])
     return np.ascontiguousarray(out[: len(order), : len(order)])
