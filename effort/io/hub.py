@@ -26,6 +26,11 @@ from effort.io.tensorfile import Stored
 _ANCHORS = ("config.json", "params.json")
 _PASSING = (408, 429, 500, 502, 503, 504)  # the answers after which the client tries again
 _TIMEOUT = 20
+# Xet's own client raises RuntimeError, and a network's login page is no JSON: ValueError.
+_FAILURES = (
+    OSError, RuntimeError, ValueError,
+    errors.HTTPError, errors.XetDownloadError, errors.RevisionResolutionError,
+)  # fmt: skip
 
 Answer = TypeVar("Answer")
 
@@ -42,8 +47,7 @@ def _explained(repository: str, downloading: str | None = None) -> Iterator[None
         raise EffortError(f"{repository} is not a folder or a repository name: {error}") from None
     except errors.SafetensorsParsingError:
         raise EffortError(f"{repository} holds a damaged safetensors file") from None
-    # Xet's own client raises RuntimeError, and a network's login page is no JSON: ValueError.
-    except (OSError, errors.HTTPError, errors.XetDownloadError, RuntimeError, ValueError) as error:
+    except _FAILURES as error:
         raise _explain(repository, error, downloading) from error
 
 
