@@ -3,14 +3,19 @@
 python benchmarks/fitting.py --llama-cpp DIR --work DIR --text FILE --code FILE [--model SOURCE]
 
 Every file and figure is kept in the work folder, so a run that is stopped carries on from there.
-With --time it measures the seconds and the memory of both tools instead, and keeps nothing.
+So is each step's CPU time. --time measures only time and peak memory, for one size alone.
 """
 
 import argparse
+import contextlib
+import itertools
 import json
 import math
+import os
 import statistics
+import time
 from pathlib import Path
+from unittest import mock
 
 import common
 import judging
@@ -19,7 +24,7 @@ import peers
 from common import EFFORT, run
 
 from effort.backends import choose_encoder
-from effort.calibrate import text
+from effort.calibrate import coding, text
 from effort.checkpoint import open_checkpoint
 from effort.io import files, sources
 from effort.io.progress import Progress
@@ -39,6 +44,7 @@ add = parser.add_argument
 add("--code", type=Path, nargs="+", required=True, metavar="FILE", help="source code to measure on")
 add("--kinds", nargs="*", default=KINDS, help="llama.cpp's, each of which a fit is matched to")
 add("--windows", type=int, default=4, help="of each text: at most 4")
+add("--window", type=int, default=256, help="tokens in each: at most 512")
 add("--calibration-tokens", type=int, help="default: as many as a fit takes")
 add("--gguf", type=Path, help="the model in 16 bits, if `effort export` does not know its family")
 add("--only", choices=("llama.cpp", "fit"), help="measure one side alone")
@@ -54,6 +60,10 @@ folder = made.folder / f"calibration {Digest(calibration.tobytes()).hexdigest()[
 folder.mkdir(exist_ok=True)
 
 
+def sixteen_bits() -> Path:
+    return args.gguf or made.gguf("F16")
+
+
 def importance(into: Path) -> common.Run:
     spelled = folder / "calibration.txt"
     ids = [*calibration.ravel().tolist(), *calibration[0].tolist()]  # it may cut a few tokens fewer
@@ -61,25 +71,61 @@ def importance(into: Path) -> common.Run:
     flags = "-f", spelled, "-c", WINDOW, "--chunks", len(calibration), "--parse-special", "--no-ppl"
     flags += "-t", common.THREADS, "-tb", common.THREADS
     head = () if source.config.get("tie_word_embeddings") else ("--process-output",)
-    model = args.gguf or made.gguf("F16")
-    return run(args.llama_cpp / "llama-imatrix", "-m", model, *flags, *head, "-o", into)
+    return run(args.llama_cpp / "llama-imatrix", "-m", sixteen_bits(), *flags, *head, "-o", into)
 
 
 def quantize(matrix: Path, kind: str, into: Path) -> common.Run:
-    given = "--imatrix", matrix, args.gguf or made.gguf("F16"), into, kind, common.THREADS
+    given = "--imatrix", matrix, sixteen_bits(), into, kind, common.THREADS
     return run(args.llama_cpp / "llama-quantize", *given)
+
+
+def record(name: str, key: str, value: object) -> None:
+    files.write_atomically(folder / name, files.json_bytes(recorded(name) | {key: value}))
+    print(key, value, flush=True)
+
+
+def recorded(name: str) -> dict:
+    return json.loads((folder / name).read_text()) if (folder / name).exists() else {}
+
+
+@contextlib.contextmanager
+def cpu_time(step: str):
+    """User and system seconds, which other programs on the machine change least."""
+    start = sum(os.times()[:4])
+    yield
+    record("seconds.json", step, round(sum(os.times()[:4]) - start, 1))
 
 
 def kept(name: str, make) -> Path:
     if not (folder / name).exists():
-        make(folder / f"partial {name}")
+        with cpu_time(name):
+            make(folder / f"partial {name}")
         (folder / f"partial {name}").rename(folder / name)
     return folder / name
 
 
 def peer(kind: str) -> judging.GgufFile:
+    sixteen_bits()  # outside the time of either step
     matrix = kept("importance.gguf", importance)
-    return judging.GgufFile(kept(f"{kind}.gguf", lambda into: quantize(matrix, kind, into)), source)
+    path = kept(f"{kind}.gguf", lambda into: quantize(matrix, kind, into))
+    return judging.GgufFile(path, source, args.llama_cpp)
+
+
+def fit_together(requests: list[fitting.Request]) -> None:
+    """The sizes share all but their coding, so its time is kept apart for each."""
+    seconds, turns = [0.0] * len(requests), itertools.cycle(range(len(requests)))
+
+    def timed(*arguments, code_band=coding._code_band):
+        start = time.process_time()
+        coded = code_band(*arguments)
+        seconds[next(turns)] += time.process_time() - start
+        return coded
+
+    names, encoder = [r.out.name for r in requests], choose_encoder("auto", "fused", print)
+    with cpu_time(" and ".join(names)), mock.patch.object(coding, "_code_band", timed):
+        fitting.run(source, requests, encoder, Progress(), lambda *_: None, tokens=tokens)
+    for name, spent in zip(names, seconds, strict=True):
+        record("seconds.json", f"of which coding {name}", round(spent, 1))
 
 
 def bits_of(file: judging.GgufFile) -> float:
@@ -92,10 +138,10 @@ def measuring_windows() -> np.ndarray:
 
     def spread(words: str) -> list[list[int]]:
         ids = tokenizer.encode(words, add_special_tokens=False)
-        starts = np.linspace(0, len(ids) - WINDOW, args.windows + 2).astype(int)[1:-1]
-        return [ids[start : start + WINDOW] for start in starts]
+        starts = np.linspace(0, len(ids) - args.window, args.windows + 2).astype(int)[1:-1]
+        return [ids[start : start + args.window] for start in starts]
 
-    chats = [text.encode(chat, tokenizer, CHATS)[:WINDOW] for chat in text.read(CHATS)]
+    chats = [text.encode(chat, tokenizer, CHATS)[: args.window] for chat in text.read(CHATS)]
     prose, code = files.read_text(args.text), "\n".join(map(files.read_text, args.code))
     length = min(map(len, chats))
     return np.array([w[:length] for w in spread(prose) + spread(code) + chats[: args.windows]])
@@ -106,7 +152,7 @@ def time_both() -> None:
     with common.workspace() as scratch:
         steps = [importance(scratch / "matrix.gguf")]
         steps.append(quantize(scratch / "matrix.gguf", kind, scratch / "peer.gguf"))
-        bits = bits_of(judging.GgufFile(scratch / "peer.gguf", source))
+        bits = bits_of(judging.GgufFile(scratch / "peer.gguf", source, args.llama_cpp))
         flags = "--bits", bits, "--calibration-tokens", tokens, "--out", scratch / "fit"
         ours = run(*EFFORT, "convert", "--model", made.source, *flags)
         run(*EFFORT, "verify", scratch / "fit")
@@ -121,30 +167,28 @@ def time_both() -> None:
 def compare() -> None:
     windows = measuring_windows()
     label = f"windows {Digest(windows.tobytes()).hexdigest()[:8]}"
-    truth, path = judging.Truth(source, windows, made.folder / label), folder / f"{label}.json"
-    results = json.loads(path.read_text()) if path.exists() else {}
+    truth, figures = judging.Truth(source, windows, made.folder / label), f"{label}.json"
 
     def measure(name: str, bits: float, stored: judging.Stored) -> None:
         each = np.reshape(truth.divergences(stored), (len(TEXTS), -1))
         by_text = dict(zip(TEXTS, each.mean(axis=1).tolist(), strict=True))
         kl = statistics.geometric_mean(by_text.values())
-        results[name] = {"bits": bits, "memory": sizes.memory_at(bits), "kl": kl, **by_text}
-        files.write_atomically(path, files.json_bytes(results))
-        print(name, results[name], flush=True)
+        found = {"bits": bits, "memory": sizes.memory_at(bits), "kl": kl, **by_text}
+        record(figures, name, found | {"windows": each.round(5).tolist()})
 
-    bits = {kind: bits_of(peer(kind)) for kind in args.kinds}
+    bits, results = {kind: bits_of(peer(kind)) for kind in args.kinds}, recorded(figures)
     wanted = [k for k in args.kinds if f"fit {k}" not in results and args.only != "llama.cpp"]
     requests = {kind: fitting.Request(folder / f"fit {kind}", bits[kind]) for kind in wanted}
     if unmade := [r for r in requests.values() if not any(r.out.glob("*.index.json"))]:
-        encoder = choose_encoder("auto", "fused", print)
-        fitting.run(source, unmade, encoder, Progress(), lambda *_: None, tokens=tokens)
+        fit_together(unmade)
     for kind in args.kinds:
         if f"llama.cpp {kind}" not in results and args.only != "fit":
             measure(f"llama.cpp {kind}", bits[kind], peer(kind))
         if kind in requests:
             measure(f"fit {kind}", bits[kind], judging.in_buckets(requests[kind].out))
 
-    print(f"{args.model}: {calibration.size} tokens of calibration, figures in {path}")
+    results = recorded(figures)
+    print(f"{args.model}: {calibration.size} tokens of calibration, figures in {folder / figures}")
     print(f"| Beside | Bits | KL of llama.cpp ({', '.join(TEXTS)}) | KL of the fit | Ratio |")
     for kind in args.kinds:
         theirs, ours = (results.get(f"{side} {kind}") for side in ("llama.cpp", "fit"))

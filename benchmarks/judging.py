@@ -1,5 +1,6 @@
 """KL divergence of any stored weights, decoded and run in fp32, a layer at a time."""
 
+import ctypes
 import functools
 import re
 from collections.abc import Callable
@@ -31,9 +32,9 @@ _GGUF_NAMES = {
 def unchanged(source: Checkpoint) -> Stored:
     head = layout.head_source(layout.slots(source.config))
 
-    def stored(slot):
+    def stored(slot, rows=None):
         name = head.name if slot.name == layout.HEAD_MATRIX else slot.name
-        return to_float32(source.weights[name].read())
+        return to_float32(source.weights[name].read()[:rows])
 
     return stored
 
@@ -46,9 +47,10 @@ def in_buckets(folder: Path) -> Stored:
 
 
 class GgufFile:
-    """Of an architecture that is laid out as Llama is."""
+    """Of an architecture that is laid out as Llama is, decoded by the llama.cpp in `programs`."""
 
-    def __init__(self, path: Path, source: Checkpoint) -> None:
+    def __init__(self, path: Path, source: Checkpoint, programs: Path) -> None:
+        self._ggml = ctypes.CDLL(next(programs.resolve().glob("libggml-base.*")))
         self._tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
         config, self._source = source.config, unchanged(source)
         self._head_size = config.get("head_dim") or (
@@ -77,12 +79,20 @@ class GgufFile:
 
     def __call__(self, slot: Slot) -> np.ndarray:
         name, data, kind = self._find(slot)
-        values = gguf.quants.dequantize(data, kind)
+        values = self._decoded(np.ascontiguousarray(data), kind, slot.shape)
         if re.search(r"attn_[qk]\.", name):  # GGUF keeps rope's pairs side by side
             values = values.reshape(-1, self._head_size // 2, 2, slot.shape[1]).swapaxes(1, 2)
         values = values.reshape(slot.shape)
-        true = self._source(slot)[:256]
+        true = self._source(slot, 256)
         assert np.linalg.norm(values[:256] - true) < 0.8 * np.linalg.norm(true), f"{name} is wrong"
+        return values
+
+    def _decoded(self, data: np.ndarray, kind, shape) -> np.ndarray:
+        if data.dtype != np.uint8:
+            return data.astype(np.float32)
+        values = np.empty(shape, np.float32)
+        decode = getattr(self._ggml, f"dequantize_row_{kind.name.lower().replace('_k', '_K')}")
+        decode(data.ctypes, values.ctypes, ctypes.c_int64(values.size))
         return values
 
 
@@ -99,15 +109,16 @@ def predictions(source: Checkpoint, stored: Stored, windows: np.ndarray):
     def tap(stack, x, experts):
         return mx.array(by_expert(stack, np.asarray(x), experts, lambda s, x: x @ decoded(s).T))
 
-    batches = [Batch(window[None, :-1]) for window in windows]
+    step = max(1024 // windows.shape[1], 1)
+    batches = [Batch(windows[n : n + step, :-1]) for n in range(0, len(windows), step)]
     for stage in range(stages.layers):
         for batch in batches:
             stages.advance(stage, batch, tap)
         decoded.cache_clear()
     for batch in batches:
-        logits = np.array(stages.run(stages.layers, batch, batch.hidden, tap)[0])
-        logits -= logits.max(axis=1, keepdims=True)
-        yield logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
+        for logits in np.array(stages.run(stages.layers, batch, batch.hidden, tap)):
+            logits -= logits.max(axis=1, keepdims=True)
+            yield logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
 
 
 class Truth:
