@@ -32,7 +32,8 @@ def _mlx_bits(text: str) -> int:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
     add = parser.add_argument
-    add("--reference", required=True, metavar="SOURCE", help="the checkpoint that was converted")
+    summary = "the checkpoint that was converted (default: a kept model's own source)"
+    add("--reference", metavar="SOURCE", help=summary)
     add("--text", required=True, type=Path, metavar="FILE", help="UTF-8 text to predict")
     add(
         "--efforts",
@@ -77,15 +78,24 @@ def run(args: argparse.Namespace) -> None:
     from effort.io import files, sources
     from effort.io.progress import Progress
     from effort.quality import evaluation
+    from effort.store import kept
     from effort.text.tokenizer import load_tokenizer
 
     text = files.read_text(args.text)
     if args.plot:
         plots.check_path(args.plot)
     opened = store.open_store(args.model, args.revision)
-    source = open_checkpoint(sources.locate(args.reference))
+    reference, revision = args.reference, None
+    if reference is None:
+        if not kept.find(args.model, args.revision):
+            raise EffortError("--reference is needed: give the checkpoint that was converted")
+        reference = kept.for_source(args.model, args.revision).source
+        revision = (
+            opened.metadata["source"]["revision"] if sources.is_repository(reference) else None
+        )
+    source = open_checkpoint(sources.locate(reference, revision))
     if found := identity.difference(opened.config, source.config, keys=()):
-        raise identity.different(args.model, args.reference, found)
+        raise identity.different(args.model, reference, found)
     tokenizer = load_tokenizer(opened.folder, opened.config)
     windows = evaluation.token_windows(tokenizer, text, args.windows, args.window_tokens)
     if windows.max() >= opened.config["vocab_size"]:

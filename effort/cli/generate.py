@@ -31,17 +31,19 @@ def prompt_text(text: str) -> str:
     return text
 
 
-def answer(args: argparse.Namespace, text: str) -> None:
+def answer(args: argparse.Namespace, text: str, parsed: bool = False) -> None:
+    """A `parsed` reply has its thoughts on stderr, and none of the model's markers."""
     from effort.cli import console
     from effort.cli.session import Session, say
     from effort.text.chat import Chat
     from effort.text.replies import ReplyFormat
-    from effort.text.tools import OutputFormat
+    from effort.text.tools import OutputFormat, ToolChoice
 
     session = Session(args)
     as_chat = session.tokenizer.has_chat_template and not args.ignore_chat_template
     schema = getattr(args, "json_schema", None)
-    chat = Chat((), output_format=None if schema is None else OutputFormat(schema))
+    output_format = None if schema is None else OutputFormat(schema)
+    chat = Chat((), tool_choice=ToolChoice(()), output_format=output_format)
     if as_chat:
         system = [{"role": "system", "content": args.system_prompt}] if args.system_prompt else []
         chat = dataclasses.replace(chat, messages=[*system, {"role": "user", "content": text}])
@@ -54,7 +56,7 @@ def answer(args: argparse.Namespace, text: str) -> None:
             warn(f"--chat-template-config is left out: it needs a chat template, {why}")
         prompt, reply_format = session.tokenizer.encode(text), ReplyFormat(continuing=True)
     session.engine.check(prompt)
-    if chat.output_format:
+    if output_format or (parsed and as_chat):
         settings = session.chat_settings(chat, reply_format)
     else:  # the reply as the model wrote it, markers and all
         settings = session.settings(continuing=not as_chat)

@@ -7,7 +7,9 @@ from effort.io.terminal import warn
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("names", metavar="NAME", nargs="+", help="as `effort list` shows it")
+    parser.add_argument(
+        "names", metavar="NAME", nargs="+", help="its name in the list, or its source"
+    )
 
 
 def run(args: argparse.Namespace) -> None:
@@ -16,7 +18,8 @@ def run(args: argparse.Namespace) -> None:
 
     models = {}
     for name in args.names:
-        if (model := kept.named(name)) is None:
+        model = kept.named(name) or kept.for_source(name)
+        if not name or not model.record.exists():
             raise EffortError(f"no model is kept as {name}: `effort list` shows those that are")
         models[model.folder] = model
     for model in models.values():

@@ -205,14 +205,20 @@ def locked(folder: Path, waiting: Callable[[], None] | None = None) -> Iterator[
 
     If another has the lock, that is an error, unless there is `waiting` to call before the wait.
     """
-    folder.mkdir(parents=True, exist_ok=True)
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        _lock(descriptor, folder, waiting)
-        folder.mkdir(parents=True, exist_ok=True)  # the other may have deleted it
-        yield
-    finally:
-        os.close(descriptor)
+    while True:
+        folder.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            if not _lock(descriptor, folder, waiting) or _is_at(descriptor, folder):
+                yield
+                return
+        finally:
+            os.close(descriptor)
+
+
+def _is_at(descriptor: int, path: Path) -> bool:
+    """A lock's last holder may have deleted what was opened: a lock on that guards nothing."""
+    return path.exists() and os.path.samestat(path.stat(), os.fstat(descriptor))
 
 
 @contextlib.contextmanager
@@ -222,8 +228,7 @@ def locked_name(path: Path) -> Iterator[None]:
     marker = path.with_name(f".{path.name}.lock")
     with marker.open("ab") as file:
         if _lock(file.fileno(), path):
-            # A run that ended just now has deleted the marker that this one opened.
-            if not marker.exists() or not os.path.samestat(marker.stat(), os.fstat(file.fileno())):
+            if not _is_at(file.fileno(), marker):
                 raise _busy(path)
             for leftover in leftovers(path):
                 leftover.unlink()

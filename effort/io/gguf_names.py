@@ -17,14 +17,19 @@ def model_of(name: str) -> str:
     return part[1] if part else re.sub(r"(?i)\.gguf$", "", name)
 
 
-def parts_of(name: str, present: set[str], where: str) -> list[str]:
-    """All the files of the model that this one belongs to."""
+def siblings(name: str) -> list[str]:
+    """All the files of the model that this one belongs to, by its name."""
     if not (part := _PART.fullmatch(name)):
         return [name]
-    names = [f"{part[1]}-{n + 1:05}-of-{part[3]}{part[4]}" for n in range(int(part[3]))]
-    for missing in (each for each in names if each not in present):
+    return [f"{part[1]}-{n + 1:05}-of-{part[3]}{part[4]}" for n in range(int(part[3]))] or [name]
+
+
+def parts_of(name: str, present: set[str], where: str) -> list[str]:
+    """As `siblings`, each of which must be `present`."""
+    names = siblings(name)
+    for missing in (each for each in names if each != name and each not in present):
         raise EffortError(f"{where} lacks {missing}, one of the model's {len(names)} parts")
-    return names or [name]
+    return names
 
 
 def models_among(names: Iterable[str]) -> list[str]:

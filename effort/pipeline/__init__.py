@@ -136,7 +136,7 @@ def _check(
     if precision and bits > precision.bits:
         progress.warn(
             f"the output has {bits:.2f} bits per weight, and the source only {precision.bits:.2f}: "
-            "the others take memory and bring back nothing that the source has lost"
+            "more bits keep closer to the source, but bring back nothing that it has lost"
         )
     needed = sum(resume.least_bytes_to_write(target, layers) for target in targets)
     files.check_room((out, needed), (folder.path, download))

@@ -27,29 +27,41 @@ _TRIAL = (1024, 2048)
 _WITH_READING_AND_WRITING = 2  # a conversion's time, over that of its encoding alone
 
 
-def prepared(
-    model: str, revision: str | None, backend: str, context: int | None, progress: Progress
-) -> Path | None:
-    """The kept bucket folder of a name or a source. None if `model` is bucket files already."""
+def prepare(
+    model: str,
+    revision: str | None,
+    backend: str,
+    context: int | None,
+    progress: Progress,
+    mend: bool = False,
+) -> bool:
+    """See that the store finds `model`. False if it is bucket files already, and so is not kept.
+
+    `mend` converts a kept model again, which writes only the files that are damaged.
+    """
     if kept.is_bucket_path(files.expand(model)):
-        return None
+        return False
     entry = kept.for_source(model, revision)
-    if _is_ready(entry):
-        return entry.buckets
-    if entry.is_local and not entry.record.exists() and not Path(entry.source).exists():
+    if not mend and _is_ready(entry):
+        return True
+    if entry.is_local and not Path(entry.source).exists():
+        if entry.record.exists():
+            raise EffortError(
+                f"{entry.name} must be converted again, and its source {entry.source} is gone"
+            )
         raise EffortError(
             f"{model} is not a kept model, a file or a folder, and a name on the Hub is org/name"
         )
     folder = sources.locate(entry.source, entry.revision)
     if store.kinds_in(folder):
-        return None
+        return False
     stamp, checkpoint = entry.stamp_now(), open_checkpoint(folder)
     if not companions.has_tokenizer(checkpoint.folder):
         raise EffortError(f"{folder.label} has no tokenizer, so the model could not answer")
 
     with files.locked(entry.folder, lambda: progress.say("waiting for another run to convert it")):
         entry = entry.as_saved()
-        if not _is_ready(entry):
+        if mend or not _is_ready(entry):
             replace(entry, stamp=None).save()
             try:
                 _convert(checkpoint, entry.buckets, backend, context, progress)
@@ -59,7 +71,7 @@ def prepared(
                 raise
             replace(entry, stamp=stamp).save()
             progress.say(f"kept as {entry.name}")
-    return entry.buckets
+    return True
 
 
 def _is_ready(entry: KeptModel) -> bool:
@@ -77,13 +89,14 @@ def _convert(
     tokens = context or sizes.DEFAULT_CONTEXT
     room = sizes.memory_here(checkpoint.config, min(tokens, longest or tokens))
     fits = model.planes <= room
-    if out.is_dir() and (Fitted.name if fits else Planes.name) in store.kinds_in(Folder(out)):
+    if out.is_dir() and store.shards_in(Folder(out), Fitted.name if fits else Planes.name):
         removal.clear(out)
     if fits:
         seconds = _seconds_per_weight(encoder) * model.weights
         progress.say(f"converting, once: roughly {time_text(seconds)}, after any download")
         run(checkpoint, out, [Planes()], encoder, progress, load_tokenizer, force=True)
         return
+    model.budget(None, room, "the room for weights on this machine")  # refuses if no fit would do
     progress.say(
         f"plain Planes would take {files.size_text(model.planes)}, more than this machine holds: "
         "fitting it, once. After an interruption the same command goes on"

@@ -18,7 +18,7 @@ import xxhash
 from effort.errors import EffortError
 from effort.families import filenames
 from effort.io import files, gguf_names, sources
-from effort.io.folders import PathLike
+from effort.io.folders import Folder, PathLike
 
 HOME = "EFFORT_HOME"
 _RECORD = "model.json"
@@ -69,9 +69,11 @@ class KeptModel:
         source = Path(self.source)
         if not source.exists():
             return None
-        paths = [source]
         if source.is_dir():
             paths = [source / name for name in sorted(files.file_names(source))]
+        else:
+            parts = (source.with_name(name) for name in gguf_names.siblings(source.name))
+            paths = [path for path in parts if path.exists()]
         facts = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
         return xxhash.xxh3_64_hexdigest(ascii(facts).encode())
 
@@ -107,7 +109,7 @@ def named(name: str, revision: str | None = None) -> KeptModel | None:
     wanted = (f"{name}@{revision}" if revision else name).casefold()
     models = every()
     found = [model for model in models if model.name.casefold() == wanted] or [
-        model for model in models if model.name.casefold().partition("/")[2] == wanted
+        model for model in models if model.name.casefold().split("/", 1)[-1] == wanted
     ]
     if found[1:]:
         raise EffortError(f"{name} could be {' or '.join(model.name for model in found)}")
@@ -126,9 +128,12 @@ def for_source(model: PathLike, revision: str | None = None) -> KeptModel:
             source = f"{repository}{'/' if is_file else ':'}{gguf}" if gguf else repository
             name = f"{source}@{revision}" if revision else source
             return KeptModel(name, source, revision).as_saved()
-    # The last link is not followed: in the Hub's cache it leads to a file without a name.
-    path = path.resolve() if path.is_dir() else path.parent.resolve() / path.name
-    plain = gguf_names.model_of(path.name)
+    if path.is_dir():
+        path = path.resolve()
+        plain = Folder(path).model_name
+    else:  # its own link is not followed: in the Hub's cache that leads to a file without a name
+        path = path.parent.resolve() / gguf_names.siblings(path.name)[0]
+        plain = gguf_names.model_of(path.name)
     names = itertools.chain([plain], (f"{plain}-{n}" for n in itertools.count(2)))
     taken = {other.name.casefold() for other in every()}
     name = next(name for name in names if name.casefold() not in taken)

@@ -110,7 +110,7 @@ def shards_in(folder: Folder, kind: str) -> set[str]:
 
 
 def locate(model: PathLike, revision: str | None = None) -> tuple[Folder, str | None]:
-    """The folder that a path or a repository stands for, and its bucket index if it has one."""
+    """The folder of a path, a repository or a kept model's name, and any bucket index in it."""
     path = files.expand(model)
     if path.is_file():
         if sources.is_gguf(path):
@@ -118,7 +118,9 @@ def locate(model: PathLike, revision: str | None = None) -> tuple[Folder, str | 
         if path.suffix != ".json":
             raise EffortError(f"{path} is not a bucket index: give its folder or its index file")
         return sources.locate(path.parent, revision), path.name
-    folder = sources.locate(model, revision)
+    is_name = not path.exists() and not sources.is_repository(model)
+    found = kept.find(model, revision) if is_name else None
+    folder = Folder(found) if found else sources.locate(model, revision)
     if kinds := kinds_in(folder):
         return folder, filenames.index_name(kinds[0])
     weights = [name for name in folder.names if name.endswith(WEIGHT_ENDINGS)]
@@ -132,7 +134,7 @@ def _unfinished(folder: Folder) -> EffortError:
 
 
 def find_index(model: PathLike, revision: str | None = None) -> tuple[Folder, str]:
-    """As `locate`, where only bucket files will do. A kept model goes by its name."""
+    """As `locate`, where only bucket files will do. So a source stands for its kept model."""
     found = kept.find(model, revision)
     folder, index = locate(found) if found else locate(model, revision)
     if index:

@@ -37,7 +37,7 @@ class Handler(BaseHTTPRequestHandler):
         if revision not in (None, "main", "v1", COMMIT):
             return self.answer(404, X_Error_Code="RevisionNotFound")
         if name is None:
-            siblings = [{"rfilename": path.name} for path in folder.iterdir()]
+            siblings = [{"rfilename": str(p.relative_to(folder))} for p in folder.rglob("*.*")]
             info = {"id": repository, "sha": COMMIT, "siblings": siblings}
             return self.answer(200, json.dumps(info).encode())
         data = (folder / name).read_bytes()

@@ -1,7 +1,6 @@
 """Repositories as sources, served by a fake Hub on loopback."""
 
 import os
-from types import SimpleNamespace
 
 import pytest
 
@@ -9,16 +8,8 @@ from effort.convert import PRESETS, convert
 from effort.errors import EffortError
 from tests import models
 from tests.cases import assert_same_bytes
-from tests.converting.fake_hub import COMMIT, FakeHub
+from tests.converting.fake_hub import COMMIT
 from tests.converting.helpers import converted, index, python, stored
-
-
-@pytest.fixture
-def hub(source):
-    hub = FakeHub()
-    hub.repositories["org/tiny"] = source
-    yield hub
-    hub.stop()
 
 
 @pytest.fixture
@@ -107,30 +98,6 @@ def test_of_a_bucket_repository_only_one_format_is_fetched(hub, effort, source, 
     result = effort("generate", "--model", "org/buckets", "--prompt", "The", "--max-tokens", "2")
     assert result.returncode == 0, result.stderr
     assert weights(hub.downloads) == weights(p.name for p in out.glob("*Q8*"))
-
-
-@pytest.fixture
-def waits(hub, tmp_path, monkeypatch):
-    """Points this process's client at the fake Hub, and collects the seconds that it sleeps."""
-    from huggingface_hub import constants, hf_api
-    from huggingface_hub.utils import _http
-
-    slept = []
-    for name in ("NO_PROXY", "no_proxy"):
-        monkeypatch.setenv(name, "127.0.0.1")
-    monkeypatch.setattr(hf_api.api, "endpoint", hub.url)
-    monkeypatch.setattr(_http, "time", SimpleNamespace(sleep=slept.append))
-    for name, value in {
-        "ENDPOINT": hub.url,
-        "HUGGINGFACE_CO_URL_TEMPLATE": hub.url + "/{repo_id}/resolve/{revision}/{filename}",
-        "HF_HUB_CACHE": str(tmp_path / "hf"),
-        "HF_HUB_OFFLINE": False,
-        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-    }.items():
-        monkeypatch.setattr(constants, name, value)
-    _http.close_session()
-    yield slept
-    _http.close_session()
 
 
 STAGES = ["list", "HEAD", "header", "GET"]

@@ -5,9 +5,14 @@ import numpy as np
 import pytest
 
 import effort
+from effort import cli
 from effort.convert import convert
 from tests import models
+from tests.exchange import llama_cpp, vocabularies
 from tests.sources.make_samples import MODELS, PROMPTS, SAMPLES
+
+WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "initializer_range": 0.04}
+OTHER_KINDS = "Q2_K Q3_K_M Q4_0 Q4_1 Q5_0 Q5_1 Q5_K_M Q6_K IQ3_S IQ4_NL IQ4_XS TQ2_0 BF16"
 
 
 def predictions(folder, prompts):
@@ -24,3 +29,32 @@ def test_a_file_from_the_converter(name, out):
     want = np.load(SAMPLES / f"{name}.npz")
     assert tokens == [want[f"tokens{n}"].tolist() for n in range(len(PROMPTS))]
     assert models.kl(want["logits"].astype(np.float32), logits) < 0.004
+
+
+@pytest.fixture(scope="module")
+def unquantized(tmp_path_factory):
+    """Its rows are as long as the K types' blocks."""
+    folder = models.save(tmp_path_factory.mktemp("wide"), "llama", **WIDE, tokenizer=False)
+    vocabularies.save_sentencepiece(folder / "tokenizer.model")
+    file = folder.with_suffix(".gguf")
+    assert cli.main(["export", "--model", str(folder), "--format", "gguf", "--out", str(file)]) == 0
+    return file
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "Q4_K_M",
+        *(pytest.param(kind, marks=pytest.mark.slow) for kind in OTHER_KINDS.split()),
+    ],
+)
+def test_a_file_from_the_quantizer(unquantized, tmp_path, out, kind):
+    file = tmp_path / "quantized.gguf"
+    llama_cpp.call("llama-quantize", unquantized, file, kind, 1)
+    convert(file, out, planes=True, quiet=True)
+    tokens, logits = predictions(out, PROMPTS)
+    want_tokens, want = zip(*(llama_cpp.last_logits(file, p) for p in PROMPTS), strict=True)
+    assert tokens == list(want_tokens)
+    assert (
+        models.kl(np.array(want), logits) < 0.004 < models.kl(np.array(want), logits[::-1].copy())
+    )

@@ -15,7 +15,7 @@ from effort.checkpoint import open_checkpoint
 from effort.convert import convert
 from effort.io.folders import Folder
 from tests import models, tiny
-from tests.converting.helpers import refusal
+from tests.running import refuses
 
 TOKENS = np.random.default_rng(0).integers(3, 300, (1, 24))
 UP = "model.layers.0.mlp.up_proj"
@@ -205,4 +205,4 @@ def test_refused(capsys, source, out, case):
     settings, tensors, cause = REFUSED[case]
     models.edit_tensors(source, lambda found: found.update(tensors))
     models.edit_json(source / "config.json", quantization_config=settings)
-    assert cause in refusal(capsys, source, out)
+    assert cause in refuses(capsys, "convert", "--model", source, "--out", out, "--planes")

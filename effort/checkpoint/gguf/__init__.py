@@ -84,15 +84,18 @@ def _joined(folder: Folder, shards: list[str]) -> Contents:
     """The first part of a split file has the keys, and each has some of the tensors."""
     parts = [header.read(folder, shard) for shard in shards]
     joined = {name: info for part in parts for name, info in part.tensors.items()}
-    for number, (shard, part) in enumerate(zip(shards, parts, strict=True)):
-        split = Keys(part.keys, "split.", str(folder.path / shard))
+    splits = [
+        Keys(p.keys, "split.", str(folder.path / s)) for s, p in zip(shards, parts, strict=True)
+    ]
+    for number, split in enumerate(splits):
         place = split.get("no", int, 0), split.get("count", int, 1) or 1
         if place != (number, len(shards)):
             raise EffortError(
                 f"{split.where} is part {place[0] + 1} of {place[1]}, but is named as part "
                 f"{number + 1} of {len(shards)}: keep the names that the parts were given"
             )
-        count = sum(len(each.tensors) for each in parts)
+    count = sum(len(each.tensors) for each in parts)
+    for split in splits:
         if not len(joined) == count == split.get("tensors.count", int, count):
             raise EffortError(f"{split.where} and the other parts are not of the same file")
     return Contents(parts[0].keys, joined)
