@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from effort import EffortError, reference
+from effort.backends.cpu.decoder import decode
 from effort.formats import Fitted, Matrix, Planes, fitted, registry
 from effort.formats.planes import SCALES
 from effort.reference.fitted import at_depths
@@ -34,6 +35,7 @@ def test_each_loaded_bit_adds_its_half_step(ranks):
     cut = Matrix.whole(whole.first_ranks(ranks).tensors)
     assert (cut.ranks, cut.loaded_rows) == (ranks, depths.sum())
     np.testing.assert_allclose(reference.decode(cut), want, atol=1e-7)
+    np.testing.assert_allclose(decode(cut), want, atol=1e-7)
     np.testing.assert_allclose(reference.decode(cut.band(64, 999)), want[64:], atol=1e-7)
 
 
@@ -51,7 +53,7 @@ def test_the_dial_counts_bits(effort):
 
 def test_a_matrix_of_no_bits_is_zero():
     matrix = cases.fitted(SHAPE, depths=[0])
-    assert not reference.decode(matrix).any()
+    assert not reference.decode(matrix).any() and not decode(matrix).any()
     assert not reference.bucket_mul(matrix, np.ones(SHAPE[1]), 0.5).any()
 
 

@@ -1,1 +1,1 @@
-"""The loops of a fit that BLAS does not have. `effort.calibrate.arithmetic` has their twins."""
+"""The loops of a fit that BLAS lacks, whose twins are in `calibrate.arithmetic`, and a decoder."""
