@@ -19,6 +19,7 @@ from effort.io.terminal import warn
 from effort.runtime import memory
 from effort.runtime.cpu import host
 from effort.runtime.matrices import check_ranks
+from effort.runtime.metal import route as metal_route
 from effort.runtime.model import adapters, dense, graphs, kvcache
 from effort.runtime.model.base import Model
 from effort.runtime.model.embeddings import Embeddings
@@ -91,6 +92,8 @@ def load_buckets(
             Siblings.link(model, multiplier)
         if on_gpu():
             kvcache.narrow(model)
+        if on_metal:
+            model.choose_route(metal_route.choose)
     model.description = f"{opened.kind} buckets from {opened.index_path}, on {multiplier.name}"
     return model
 

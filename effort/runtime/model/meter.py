@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -18,6 +19,18 @@ class Cost(NamedTuple):
     fixed_bytes: float  # read whichever rows are chosen
     resident_bytes: float
     in_head: bool = False
+
+
+class Counts(NamedTuple):
+    """The rows that many products read, for the same vectors. An array may serve several costs."""
+
+    rows_read: list[mx.array]  # each `[its products * vectors]`
+    costs: list[Cost]
+
+
+class _Pending(NamedTuple):
+    arrays: list[mx.array]
+    add_up: Callable[[Meter], None]  # once they are computed
 
 
 @dataclass
@@ -41,18 +54,34 @@ class Meter:
 
     BATCH = 1024  # vectors
 
-    _lazy: list[tuple[mx.array, Cost]] = field(default_factory=list)
+    _lazy: list[_Pending] = field(default_factory=list)
     _lazy_vectors: int = 0
-    _started: list[tuple[mx.array, Cost]] = field(default_factory=list)
+    _started: list[_Pending] = field(default_factory=list)
     _totals: tuple[Totals, Totals] = field(default_factory=lambda: (Totals(), Totals()))
 
     def add(self, rows_read: mx.array | np.ndarray, cost: Cost) -> None:
         """`rows_read` has a count for each vector."""
         if isinstance(rows_read, np.ndarray):
             self.count(float(rows_read.sum(dtype=np.float64)), rows_read.size, cost)
-            return
-        self._lazy.append((rows_read, cost))
-        self._lazy_vectors += rows_read.size
+        else:
+            pending = _Pending([rows_read], lambda meter: meter.add(np.asarray(rows_read), cost))
+            self._defer(pending, rows_read.size)
+
+    def add_share(self, counts: Counts, own: slice, tokens: int) -> None:
+        """Of a pass over so many tokens, only our `own`. Each token may have several vectors."""
+
+        def add_up(meter: Meter) -> None:
+            everyone = np.concatenate([np.asarray(each) for each in counts.rows_read])
+            rows_read = everyone.reshape(len(counts.costs), tokens, -1)[:, own]
+            sums, vectors = rows_read.sum(axis=(1, 2)).tolist(), rows_read[0].size
+            for rows, cost in zip(sums, counts.costs, strict=True):
+                meter.count(rows, vectors, cost)
+
+        self._defer(_Pending(counts.rows_read, add_up), len(counts.costs) * (own.stop - own.start))
+
+    def _defer(self, pending: _Pending, vectors: int) -> None:
+        self._lazy.append(pending)
+        self._lazy_vectors += vectors
         if self._lazy_vectors >= self.BATCH:
             self._start_batch()
 
@@ -66,10 +95,10 @@ class Meter:
 
     def _start_batch(self) -> None:
         done, self._started, self._lazy, self._lazy_vectors = self._started, self._lazy, [], 0
-        mx.async_eval([rows_read for rows_read, _ in self._started])
-        mx.eval([rows_read for rows_read, _ in done])
-        for rows_read, cost in done:
-            self.add(np.asarray(rows_read), cost)
+        mx.async_eval([each.arrays for each in self._started])
+        mx.eval([each.arrays for each in done])
+        for each in done:
+            each.add_up(self)
 
     def totals(self, head: bool = False) -> Totals:
         """Of the layers, or of a head that is stored as buckets."""

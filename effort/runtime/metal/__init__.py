@@ -1,0 +1,1 @@
+"""The route of a model whose products run on the GPU."""
