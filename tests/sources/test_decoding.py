@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from effort.backends.cpu.unpacking import ggml
+from effort.backends.cpu.unpacking import codebooks, ggml
 from effort.checkpoint.gguf.header import TensorInfo
 from effort.checkpoint.gguf.tensors import tensor_of
 from effort.checkpoint.quantized import fp8, mlx_folder, mxfp4, tensor
@@ -34,7 +34,7 @@ def assert_reads_as(quantized, want):
     np.testing.assert_array_equal(narrow, got.reshape(-1, 2)[3:1000])
 
 
-@pytest.mark.parametrize("name", [*ggml.TYPES, "IQ2_XS", "TQ2_0"])
+@pytest.mark.parametrize("name", [*ggml.TYPES, *codebooks.TYPES])
 def test_ggml_blocks(tmp_path, name):
     kind, path = gguf.GGMLQuantizationType[name], tmp_path / "blocks"
     values, size = gguf.GGML_QUANT_SIZES[kind]
@@ -46,6 +46,11 @@ def test_ggml_blocks(tmp_path, name):
     with np.errstate(all="ignore"):
         want = gguf.dequantize(blocks, kind).reshape(info.shape)
     assert_reads_as(tensor_of("x", info), want)
+
+
+def test_a_type_that_only_the_library_knows(tmp_path, monkeypatch):
+    monkeypatch.delitem(ggml.TYPES, "Q4_K")
+    test_ggml_blocks(tmp_path, "Q4_K")
 
 
 @pytest.mark.parametrize(

@@ -55,6 +55,5 @@ def test_a_file_from_the_quantizer(unquantized, tmp_path, out, kind):
     tokens, logits = predictions(out, PROMPTS)
     want_tokens, want = zip(*(llama_cpp.last_logits(file, p) for p in PROMPTS), strict=True)
     assert tokens == list(want_tokens)
-    assert (
-        models.kl(np.array(want), logits) < 0.004 < models.kl(np.array(want), logits[::-1].copy())
-    )
+    want = np.array(want)
+    assert models.kl(want, logits) < 0.004 < models.kl(want, logits[::-1].copy())

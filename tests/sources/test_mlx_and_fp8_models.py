@@ -1,7 +1,6 @@
 """A Planes file from a quantized folder predicts as that folder does in its own library."""
 
 import json
-import shutil
 
 import mlx.core as mx
 import mlx_lm
@@ -9,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from mlx_lm.utils import load_model
+from transformers.quantizers import quantizer_finegrained_fp8
 
 import effort
 from effort.checkpoint import open_checkpoint
@@ -124,13 +124,13 @@ def to_fp8(folder, settings, scale_name, block):
     return meant
 
 
-def test_fp8_blocks_as_qwen_and_deepseek_publish_them(tmp_path, out):
-    plain = saved(tmp_path / "plain", "qwen3")
-    folder = shutil.copytree(plain, tmp_path / "fp8")
+def test_fp8_blocks_as_qwen_and_deepseek_publish_them(tmp_path, out, monkeypatch):
+    # Without a GPU transformers decodes the weights as it loads, and never uses accelerate.
+    monkeypatch.setattr(quantizer_finegrained_fp8, "is_accelerate_available", lambda: True)
+    folder = saved(tmp_path / "fp8", "qwen3")
     settings = {"quant_method": "fp8", "weight_block_size": [32, 32]}
-    meant = to_fp8(folder, settings, "weight_scale_inv", (32, 32))
-    models.edit_tensors(plain, lambda tensors: tensors.update(meant))
-    assert_predicts(folder, out, models.logits_of(plain, TOKENS))
+    to_fp8(folder, settings, "weight_scale_inv", (32, 32))
+    assert_predicts(folder, out, models.logits_of(folder, TOKENS))
 
 
 @pytest.mark.parametrize(

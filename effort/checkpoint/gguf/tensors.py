@@ -44,15 +44,19 @@ class GgmlBlocks:
         return (self.blocks,)
 
     def decode(self, first_row: int, out: np.ndarray) -> None:
-        from effort.backends.cpu.unpacking import ggml
+        from effort.backends.cpu.unpacking import codebooks, ggml
 
         in_row = self.columns // gguf.GGML_QUANT_SIZES[self.kind][0]
         blocks = self.blocks.rows(first_row * in_row, (first_row + len(out)) * in_row).read()
         if self.name in ggml.TYPES:
             ggml.decode(self.name, blocks, out)
-            return
-        with np.errstate(all="ignore"):  # the encoder refuses what is not finite
-            out[...] = gguf.dequantize(blocks, self.kind).reshape(out.shape)
+        elif self.name in codebooks.TYPES:
+            library = getattr(gguf.quants, self.name)
+            library.init_grid()
+            codebooks.decode(self.name, blocks, np.ascontiguousarray(library.grid), out)
+        else:
+            with np.errstate(all="ignore"):  # the encoder refuses what is not finite
+                out[...] = gguf.dequantize(blocks, self.kind).reshape(out.shape)
 
 
 def tensor_of(name: str, info: TensorInfo) -> Stored | Quantized:

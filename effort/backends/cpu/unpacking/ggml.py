@@ -114,6 +114,28 @@ def _mxfp4(block: Pointer) -> Iterator[Vec]:
     yield small_float(_nibbles(block + 1).to("u2"), "e2m1") * power
 
 
+def _nvfp4(block: Pointer) -> Iterator[Vec]:
+    for part in range(4):
+        code = block[part] & 0x7F
+        scale = simd.where(block[part].equals(0x7F), code.like(0), code)
+        data = (block + 4 + part * 8).load(8)
+        values = small_float(simd.concatenate([data & 15, data >> 4]).to("u2"), "e2m1")
+        yield values * (halves.widen((scale << 7).to("u2")) * 2.0**8)
+
+
+def _tq1_0(block: Pointer) -> Iterator[Vec]:
+    """A byte is a fraction of 256, whose digits in base 3 are the codes."""
+    for start, count, digits in ((0, 32, 5), (32, 16, 5), (48, 4, 4)):
+        for digit in range(digits):
+            rest = (block + start).load(count).to("u2") * 3**digit & 255
+            yield (_float(rest * 3 >> 8) - 1.0) * _half(block + 52)
+
+
+def _tq2_0(block: Pointer) -> Iterator[Vec]:
+    for part in range(16):
+        yield (_float(_two_bits(block, part)) - 1.0) * _half(block + 64)
+
+
 TYPES: dict[str, Callable[[Pointer], Iterator[Vec]]] = {
     "Q8_0": _q8_0,
     "Q4_0": partial(_q4_or_q5, bits=4, has_minimum=False),
@@ -128,6 +150,9 @@ TYPES: dict[str, Callable[[Pointer], Iterator[Vec]]] = {
     "IQ4_NL": _iq4_nl,
     "IQ4_XS": _iq4_xs,
     "MXFP4": _mxfp4,
+    "NVFP4": _nvfp4,
+    "TQ1_0": _tq1_0,
+    "TQ2_0": _tq2_0,
 }
 
 
