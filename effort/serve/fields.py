@@ -65,23 +65,25 @@ class Fields(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _drop_what_is_absent(cls, given: Any) -> Any:
-        """Clients write `null` for a field that they do not set, and some write `false`."""
+        """Clients write `null` for a field that they do not set, and some `false`, `[]` or `{}`."""
         if not isinstance(given, dict):
             raise ValueError("must be a JSON object")
         return {key: value for key, value in given.items() if not cls._is_absent(key, value)}
 
     @classmethod
     def _is_absent(cls, key: str, value: Any) -> bool:
-        if value is False and key in cls.model_fields:
-            return cls.model_fields[key].annotation is not bool
-        return value is None
+        if (field := cls.model_fields.get(key)) is None:
+            return value is None
+        if value in ([], {}):  # Lua and PHP cannot tell the two apart
+            return not field.is_required() and key != "json_schema"  # there `{}` is any JSON
+        return value is None or (value is False and field.annotation is not bool)
 
 
 class GenerationFields(Fields):
     """OpenAI's sampling fields, mlx-lm's and `effort`. None means the server's default."""
 
     # Ignoring one of these would give another answer than was asked for. Beside each are its
-    # harmless values, which `false`, `""` and `[]` always are.
+    # harmless values, which `false` and an empty value always are.
     refused: ClassVar[dict[str, list[Any]]] = {}
 
     model: str | None = None
@@ -131,6 +133,6 @@ class GenerationFields(Fields):
             param = str(field[0]) if field else None
             raise ApiError(f"{name or 'the body'}: {reason:.300}", param) from None
         for name, value in (request.model_extra or {}).items():
-            if name in cls.refused and value not in (False, "", [], *cls.refused[name]):
+            if name in cls.refused and value not in (False, "", [], {}, *cls.refused[name]):
                 raise unsupported(name, name)
         return request

@@ -21,7 +21,6 @@ _ROLES = {
     "stop": "\n",
 }
 _THINK_MARKERS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
-_THINKING_OFF = {"enable_thinking": False, "thinking": False}  # the second is DeepSeek's
 _MLX_LM_PARTS: dict[str, Part] = {"normal": "content", "reasoning": "thoughts", "tool": "call"}
 
 
@@ -141,11 +140,11 @@ class ChatEncoder:
         variables = {"add_generation_prompt": True} | self._variables
         level = chat.reasoning_effort
         if chat.thinking is False:
-            variables |= _THINKING_OFF
-            level = "low" if self._tokenizer.has_channels else "none"
+            variables |= dict.fromkeys(template_traits.SWITCHES, False)
+            # gpt-oss's template takes any word, but the model knows none below this.
+            level = "low" if self._tokenizer.has_channels else self.traits.least_effort
         elif chat.thinking:
-            variables |= {"enable_thinking": True}
-            variables |= {"thinking": True} if "thinking is defined" in self._template else {}
+            variables |= dict.fromkeys(("enable_thinking", *self.traits.switches), True)
         if level and self.traits.reasoning_effort:
             variables["reasoning_effort"] = level
         variables |= chat.variables
@@ -195,7 +194,7 @@ class ChatEncoder:
         if own_turn.rstrip().endswith(end):
             return "", closed
         if chat.thinking is False:
-            has_switch = "enable_thinking" in self._template or self.traits.reasoning_effort
+            has_switch = self.traits.switches or self.traits.reasoning_effort
             thinks_unasked = end in self._template and not has_switch
             return f"{start}\n\n{end}\n\n" if thinks_unasked else "", closed
         return "", reply_format

@@ -177,7 +177,7 @@ class _Channels(_Markers):
     def lark(self) -> str:
         reply_format = self._format
         channel, message = _literal(CHANNEL), _literal(MESSAGE)
-        as_json = rf"( ?({_literal('<|constrain|>')})?json)?{message}"
+        as_json = rf"(( | ?{_literal('<|constrain|>')})json)?{message}"
         if reply_format.first == "content":  # the prompt ends with the header
             return "start: @content"
         answers = []

@@ -27,6 +27,10 @@ The result comes between <tool_response> tags. If you need no tool, answer as us
 def adapt(chat: list[Message], tools: Sequence[Tool], traits: TemplateTraits) -> list[Message]:
     """`chat` is as `messages.plain` gives it."""
     native = traits.syntax is not None
+    if not traits.later_system:
+        leading = _instructions(chat)
+        rest = chat[len(leading) :]
+        chat = leading + [m | {"role": "user"} if m["role"] == "system" else m for m in rest]
     if tools and not native:
         chat = _with_instructions(chat, _describe(tools))
     if not traits.calls or (tools and not native):
@@ -103,14 +107,16 @@ def _one_call_a_turn(chat: list[Message]) -> Iterator[Message]:
         yield from results[len(made) :]
 
 
+def _instructions(chat: list[Message]) -> list[Message]:
+    return list(itertools.takewhile(lambda message: message["role"] == "system", chat))
+
+
 def _placed_instructions(chat: list[Message], traits: TemplateTraits) -> list[Message]:
-    """A system message that has no place joins the first one, or else becomes the user's."""
-    leading = list(itertools.takewhile(lambda message: message["role"] == "system", chat))
+    """The first system messages become one, or the user's, where they have no place."""
+    leading = _instructions(chat)
     rest = chat[len(leading) :]
     if not traits.second_system:
         leading = _joined(leading, {("system", "system")})
-    if not traits.later_system:
-        rest = [m | {"role": "user"} if m["role"] == "system" else m for m in rest]
     if traits.system and (traits.system_after_result or chat[-1]["role"] != "tool"):
         return leading + rest
     opening = [message | {"role": "user"} for message in leading] + rest[:1]

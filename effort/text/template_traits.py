@@ -23,6 +23,8 @@ _PARAMETERS = {
 }
 _FUNCTION = {"name": "probe_tool", "description": "A tool", "parameters": _PARAMETERS}
 _TOOLS = [{"type": "function", "function": _FUNCTION}]
+_LEAST_EFFORTS = ("none", "no_think", "minimal", "low")
+SWITCHES = ("enable_thinking", "thinking")  # the second is DeepSeek's and Granite's
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class TemplateTraits:
     results: bool  # it shows a tool's result
     user_after_result: bool  # the user may speak next
     reasoning_effort: bool  # the variable changes the prompt
+    least_effort: str | None  # the lowest value of it that the template takes
+    switches: tuple[str, ...]  # the variables that turn thinking on and off
 
 
 def _said(role: str, name: str) -> Message:
@@ -80,7 +84,10 @@ def probe(render: Render, tokenizer: Any) -> TemplateTraits:
         shown = text(messages, tools)
         return not plain or all(f"probe_{name}" in shown for name in names)
 
-    efforts = {text([user], reasoning_effort=level) for level in ("low", "high")}
+    def switches(name: str) -> bool:
+        return text([user], **{name: True}) != text([user], **{name: False})
+
+    efforts = {level: text([user], reasoning_effort=level) for level in (*_LEAST_EFFORTS, "high")}
     return TemplateTraits(
         system=shows([system, user], "system"),
         system_after_result=shows([system, user, *_round_trip(1)], "system", tools=tools),
@@ -93,7 +100,9 @@ def probe(render: Render, tokenizer: Any) -> TemplateTraits:
         parallel_calls="probe_argument1" in twice and "probe_result1" in twice,
         results="probe_result0" in called,
         user_after_result=shows([user, *_round_trip(1), again], "again", tools=tools),
-        reasoning_effort=not plain or bool(efforts - {"", plain}),
+        reasoning_effort=not plain or bool({*efforts.values()} - {"", plain}),
+        least_effort=next((level for level in _LEAST_EFFORTS if efforts[level]), None),
+        switches=tuple(filter(switches, SWITCHES)),
     )
 
 

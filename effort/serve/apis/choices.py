@@ -37,7 +37,7 @@ class ChoicesRequest(GenerationFields):
         "modalities": [["text"]],
         "suffix": [],
         "web_search_options": [],
-        **{name: [{}] for name in _OTHER_SERVERS_CONSTRAINTS},
+        **{name: [] for name in _OTHER_SERVERS_CONSTRAINTS},
     }
 
     max_tokens: Limit = None

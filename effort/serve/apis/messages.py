@@ -5,6 +5,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -29,6 +30,9 @@ _ERROR_TYPES = {
     503: "overloaded_error",
 }
 _SIGNATURE = "unsigned"  # clients keep a block of thoughts only if it has one
+# Claude Code opens its system prompt with a line that changes with each request. No model needs
+# it, and with it no prompt would start like the last.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 
 Blocks = str | Annotated[list[Json], Field(fail_fast=True)]
 
@@ -39,7 +43,7 @@ class Turn(Fields):
 
 
 class ThinkingOptions(Fields):
-    type: Literal["enabled", "adaptive", "disabled"] = "disabled"
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "disabled"
 
 
 class OutputOptions(Fields):
@@ -72,7 +76,7 @@ class MessagesRequest(GenerationFields):
     output_format: Json = {}  # where the format stood while it was in beta
 
     def chat(self) -> Chat:
-        system = _text(self.system, "system")
+        system = _BILLING_LINE.sub("", _text(self.system, "system"))
         said = [{"role": "system", "content": system}] if system else []
         said += [message for turn in self.messages for message in _messages(turn)]
         choice = self.tool_choice.choice()
@@ -221,7 +225,8 @@ class MessagesExchange(BlockExchange):
     def finish(self) -> Json:
         outcome, stop = self._outcomes[0], self.completion.parsers[0].stop_string
         if outcome.finish == "length":
-            reason = "max_tokens"
+            asked = outcome.tokens == self.completion.settings.max_tokens
+            reason = "max_tokens" if asked else "model_context_window_exceeded"
         else:
             reason = "stop_sequence" if stop else "tool_use" if self._called else "end_turn"
         ending = {"stop_reason": reason, "stop_sequence": stop}

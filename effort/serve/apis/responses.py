@@ -26,6 +26,7 @@ class ResponsesExchange(BlockExchange):
         completion = service.chat(request, request.chat(self._input), request.options())
         super().__init__(new_id("resp_"), service, completion, request.stream)
         self._store = store if request.store else None
+        self._names = {tool.name: names for tool, names in request.functions()}
         self._output: list[Json] = []
         self._logprobs: list[Json] = []  # of the open block
         self._numbers = itertools.count()
@@ -94,10 +95,11 @@ class ResponsesExchange(BlockExchange):
 
     def _call(self, call: ToolCall) -> None:
         item = {"id": new_id("fc_"), "type": "function_call", "call_id": new_call_id()}
-        self._add_item(item | {"name": call.name, "arguments": ""})
+        names = self._names.get(call.name, {"name": call.name})
+        self._add_item(item | names | {"arguments": ""})
         self._send_of_item("response.function_call_arguments.delta", delta=call.arguments)
         self._send_of_item(
-            "response.function_call_arguments.done", name=call.name, arguments=call.arguments
+            "response.function_call_arguments.done", name=names["name"], arguments=call.arguments
         )
         self._end_item("completed", arguments=call.arguments)
 

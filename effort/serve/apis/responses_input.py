@@ -16,6 +16,7 @@ from effort.serve.fields import Fields, Flag, GenerationFields, Json, Limit
 from effort.serve.service import ReplyOptions
 from effort.text.chat import Chat
 from effort.text.messages import Message
+from effort.text.tools import Tool
 
 STORED_BYTES = 32_000_000
 _TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
@@ -61,7 +62,7 @@ class ResponsesRequest(GenerationFields):
         "context_management": [],
         "conversation": [],
         "prompt": [],
-        "response_format": [{}, {"type": "text"}],  # here it is `text.format`
+        "response_format": [{"type": "text"}],  # here it is `text.format`
         "truncation": ["disabled"],
     }
 
@@ -85,13 +86,25 @@ class ResponsesRequest(GenerationFields):
             return [*earlier, {"role": "user", "content": self.input}]
         return earlier + self.input
 
+    def functions(self) -> list[tuple[Tool, Json]]:
+        """Each as the model is told of it, and with the names that a call of it bears here."""
+        found = []
+        for given in self.tools:
+            members, group = [given], {}
+            if given.get("type") == "namespace":
+                members, group = given.get("tools"), {"namespace": given.get("name")}
+                if not (isinstance(members, list) and isinstance(given.get("name"), str)):
+                    raise ApiError("tools: a namespace needs a name, and a list of tools", "tools")
+            for tool in map(tools.read_tool, members):
+                names = {"name": tool.name} | group
+                description = tool.definition.get("function", tool.definition).get("description")
+                flat = tools.tool_of(_whole_name(names), description, tool.parameters, tool.strict)
+                found.append((flat, names))
+        return found
+
     def chat(self, items: list[Json]) -> Chat:
         choice = tools.read_choice(self.tool_choice, self.parallel_tool_calls)
-        given = [tools.read_tool(tool) for tool in self.tools]
-        offered = [
-            tools.tool_of(t.name, t.definition.get("description"), t.parameters, t.strict)
-            for t in given
-        ]
+        offered = [tool for tool, _ in self.functions()]
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
         level = self.reasoning.effort
         return Chat(
@@ -134,7 +147,7 @@ def _messages(items: list[Json]) -> list[Message]:
             if thoughts := _text(item.get("content") or item.get("summary")):
                 reply()["reasoning_content"] = reply().get("reasoning_content", "") + thoughts
         elif kind == "function_call":
-            function = {"name": _string(item, "name"), "arguments": item.get("arguments")}
+            function = {"name": _whole_name(item), "arguments": item.get("arguments")}
             call = {"id": _string(item, "call_id"), "type": "function", "function": function}
             reply().setdefault("tool_calls", []).append(call)
         elif kind == "function_call_output":
@@ -146,6 +159,12 @@ def _messages(items: list[Json]) -> list[Message]:
         else:
             raise unsupported(f"an item of the type {kind!s:.60}", "input")
     return messages
+
+
+def _whole_name(item: Json) -> str:
+    """Models know no namespaces, and Mistral's allow no dot in a name."""
+    name = _string(item, "name")
+    return f"{item['namespace']}__{name}" if item.get("namespace") else name
 
 
 def _string(item: Json, key: str) -> str:
