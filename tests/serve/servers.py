@@ -1,6 +1,7 @@
 """`effort serve` as a process."""
 
 import contextlib
+import functools
 import http.client
 import json
 import re
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import time
 
+import anthropic
 import openai
 
 # Any name lookup by the server ends it.
@@ -24,18 +26,28 @@ start("serve")
 """
 
 
-class Served:
-    def __init__(self, process, url, log, key):
-        self.process, self.log, self.key = process, log, key
-        self.port = int(re.search(r":(\d+)/v1", url)[1])
-        direct = openai.DefaultHttpxClient(trust_env=False)
-        self.client = openai.OpenAI(
-            base_url=f"http://127.0.0.1:{self.port}/v1",
-            api_key=key,
+class Clients:
+    """The makers' own, for one server on loopback."""
+
+    def __init__(self, url, key):
+        self.port, self.key = int(re.search(r":(\d+)/v1", url)[1]), key
+
+    def _connected(self, library, kind, path):
+        return kind(
+            base_url=f"http://127.0.0.1:{self.port}{path}",
+            api_key=self.key,
             max_retries=0,
             timeout=60,
-            http_client=direct,
+            http_client=library.DefaultHttpxClient(trust_env=False, verify=False),  # no TLS to load
         )
+
+    @functools.cached_property
+    def client(self):
+        return self._connected(openai, openai.OpenAI, "/v1")
+
+    @functools.cached_property
+    def anthropic(self):
+        return self._connected(anthropic, anthropic.Anthropic, "")
 
     def send(self, method, path, body=None, **headers):
         """The open connection, for what the `openai` client will not do."""
@@ -47,7 +59,29 @@ class Served:
     def fetch(self, *request, **headers):
         with contextlib.closing(self.send(*request, **headers)) as connection:
             response = connection.getresponse()
-            return response.status, response.headers, json.loads(response.read() or "null")
+            return response.status, response.headers, _strictly(response.read() or "null")
+
+
+def _strictly(text):
+    def refuse(word):
+        raise AssertionError(f"{word} is not JSON")
+
+    return json.loads(text, parse_constant=refuse)
+
+
+class Served(Clients):
+    def __init__(self, process, url, log, key):
+        super().__init__(url, key)
+        self.process, self.log = process, log
+
+    def megabytes(self):
+        """Resident now."""
+        return int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(self.process.pid)])) / 1e3
+
+    def settle(self):
+        """Waits until it takes requests again, after many have left."""
+        while self.fetch("POST", "/v1/completions", {"prompt": "a", "max_tokens": 1})[0] == 503:
+            time.sleep(0.02)
 
     def logged(self, pattern):
         """Waits for it."""

@@ -51,7 +51,9 @@ def test_a_model_picker_turns_the_dial(client, buckets):
         assert level <= reply.share_read < level + 0.05
     assert text(reply) == text(ask(client, effort=0.2)) != text(ask(client))
     assert ask(client, model=names[2], effort=1).share_read == 1
-    assert ask(client, model="mistral:7b").effort == 1
+    for other in ("mistral:7b", "mistral:0.3"):
+        reply = ask(client, model=other)
+        assert (reply.model, reply.effort) == (names[0], 1)
     with pytest.raises(openai.BadRequestError, match="at most 1"):
         ask(client, model=f"{buckets}:2")
 
@@ -83,6 +85,7 @@ def test_a_stream_adds_up_to_the_whole_reply(client):
         assert [e for c in its if c.logprobs for e in c.logprobs.content] == choice.logprobs.content
     assert {chunk.object for chunk in (*chunks, last)} == {"chat.completion.chunk"}
     assert (last.choices, last.usage.total_tokens) == ([], whole.usage.total_tokens)
+    assert all(chunk.usage is None and "usage" in chunk.model_fields_set for chunk in chunks)
     assert last.share_read == whole.share_read and chunks[-1].share_read > 0.5
 
 
@@ -153,7 +156,7 @@ def test_a_chats_logprobs(client):
 
 def test_mlx_lms_fields_and_routes(server, client):
     greedy = text(ask(client))
-    for narrow in ({"top_k": 1}, {"top_p": 1e-9}, {"min_p": 1}):
+    for narrow in ({"top_k": 1}, {"top_p": 1e-9}, {"top_p": 0}, {"min_p": 1}):
         assert text(ask(client, temperature=2, **narrow)) == greedy
     assert text(ask(client, temperature=1e-3, xtc_probability=1, xtc_threshold=0.004)) != greedy
     bias = {"logit_bias": {"70": 30}}

@@ -2,13 +2,14 @@
 
 import contextlib
 import json
+import re
 import socket
 
 import openai
 import pytest
 
 from tests.running import refuses, run
-from tests.serve.conftest import BODY_BYTES, CONTEXT, ORIGIN, QUEUE
+from tests.serve.conftest import BODY_BYTES, CONTEXT, ORIGIN, PARALLEL, QUEUE
 from tests.serve.test_api import FOX, NO_END, ask, complete, text
 
 CHAT = {"messages": [{"role": "user", "content": FOX}]}
@@ -46,6 +47,8 @@ def sampled(server):
         ("repetition_penalty", 1e-50),
         ("tool_choice", "required"),
         ("response_format", {"type": "yaml"}),
+        ("modalities", ["text", "audio"]),
+        ("guided_json", {"type": "object"}),
         ("chat_template", "{{ 1 }}"),
         ("chat_template_kwargs", {"chat_template": "{{ 1 }}"}),
         ("chat_template_kwargs", {"return_tensors": "np"}),
@@ -130,6 +133,43 @@ def test_the_prompt_cache_is_bounded(client):
     assert (cached(19), cached(18), cached(10)) == (19, 19, 0)
 
 
+@pytest.mark.parametrize("path", ["completions", "chat/completions", "responses", "messages"])
+def test_a_prompt_far_past_the_context_is_refused_in_little_memory(server, path):
+    """Tokenizing all of it takes 1.5 GB."""
+    words = "lorem ipsum " * 333_000
+    field = {"completions": "prompt", "responses": "input"}.get(path)
+    body = {field: words} if field else {"messages": [{"role": "user", "content": words}]}
+    before = server.megabytes()
+    status, _, answer = server.fetch("POST", f"/v1/{path}", body)
+    counted = re.search(rf"of over (\d+) tokens, and the context holds {CONTEXT}", str(answer))
+    assert status == 400 and int(counted[1]) < 2 * CONTEXT
+    assert server.megabytes() - before < 200
+
+
+@pytest.mark.parametrize("quoted", [True, False])
+@pytest.mark.parametrize("path", ["chat/completions", "responses", "messages"])
+def test_arguments_nested_too_deep(server, path, quoted):
+    call = {"id": "a", "call_id": "a", "name": "f", "arguments": "DEEP", "input": "DEEP"}
+    reply = {"role": "assistant", "tool_calls": [{"function": call}]}
+    if path == "messages":
+        reply = {"role": "assistant", "content": [call | {"type": "tool_use"}]}
+    body = {"messages": [reply, *CHAT["messages"]], "input": [call | {"type": "function_call"}]}
+    deep = "[" * 100_000 + "]" * 100_000
+    body = json.dumps(body).replace("DEEP" if quoted else '"DEEP"', deep)
+    status, _, answer = server.fetch("POST", f"/v1/{path}", body)
+    assert status == 400 and re.search("nested|recursion", answer["error"]["message"])
+
+
+def test_a_client_that_stops_reading_is_dropped(server):
+    body = json.dumps(ENDLESS | {"stream": True, "logprobs": 20, "effort": 0.64})
+    head = f"Host: a\r\nx-api-key: {server.key}\r\nContent-Length: {len(body)}"
+    with socket.socket() as silent:
+        silent.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        silent.connect(("127.0.0.1", server.port))
+        silent.sendall(f"POST /v1/completions HTTP/1.1\r\n{head}\r\n\r\n{body}".encode())
+        assert int(server.logged(r"abandoned at effort 0.64: \d+ \+ (\d+)")[1]) < CONTEXT / 2
+
+
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_client_that_hangs_up_frees_the_model(server, client, stream):
     level = 0.61 if stream else 0.62  # finds its line in the log
@@ -144,15 +184,26 @@ def test_a_client_that_hangs_up_frees_the_model(server, client, stream):
 def test_while_the_model_is_busy(server, client):
     """Health answers, a long prompt and a full queue are refused, and leavers cost nothing."""
     with contextlib.ExitStack() as stack:
-        next(stack.enter_context(complete(client, stream=True, **ENDLESS)))
+        for _ in range(PARALLEL):
+            next(stack.enter_context(complete(client, stream=True, **ENDLESS)))
         assert server.fetch("GET", "/health")[0] == 200
         error = refusal(server, {"prompt": [5] * (CONTEXT + 7)}, "/v1/completions")
         assert error["code"] == "context_length_exceeded"
         assert f"{CONTEXT + 7} tokens and the context holds {CONTEXT}" in error["message"]
-        for _ in range(QUEUE):
-            stack.enter_context(complete(client, stream=True, effort=0.63, **ENDLESS))
-        assert refusal(server, CHAT, status=503)["code"] == "queue_full"
-    server.logged(rf"(abandoned at effort 0.63: \d+ \+ 0 tokens\n[^\n]*?){{{QUEUE - 1}}}")
+        with contextlib.ExitStack() as waiting:
+            for _ in range(QUEUE):
+                waiting.enter_context(complete(client, stream=True, effort=0.63, **ENDLESS))
+            assert refusal(server, CHAT, status=503)["code"] == "queue_full"
+        server.logged(rf"(abandoned at effort 0.63: \d+ \+ 0 tokens\n[^\n]*?){{{QUEUE}}}")
+
+        before = server.megabytes()
+        large = json.dumps(ENDLESS | {"stream": True, "effort": 0.65, "user": "a" * 2_000_000})
+        for count in range(1, 61):
+            with contextlib.closing(server.send("POST", "/v1/completions", large)) as waiting:
+                assert waiting.getresponse().status == 200
+            server.logged(rf"(abandoned at effort 0.65: \d+ \+ 0 tokens\n[^\n]*?){{{count}}}")
+        assert server.megabytes() - before < 40  # of the 120 that were sent
+    server.settle()
     assert text(ask(client))
 
 
