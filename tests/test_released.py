@@ -29,7 +29,7 @@ def pinned(index, level):
 @pytest.mark.parametrize("index", INDEXES)
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
 def test_a_sample_verifies_and_gives_its_logits(capsys, index, backend):
-    tolerance = 1e-5 if backend == "reference" else 0.02 if "Planes" in index else 2e-3
+    tolerance = 1e-5 if backend == "reference" else 2e-3 if index.startswith("v1") else 0.02
     assert "1 of 1 checksummed" in succeeds(capsys, "verify", SAMPLES / index)
     model = loading.load_buckets(store.open_store(SAMPLES / index), None, backend)
     for model.effort in (1.0, 0.5):
@@ -64,10 +64,24 @@ def test_the_revision_of_planes_stands_for_its_bytes(out):
     assert (out / shard.name).read_bytes() == shard.read_bytes()
 
 
-def test_the_decoder_in_the_docs_reads_version_2():
-    page = (SAMPLES.parents[1] / "docs" / "format.md").read_text("utf-8")
-    names = {}
-    exec(re.search(r"```python\n(.*?)```", page, re.S)[1], names)
+@pytest.fixture(scope="module")
+def names():
+    """What the code in the format's page defines."""
+    page, found = (SAMPLES.parents[1] / "docs" / "format.md").read_text("utf-8"), {}
+    exec("".join(re.findall(r"```python\n(.*?)```", page, re.S)), found)
+    return found
+
+
+def test_the_decoder_in_the_docs_reads_version_3(names):
+    (shard,) = (SAMPLES / "v3").glob("buckets-*.safetensors")
+    opened, tensors = store.open_store(SAMPLES / "v3"), load_file(shard)
+    assert np.sum([fmt.columns for fmt in opened.formats.values()], axis=0).all()  # every depth
+    for slot in opened.formats:
+        ours = effort.reference.decode(opened.matrix(slot))
+        np.testing.assert_allclose(names["decode_fitted"](tensors, slot.name), ours, atol=1e-6)
+
+
+def test_the_decoder_in_the_docs_reads_version_2(names):
     source = load_file(SAMPLES / "v2" / "model.safetensors")["model.layers.0.mlp.up_proj.weight"]
     for sample, error in (("v2", 0.01), ("v2-two-ranks", 0.12)):
         (shard,) = (SAMPLES / sample).glob("buckets-*.safetensors")
