@@ -72,6 +72,8 @@ def load_buckets(
 ) -> Model:
     multiplier = choose_multiplier(backend, warn, threads, opened.formats.values())
     on_metal = multiplier.name.startswith("metal")
+    if {opened.ranks_to_load(slot, ranks) for slot in opened.formats if slot != opened.head} == {1}:
+        warn("with one rank the answers will be poor: for less memory, convert with --memory")
     # With the products on the CPU, a graph on the GPU would wait for every one of them.
     with mx.stream(mx.default_device() if on_metal else mx.cpu):
         if problem := memory.shortage(opened, ranks):
