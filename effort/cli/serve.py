@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from effort.serve.service import Service
 
 _CACHED_PROMPTS = 16
-_SHARE_OF_MEMORY = 8  # the prompt cache takes at most one part in this many, unless told
 _UNITS = {"K": 10**3, "M": 10**6, "G": 10**9}
 
 
@@ -49,7 +48,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-body-bytes", type=size, default="4MB", metavar="SIZE", help="default: 4MB")
     add("--send-timeout", type=options.bounded(float, 0.01, 86_400), default=60, metavar="SECONDS",
         help="drop a client that reads nothing for this long (default: 60)")  # fmt: skip
-    add("--prompt-cache-bytes", type=size, metavar="SIZE", help="default: an eighth of the memory")
+    add("--prompt-cache-bytes", type=size, metavar="SIZE",
+        help="default: an eighth of the memory, if the model leaves that much")  # fmt: skip
     add("--kv-cache-bytes", type=size, metavar="SIZE",
         help="for the replies under way (default: the memory that is left)")  # fmt: skip
 
@@ -63,14 +63,13 @@ def prepare(args: argparse.Namespace) -> "tuple[Service, Rules]":
     from effort.serve.service import Service
 
     session = Session(args)
-    engine, share = session.engine, memory.available() // _SHARE_OF_MEMORY
-    for_prompts = share if args.prompt_cache_bytes is None else args.prompt_cache_bytes
-    engine.prompt_cache = PromptCache(for_prompts, _CACHED_PROMPTS)
+    engine = session.engine
     engine.max_sequences = args.parallel
     print(one_line(session.model.description))
     engine.warm_up(say)
-    left = max(memory.available() - memory.peak() - for_prompts, 0)
-    engine.max_cache_bytes = left if args.kv_cache_bytes is None else args.kv_cache_bytes
+    asked = args.prompt_cache_bytes, args.kv_cache_bytes
+    for_prompts, engine.max_cache_bytes = memory.share_out(session.model, *asked)
+    engine.prompt_cache = PromptCache(for_prompts, _CACHED_PROMPTS)
     origins = [o.strip(" /") for listed in args.allowed_origins for o in listed.split(",")]
     return (
         Service(args.model, engine, session.defaults, session.variables),

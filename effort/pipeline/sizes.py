@@ -140,6 +140,5 @@ def _rates() -> tuple[float, float]:
 def memory_here(config: Config, context: int) -> int:
     """What this machine can hold of the model's weights, beside a context of so many tokens."""
     from effort.runtime import memory
-    from effort.runtime.model import kvcache
 
-    return memory.available() - context * kvcache.bytes_per_token(config) - memory.SCRATCH_BYTES
+    return memory.room_for_weights(config, context)

@@ -31,6 +31,20 @@ def wired(model: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def within_working_set(model: Any) -> Iterator[None]:
+    """MLX holds the scratch of all the work that it has queued. At this limit it waits instead."""
+    if model.device != mx.gpu:
+        yield
+        return
+    working_set = int(mx.device_info()["max_recommended_working_set_size"])
+    before = mx.set_memory_limit(min(working_set, mx.get_memory_limit()))
+    try:
+        yield
+    finally:
+        mx.set_memory_limit(before)
+
+
+@contextlib.contextmanager
 def naming_shortage(model: Any) -> Iterator[None]:
     try:
         yield

@@ -82,7 +82,7 @@ def load_buckets(
             warn(problem)  # asked for by number, so let it try
         model = graphs.build(
             opened.config,
-            lambda slot: opened.tensors[slot.name].read(),
+            lambda slot: memory.dense_values(opened, slot),
             lambda slots: _project(multiplier, [opened.matrix(slot, ranks) for slot in slots]),
             _as_head(multiplier, opened.matrix(opened.head, ranks)) if opened.head else None,
         )

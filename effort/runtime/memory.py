@@ -1,26 +1,56 @@
-"""Whether a model fits, said before any of it is read."""
+"""Whether a model fits, said before any of it is read, and what it leaves for the caches."""
 
 import os
 import resource
 import sys
+from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
+from effort.backends.metal.products import DECODED_BYTES
+from effort.errors import EffortError
+from effort.families import layout
+from effort.families.config import Config, is_generic
+from effort.families.generic import manifest
+from effort.formats import Fitted
 from effort.formats.registry import most_ranks
+from effort.io.arrays import F16
 from effort.io.files import size_text
+from effort.runtime.engine.prompts import LONGEST_PIECE
 from effort.runtime.model import kvcache
 from effort.runtime.model.layers import on_gpu
 from effort.store import Store
+from effort.store.checks import Checked
 
 HEADROOM = 0.85  # the rest is for activations, the KV cache and the system
 CACHED_TOKENS = 4096  # a model fits a GPU if a conversation of this length does
-SCRATCH_BYTES = 256 << 20  # a prompt's activations, and a few decoded pieces of a matrix
+CPU_SCRATCH_BYTES = 256 << 20
+# MLX frees nothing of a command buffer until it has run, and sends one off at 50 Mi items.
+QUEUED_BYTES = 4 * 50 << 20
+PROMPT_CACHE_SHARE = 1 / 8  # of the memory, at most, unless the user sets a size
+
+
+def stays_on_disk(store: Store, slot: layout.Slot) -> bool:
+    """A fitted model's embeddings do: a token reads one row, and the head has its own matrix."""
+    fitted = store.head is not None and isinstance(store.format(store.head), Fitted)
+    return fitted and slot.name == layout.EMBEDDINGS and slot.dtype == F16
+
+
+def dense_values(store: Store, slot: layout.Slot) -> np.ndarray:
+    tensor = store.tensors[slot.name]
+    if not stays_on_disk(store, slot):
+        return tensor.read()
+    if isinstance(tensor, Checked):
+        tensor.check()
+    return np.memmap(tensor.path, tensor.spec.dtype, "r", tensor.offset, tensor.spec.shape)
 
 
 def needed(store: Store, ranks: int | None) -> int:
     return sum(
         tensor.spec.nbytes
         for slot in store.slots
+        if not stays_on_disk(store, slot)
         for tensor in (
             store.parts(slot, ranks).values() if slot.bucketed else [store.tensors[slot.name]]
         )
@@ -33,17 +63,67 @@ def available() -> int:
     return int(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * HEADROOM)
 
 
-def beside_the_weights(store: Store) -> int:
+def gpu_scratch(config: Config) -> int:
+    """What a piece of a prompt holds at its widest step, in fp32, and what MLX has queued.
+
+    MLX would queue ten times that, but `device.within_working_set` makes it wait when it must.
+    """
+    settings = manifest.of(config)["arguments"] if is_generic(config) else config
+    picks = settings.get("text_config", settings).get("num_experts_per_tok") or 1
+    widest = max(
+        slot.shape[0] * (picks if ".experts." in slot.name else 1)
+        for slot in layout.matrices(config)
+    )
+    values = max(
+        4 * widest + 4 * picks * config["hidden_size"],  # gate and up, in pieces and joined
+        2 * (config.get("num_attention_heads") or 1) * _conversation(config),  # unfused attention
+        3 * config["vocab_size"] // 2,  # the head's, for a scored piece, which is half as long
+    )
+    growth = kvcache.bytes_per_token(config)  # a cache grows by a piece at a time
+    return LONGEST_PIECE * (4 * values + growth) + DECODED_BYTES + QUEUED_BYTES
+
+
+def scratch(config: Config) -> int:
+    return gpu_scratch(config) if on_gpu() else CPU_SCRATCH_BYTES
+
+
+def _conversation(config: Config) -> int:
+    return min(config.get("max_position_embeddings") or CACHED_TOKENS, CACHED_TOKENS)
+
+
+def room_for_weights(config: Config, context: int) -> int:
+    return available() - context * kvcache.bytes_per_token(config) - scratch(config)
+
+
+def beside_the_weights(config: Config) -> int:
     """A GPU's working set has no headroom taken off, so what else a run needs is counted."""
-    if not on_gpu():
-        return 0
-    tokens = min(store.config.get("max_position_embeddings") or CACHED_TOKENS, CACHED_TOKENS)
-    return tokens * kvcache.bytes_per_token(store.config) + SCRATCH_BYTES
+    return available() - room_for_weights(config, _conversation(config)) if on_gpu() else 0
+
+
+def share_out(model: Any, for_prompts: int | None, for_replies: int | None) -> tuple[int, int]:
+    """The bytes for a server's prompt cache and for the KV caches of its replies.
+
+    None takes what the loaded model leaves, and one conversation comes before any cached prompt. On
+    a GPU, sizes that do not fit are refused.
+    """
+    held = mx.get_active_memory() + scratch(model.config) if on_gpu() else peak()
+    left = max(available() - held, 0)
+    one_reply = min(model.route.cache_bytes(_conversation(model.config)), left)
+    replies = one_reply if for_replies is None else for_replies
+    if for_prompts is None:
+        for_prompts = max(min(int(available() * PROMPT_CACHE_SHARE), left - replies), 0)
+    if on_gpu() and for_prompts + replies > left:
+        raise EffortError(
+            f"the model leaves {size_text(left)} of GPU memory, and the prompt cache "
+            f"({size_text(for_prompts)}) and the replies' KV caches ({size_text(replies)}) need "
+            "more: lower --prompt-cache-bytes or --kv-cache-bytes"
+        )
+    return for_prompts, max(left - for_prompts, 0) if for_replies is None else for_replies
 
 
 def shortage(store: Store, ranks: int | None) -> str | None:
     """Why the model does not fit, which `--ranks` would, and what that costs. None if it fits."""
-    beside, have = beside_the_weights(store), available()
+    beside, have = beside_the_weights(store.config), available()
     need = needed(store, ranks) + beside
     if need <= have:
         return None

@@ -31,7 +31,9 @@ def rig(runner, monkeypatch):
     monkeypatch.setattr(mx.fast, "metal_kernel", stand_in.metal_kernel)
     monkeypatch.setattr(kernel, "has_device", lambda: True)
     kernel.load.cache_clear()
+    mx.disable_compile()  # the rig runs each launch at once, so it needs the inputs' values
     yield stand_in
+    mx.enable_compile()
     kernel.load.cache_clear()
 
 

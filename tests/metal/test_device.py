@@ -125,14 +125,24 @@ def test_running_out_of_memory_gets_one_line(wired, report):
     assert wired[-1] == 7
 
 
-def test_a_model_must_fit_the_working_set_with_its_cache(converted, monkeypatch):
+@pytest.fixture
+def working_set(monkeypatch):
+    """`working_set(size)` stands in for a GPU with one of that size."""
+
+    def of_size(size):
+        monkeypatch.setattr(memory, "on_gpu", lambda: True)
+        monkeypatch.setattr(mx, "device_info", lambda: {"max_recommended_working_set_size": size})
+
+    return of_size
+
+
+def test_a_model_must_fit_the_working_set_with_its_cache(converted, working_set):
     opened = store.open_store(converted("mistral"))
     tokens = min(opened.config["max_position_embeddings"], memory.CACHED_TOKENS)
-    beside = tokens * kvcache.bytes_per_token(opened.config) + memory.SCRATCH_BYTES
-    monkeypatch.setattr(memory, "on_gpu", lambda: True)
+    beside = tokens * kvcache.bytes_per_token(opened.config) + memory.gpu_scratch(opened.config)
 
     def shortage(room, ranks=None):
-        monkeypatch.setattr(mx, "device_info", lambda: {"max_recommended_working_set_size": room})
+        working_set(room)
         return memory.shortage(opened, ranks)
 
     assert shortage(memory.needed(opened, None) + beside) is None
@@ -140,3 +150,26 @@ def test_a_model_must_fit_the_working_set_with_its_cache(converted, monkeypatch)
     assert "--ranks 2 fits; two ranks" in shortage(memory.needed(opened, 2) + beside)
     assert shortage(memory.needed(opened, 2) + beside, ranks=2) is None
     assert "not even --ranks 1 fits" in shortage(beside)
+
+
+def test_a_server_s_caches_get_only_what_the_model_leaves(converted, working_set, monkeypatch):
+    model, _ = effort.load(converted("mistral"), backend="reference")
+    reply, held = model.route.cache_bytes(model.context), 10**9
+    monkeypatch.setattr(mx, "get_active_memory", lambda: held - memory.gpu_scratch(model.config))
+    working_set(8 * held)
+    assert memory.share_out(model, None, None) == (held, 6 * held)
+    assert memory.share_out(model, 5, 7) == (5, 7)
+    working_set(held + reply + 1000)
+    assert memory.share_out(model, None, None) == (1000, reply)
+    assert memory.share_out(model, None, reply + 400) == (600, reply + 400)
+    for asked in ((1001, None), (None, reply + 1001), (600, reply + 401)):
+        with pytest.raises(EffortError, match="lower --prompt-cache-bytes"):
+            memory.share_out(model, *asked)
+
+
+def test_a_prompt_is_read_within_the_working_set(working_set):
+    before = mx.get_memory_limit()
+    working_set(12345)
+    with device.within_working_set(SimpleNamespace(device=mx.gpu)):
+        assert mx.get_memory_limit() == 12345
+    assert mx.get_memory_limit() == before

@@ -15,23 +15,10 @@ from effort.backends.metal import encoder, kernel, products, rotated, stages
 from effort.backends.metal.multiplier import MetalMultiplier
 from effort.backends.metal.selftest import Case, sample
 from effort.backends.metal.table import KERNELS
-from effort.backends.metal.trace import trace
+from effort.backends.metal.trace import VIEWS, trace
 from effort.formats import FP16, Q8, Fitted, Planes
 from tests import cases
 
-# Of one vector or of whole rows, so they launch nothing.
-VIEWS = {
-    "Slice",
-    "Squeeze",
-    "ExpandDims",
-    "Reshape",
-    "Split",
-    "View",
-    "Depends",
-    "Broadcast",
-    "Transpose",
-    "Flatten",
-}
 each_format = pytest.mark.parametrize("fmt", [Q8(), Planes(), Fitted()], ids=lambda fmt: fmt.name)
 
 

@@ -9,8 +9,10 @@ from mlx_lm.models.cache import BatchKVCache
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 import effort
+from effort import store
 from effort.backends.metal import selftest
 from effort.convert import convert
+from effort.runtime import memory
 from effort.runtime.engine import Engine, Settings
 from effort.runtime.engine.events import Sampled
 from effort.runtime.metal.route import MetalRoute
@@ -36,6 +38,11 @@ MODELS = {
     "qwen3": ("qwen3", {"rope_parameters": YARN}),
     "ministral3": ("ministral3", {"rope_parameters": YARN | {"llama_4_scaling_beta": 0.5}}),
 }
+FLAGS = {
+    "planes": {"planes": True, "backend": "reference"},
+    "q8": {"q8": True, "backend": "reference"},
+    "fitted": {"bits": 4, "backend": "cpu", "calibration_tokens": 256},
+}
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +51,7 @@ def folder_of(tmp_path_factory):
     def folder(name, flag="planes"):
         family, changes = MODELS[name]
         source = models.save(tmp_path_factory.mktemp(family), family, **changes)
-        convert(source, source, backend="reference", quiet=True, **{flag: True})
+        convert(source, source, quiet=True, **FLAGS[flag])
         return source
 
     return folder
@@ -104,9 +111,10 @@ def test_a_sequence_s_result_does_not_depend_on_its_company(load, name, share):
     route = load(name).route
 
     def replies(*sequences):
-        feeds = []
-        for held, new in sequences:
-            feeds.append(Feed(mx.array([TOKENS[held : held + new]]), caches[held].copy(), Meter()))
+        feeds = [
+            Feed(mx.array([TOKENS[held : held + new]]), caches[held].copy(), Meter())
+            for held, new in sequences
+        ]
         logits = [np.array(each).tobytes() for each in route.reply(feeds, share)]
         return list(zip(logits, [feed.meter.totals() for feed in feeds], strict=True))
 
@@ -140,6 +148,28 @@ def test_the_engine_writes_the_graph_s_reply(load, options):
     assert reply(load("mistral")) == reply(load("mistral", "reference"))
 
 
+@pytest.mark.slow
+def test_a_fitted_model_s_embeddings_stay_on_the_disk(load, folder_of):
+    model = load("mistral", flag="fitted")
+    assert type(model.route) is MetalRoute
+    assert isinstance(model.model.embed_tokens.weight, np.memmap)
+    expected = in_steps(load("mistral", "reference", flag="fitted"), 0.5)
+    np.testing.assert_allclose(in_steps(model, 0.5)[0], expected[0], atol=2e-4)
+    opened = store.open_store(folder_of("mistral", "fitted"))
+    stored = sum(tensor.spec.nbytes for tensor in opened.tensors.values())
+    assert memory.needed(opened, None) == stored - model.model.embed_tokens.weight.nbytes
+
+
+def test_embeddings_on_the_disk_are_read_after_the_graph_is_built(load, monkeypatch):
+    """The rig runs each launch at once, so one of MLX's own operations stands in for them."""
+    route, table = load("mistral").route, np.arange(320 * 64, dtype=np.float32).reshape(320, 64)
+    route._embeds_late, route._embed.weight, route._costs = True, table, []
+    monkeypatch.setattr(route, "_graph", lambda segments, rows, h: (h * 2, []))
+    feeds = [Feed(mx.array([tokens]) + 1, route.new_cache()) for tokens in ([4, 8], [6])]
+    first, second = route.reply(feeds, 1.0)
+    np.testing.assert_array_equal(np.vstack([first, second]), 2 * table[[5, 9, 7]])
+
+
 def test_a_model_that_cannot_be_fused_says_why(load):
     assert "Planes and Fitted" in load("mistral", flag="q8").route.describe()
     model = load("mistral")
@@ -147,3 +177,10 @@ def test_a_model_that_cannot_be_fused_says_why(load):
     linear_to_lora_layers(model, 1, {"rank": 2, "scale": 1.0, "dropout": 0.0})
     assert model.route.describe().startswith("mlx-lm's graph")
     assert "adapter" in model.route.describe()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["mistral", "mixtral"])
+def test_q8_takes_mlx_lm_s_graph(load, name):
+    logits, expected = (in_steps(load(name, b, flag="q8"), 0.5)[0] for b in ("metal", "reference"))
+    np.testing.assert_allclose(logits, expected, atol=0.01)

@@ -7,6 +7,12 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
+# MLX's operations that give another view of their first input, and so launch nothing.
+VIEWS = frozenset(
+    ("Broadcast", "Depends", "ExpandDims", "Flatten", "Reshape", "Slice", "Split", "Squeeze",
+     "StopGradient", "Transpose", "Unflatten", "View")
+)  # fmt: skip
+
 
 class Operation(NamedTuple):
     """One of our kernels under its file's name, or one of MLX's primitives under its own."""
@@ -15,6 +21,8 @@ class Operation(NamedTuple):
     input_bytes: list[int]
     output_bytes: list[int]
     arguments: list[Any]
+    inputs: list[str]  # MLX's names for the arrays
+    outputs: list[str]
 
 
 def trace(function: Callable[..., Any], *arrays: mx.array) -> list[Operation]:
@@ -30,5 +38,7 @@ def trace(function: Callable[..., Any], *arrays: mx.array) -> list[Operation]:
                 [math.prod(shape) * dtype.size for _, shape, dtype in event[side]]
                 for side in ("inputs", "outputs")
             )
-            operations.append(Operation(ours[1] if ours else name, inputs, outputs, arguments))
+            names = ([array[0] for array in event[side]] for side in ("inputs", "outputs"))
+            name = ours[1] if ours else name
+            operations.append(Operation(name, inputs, outputs, arguments, *names))
     return operations

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
+import numpy as np
+from mlx_lm.models.base import create_attention_mask
 
 from effort.families.config import is_generic, windows
 from effort.runtime.metal.steps import (
@@ -15,13 +18,23 @@ from effort.runtime.metal.steps import (
     FusedExperts,
     FusedFeedForward,
     FusedProduct,
-    Pass,
-    Segment,
+    Rows,
+    Span,
     joined,
 )
 from effort.runtime.model.graph_route import GraphRoute
-from effort.runtime.model.meter import Meter
+from effort.runtime.model.meter import Costs, Meter
 from effort.runtime.model.route import Feed, Logits, Route
+
+COMPILED_KINDS = 16  # of passes, kept. Each holds a copy of the source for every launch
+
+
+class Segment(NamedTuple):
+    """One caller's share of a pass."""
+
+    tokens: mx.array  # `[batch, length]`
+    caches: Sequence[Any]  # mlx-lm's, or None, for each layer
+    meter: Meter | None
 
 
 def choose(model: Any) -> Route:
@@ -36,18 +49,21 @@ class MetalRoute(GraphRoute):
         super().__init__(model, "")
         if is_generic(model.config):
             raise CannotFuse(f"the Metal route does not know the layers of {model.model_type}")
-        self._steps: list[Callable[[Pass, mx.array], mx.array]] = []
-        for layer, (block, window) in enumerate(
-            zip(model.layers, windows(model.config), strict=True)
-        ):
+        self._embed, self._windows = model.model.embed_tokens, windows(model.config)
+        self._embeds_late = self.lazy and isinstance(getattr(self._embed, "weight", 0), np.memmap)
+        self._attentions = [FusedAttention(b.self_attn, b.input_layernorm) for b in model.layers]
+        head = FusedProduct([model.get("lm_head", self._embed.get("head"))], model.model.norm)
+        self._spans = []
+        following = [*(each.qkv for each in self._attentions[1:]), head]
+        for block, attention, last in zip(model.layers, self._attentions, following, strict=True):
             kind = FusedExperts if "switch_mlp" in block.mlp else FusedFeedForward
-            self._steps += [
-                FusedAttention(block.self_attn, block.input_layernorm, layer, window),
-                kind(block.mlp, block.post_attention_layernorm),
-            ]
-        self._embed = model.model.embed_tokens
-        head = model.get("lm_head", self._embed.get("head"))
-        self._head = FusedProduct([head], model.model.norm)
+            feed_forward = kind(block.mlp, block.post_attention_layernorm)
+            self._spans.append(Span(attention.output, feed_forward, last))
+        products = [self._attentions[0].qkv, *(p for span in self._spans for p in span.products)]
+        self._costs = _by_kind(products)
+        self._compiled = functools.lru_cache(COMPILED_KINDS)(
+            functools.partial(_compile, self._spans)
+        )
 
     def describe(self) -> str:
         return (
@@ -56,31 +72,79 @@ class MetalRoute(GraphRoute):
         )
 
     def reply(self, feeds: Sequence[Feed], effort: float) -> list[Logits]:
-        run = Pass([Segment(feed.tokens, feed.cache.layers) for feed in feeds], effort, steady=True)
-        return self._logits(run, [feed.meter for feed in feeds])
+        segments = [Segment(feed.tokens, feed.cache.layers, feed.meter) for feed in feeds]
+        return self._run(segments, effort, steady=True)
 
     def with_layer_caches(
         self, tokens: mx.array, cache: Any, logits: bool = True, **options: Any
     ) -> mx.array | None:
         if any(value is not None for value in options.values()):
             return super().with_layer_caches(tokens, cache, logits, **options)
-        dial, caches = self.model.dial, cache or [None] * len(self.model.layers)
-        run = Pass([Segment(tokens, caches)], dial.effort, steady=False)
-        if not logits:
-            self._read(run)
-            return None
-        return self._logits(run, [dial.meter])[0].reshape(*tokens.shape, -1)
+        dial, caches = self.model.dial, cache or [None] * len(self._spans)
+        segment = Segment(tokens, caches, dial.meter if logits else None)
+        # MLX computes only what is asked for, so a head whose result is dropped costs nothing.
+        (result,) = self._run([segment], dial.effort, steady=tokens.shape[1] == 1)
+        return result.reshape(*tokens.shape, -1) if logits else None
 
-    def _read(self, run: Pass) -> mx.array:
-        h = self._embed(joined([each.tokens.flatten() for each in run.segments]))
-        for step in self._steps:
-            h = step(run, h)
-        return h
+    def _run(self, segments: Sequence[Segment], effort: float, steady: bool) -> list[mx.array]:
+        edges = (0, *itertools.accumulate(each.tokens.size for each in segments))
+        rows = Rows(edges, effort, steady)
+        if self._embeds_late:
+            # The GPU may still be working on the tokens. The graph is built meanwhile, on a blank.
+            h = mx.array(np.empty((edges[-1], self._embed.weight.shape[1]), np.float32))
+            logits, rows_read = self._graph(segments, rows, h)
+            tokens = np.concatenate([np.asarray(each.tokens).ravel() for each in segments])
+            np.asarray(h)[:] = self._embed.weight[tokens]
+        else:
+            h = self._embed(joined([each.tokens.flatten() for each in segments]))
+            logits, rows_read = self._graph(segments, rows, h)
+        for places, costs in self._costs:
+            counts = [rows_read[at] for at in places]
+            for segment, own in zip(segments, itertools.pairwise(edges), strict=True):
+                if segment.meter:
+                    segment.meter.add_share(counts, costs, slice(*own), edges[-1])
+        return rows.apart(logits)
 
-    def _logits(self, run: Pass, meters: Sequence[Meter | None]) -> list[mx.array]:
-        logits = self._head(run, self._read(run))
-        for meter, rows in zip(meters, itertools.pairwise(run.edges), strict=True):
-            if meter:
-                for counts in run.counts.values():
-                    meter.add_share(counts, slice(*rows), run.edges[-1])
-        return run.apart(logits)
+    def _graph(
+        self, segments: Sequence[Segment], rows: Rows, h: mx.array
+    ) -> tuple[mx.array, list[mx.array]]:
+        """The logits, and the rows that each product read. Nothing here may evaluate `h`."""
+        masks = {
+            window: [
+                create_attention_mask(tokens, caches[self._windows.index(window)], window)
+                for tokens, caches, _ in segments
+            ]
+            for window in set(self._windows)
+        }
+        # Prompts come in too many lengths to compile for each.
+        spans = self._compiled(rows) if rows.steady else _bound(self._spans, rows)
+        y, *rows_read = self._attentions[0].qkv(rows, h)
+        for layer, (attention, span) in enumerate(zip(self._attentions, spans, strict=True)):
+            parts = zip(rows.apart(y), segments, masks[self._windows[layer]], strict=True)
+            mixed = [
+                attention.attend(qkv, *tokens.shape, caches[layer], mask)
+                for qkv, (tokens, caches, _), mask in parts
+            ]
+            h, y, *read = span(joined(mixed), h)
+            rows_read += read
+        return y, rows_read
+
+
+def _bound(spans: Sequence[Span], rows: Rows) -> list[Callable[..., list[mx.array]]]:
+    return [functools.partial(span, rows) for span in spans]
+
+
+def _compile(spans: Sequence[Span], rows: Rows) -> list[Callable[..., list[mx.array]]]:
+    """MLX writes a kernel's whole source anew for each launch, unless it replays a graph."""
+    return list(map(mx.compile, _bound(spans, rows)))
+
+
+def _by_kind(products: Sequence[FusedProduct]) -> list[tuple[list[int], Costs]]:
+    """The places of the products that a meter can add up together, and their costs."""
+    kinds: dict[tuple[bool, bool], list[int]] = {}
+    for at, product in enumerate(products):
+        kinds.setdefault((product.routed, product.costs[0].in_head), []).append(at)
+    return [
+        (places, Costs([cost for at in places for cost in products[at].costs]))
+        for places in kinds.values()
+    ]

@@ -7,57 +7,35 @@ MLX is done for one sequence at a time, and no result depends on the others.
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import mlx.core as mx
-from mlx_lm.models.base import create_attention_mask, scaled_dot_product_attention
+from mlx_lm.models.base import scaled_dot_product_attention
 
 from effort.backends.metal.rotated import Fusion, RotatedProduct, SharedRotated
 from effort.backends.metal.shared import can_share
 from effort.runtime.model.layers import BucketLinear
-from effort.runtime.model.meter import Cost, Counts
+from effort.runtime.model.meter import Cost
 
 
 class CannotFuse(Exception):
     """Why a model has to take mlx-lm's graph."""
 
 
-class Segment(NamedTuple):
-    """One caller's share of a pass."""
+class Rows(NamedTuple):
+    """All that a pass's products depend on, besides their inputs."""
 
-    tokens: mx.array  # `[batch, length]`
-    caches: Sequence[Any]  # mlx-lm's, or None, for each layer
-
-
-class Pass:
-    """What the steps of one pass share. With `steady`, no product depends on the count of rows."""
-
-    def __init__(self, segments: Sequence[Segment], effort: float, steady: bool) -> None:
-        self.segments, self.effort, self.steady = segments, effort, steady
-        self.edges = [0, *itertools.accumulate(each.tokens.size for each in segments)]
-        self.counts: dict[str, Counts] = {}
-        self._masks: dict[int | None, list[Any]] = {}
+    edges: tuple[int, ...]  # where each sequence's rows start, and the count of them all
+    effort: float
+    steady: bool  # whether a row must get the very bits that it would alone
 
     def apart(self, rows: mx.array) -> list[mx.array]:
-        return mx.split(rows, self.edges[1:-1]) if len(self.segments) > 1 else [rows]
-
-    def each(self, function: Callable[[mx.array], mx.array], rows: mx.array) -> mx.array:
-        return joined([function(part) for part in self.apart(rows)])
-
-    def masks(self, layer: int, window: int | None) -> list[Any]:
-        """The first layer with each window makes its masks, before its caches grow."""
-        if window not in self._masks:
-            self._masks[window] = [
-                create_attention_mask(tokens, caches[layer], window)
-                for tokens, caches in self.segments
-            ]
-        return self._masks[window]
+        return mx.split(rows, self.edges[1:-1]) if len(self.edges) > 2 else [rows]
 
 
-def joined(parts: list[mx.array]) -> mx.array:
-    return mx.concatenate(parts) if len(parts) > 1 else parts[0]
+def joined(parts: Sequence[mx.array]) -> mx.array:
+    return mx.concatenate(list(parts)) if len(parts) > 1 else parts[0]
 
 
 class FusedProduct:
@@ -83,54 +61,39 @@ class FusedProduct:
         gains, epsilon = (None, 0.0) if norm is None else (norm.weight.astype(mx.float32), norm.eps)
         mx.eval(bias, gains)  # the model may run in another thread
         self._shared = SharedRotated(members, Fusion(gains, epsilon, bias, gated, dtype))
-        self._costs: list[Cost] = [each.cost for each in projections]
         self._bonus: float = projections[0].effort_bonus
-        self._kind = "head" if self._costs[0].in_head else "layers"
+        self.costs: list[Cost] = [each.cost for each in projections]
+        self.routed = len(projections[0].shape) > 2
 
     def __call__(
         self,
-        run: Pass,
+        rows: Rows,
         x: mx.array,
         residual: mx.array | None = None,
         experts: mx.array | None = None,
-    ) -> mx.array:
-        effort = min(run.effort + self._bonus, 1.0)
-        y, rows_read = self._shared.run(x, experts, effort, residual, run.steady)
-        kind = self._kind if experts is None else "experts"
-        if kind not in run.counts:
-            run.counts[kind] = Counts([], [])
-        run.counts[kind].rows_read.append(rows_read)
-        run.counts[kind].costs.extend(self._costs)
-        return y
+    ) -> Sequence[mx.array]:
+        """The result, and the counts of rows read."""
+        effort = min(rows.effort + self._bonus, 1.0)
+        return self._shared.run(x, experts, effort, residual, rows.steady)
 
 
 class FusedAttention:
-    def __init__(self, module: Any, norm: Any, layer: int, window: int | None) -> None:
-        self._module, self._layer, self._window = module, layer, window
+    """Its two products, and what MLX does between them for each sequence."""
+
+    def __init__(self, module: Any, norm: Any) -> None:
         self._heads, self._kv_heads, self._scale = module.n_heads, module.n_kv_heads, module.scale
-        linears = [module[f"{name}_proj"] for name in "qkv"]
         self._dtype = getattr(module.v_proj, "dtype", None) or mx.float32
-        self._qkv = FusedProduct(linears, norm, dtype=self._dtype)
-        self._output = FusedProduct([module.o_proj])
-        self._size = linears[0].projection.shape[0] // self._heads
+        self.qkv = FusedProduct([module[f"{name}_proj"] for name in "qkv"], norm, dtype=self._dtype)
+        self.output = FusedProduct([module.o_proj])
+        self._size = module.q_proj.projection.shape[0] // self._heads
         self._rope = module.rope
-        self._growth = getattr(module, "query_scale", None)
-        self._head_norms = []
-        if "q_norm" in module:
-            norms = module.q_norm, module.k_norm
-            self._head_norms = [(each.weight.astype(self._dtype), each.eps) for each in norms]
-            mx.eval(self._head_norms)
+        self._growing = module if hasattr(module, "query_scale") else None
+        norms = [module[name] for name in ("q_norm", "k_norm") if name in module]
+        self._head_norms = [(each.weight.astype(self._dtype), each.eps) for each in norms]
+        mx.eval(self._head_norms)
 
-    def __call__(self, run: Pass, h: mx.array) -> mx.array:
-        masks, layer = run.masks(self._layer, self._window), self._layer
-        parts = zip(run.apart(self._qkv(run, h)), run.segments, masks, strict=True)
-        mixed = [
-            self._attend(qkv, *tokens.shape, caches[layer], mask)
-            for qkv, (tokens, caches), mask in parts
-        ]
-        return self._output(run, joined(mixed), h)
-
-    def _attend(self, qkv: mx.array, batch: int, length: int, cache: Any, mask: Any) -> mx.array:
+    def attend(self, qkv: mx.array, batch: int, length: int, cache: Any, mask: Any) -> mx.array:
+        """From a sequence's rows of `qkv` to `[rows, heads, 1, size]`."""
         offset, heads = 0 if cache is None else cache.offset, self._heads
         if length == 1:
             qkv = qkv.reshape(batch, -1, 1, self._size)
@@ -143,41 +106,64 @@ class FusedAttention:
         else:  # one launch turns the queries and the keys
             both, v = mx.split(qkv, [heads + self._kv_heads], axis=1)
             q, k = mx.split(self._rope(both, offset), [heads], axis=1)
-        if self._growth and (isinstance(offset, mx.array) or offset + length > self._module.period):
-            q = (q * self._growth(offset, length)).astype(self._dtype)
+        growing = self._growing
+        if growing and (isinstance(offset, mx.array) or offset + length > growing.period):
+            q = (q * growing.query_scale(offset, length)).astype(self._dtype)
         if cache is not None:
             k, v = cache.update_and_fetch(k, v)
         mixed = scaled_dot_product_attention(q, k, v, cache, self._scale, mask)
-        return (mixed if length == 1 else mixed.swapaxes(1, 2)).reshape(batch * length, -1)
+        return mixed if length == 1 else mixed.swapaxes(1, 2).reshape(-1, heads, 1, self._size)
 
 
 class FusedFeedForward:
     def __init__(self, module: Any, norm: Any) -> None:
-        self._up = FusedProduct([module.gate_proj, module.up_proj], norm, gated=True)
-        self._down = FusedProduct([module.down_proj])
+        self.up = FusedProduct([module.gate_proj, module.up_proj], norm, gated=True)
+        self.down = FusedProduct([module.down_proj])
 
-    def __call__(self, run: Pass, h: mx.array) -> mx.array:
-        return self._down(run, self._up(run, h), h)
+    def __call__(self, rows: Rows, h: mx.array) -> Sequence[mx.array]:
+        """`h` with this step added, and the rows that `up` and `down` read."""
+        x, read_up = self.up(rows, h)
+        h, read_down = self.down(rows, x, h)
+        return h, read_up, read_down
 
 
-class FusedExperts:
+class FusedExperts(FusedFeedForward):
     """A router, and the experts that it picks for each token."""
 
     def __init__(self, module: Any, norm: Any) -> None:
+        super().__init__(module.switch_mlp, None)
         self._norm, self._router, self._picks = norm, module.gate, module.num_experts_per_tok
-        experts = module.switch_mlp
-        self._up = FusedProduct([experts.gate_proj, experts.up_proj], gated=True)
-        self._down = FusedProduct([experts.down_proj])
 
-    def __call__(self, run: Pass, h: mx.array) -> mx.array:
-        normed, picked, shares = zip(*map(self._route, run.apart(h)), strict=True)
-        x, experts = joined(list(normed)), joined(list(picked)).flatten()
-        y = self._down(run, self._up(run, x, experts=experts), experts=experts)
-        parts = zip(run.apart(y.reshape(len(h), self._picks, -1)), shares, strict=True)
-        return h + joined([(part * share[..., None]).sum(axis=1) for part, share in parts])
+    def __call__(self, rows: Rows, h: mx.array) -> Sequence[mx.array]:
+        normed, picked, shares = zip(*map(self._route, rows.apart(h)), strict=True)
+        experts = joined(picked).flatten()
+        x, read_up = self.up(rows, joined(normed), experts=experts)
+        y, read_down = self.down(rows, x, experts=experts)
+        parts = zip(rows.apart(y.reshape(len(h), self._picks, -1)), shares, strict=True)
+        mixed = joined([(part * share[..., None]).sum(axis=1) for part, share in parts])
+        return h + mixed, read_up, read_down
 
     def _route(self, h: mx.array) -> tuple[mx.array, mx.array, mx.array]:
         x = self._norm(h)
         scores = self._router(x)
         picked = mx.argpartition(-scores, self._picks - 1)[:, : self._picks]
         return x, picked, mx.softmax(mx.take_along_axis(scores, picked, -1), -1, precise=True)
+
+
+class Span(NamedTuple):
+    """All from one attention to the next, or to the logits. No cache takes part in it."""
+
+    output: FusedProduct
+    feed_forward: FusedFeedForward
+    following: FusedProduct
+
+    @property
+    def products(self) -> list[FusedProduct]:
+        return [self.output, self.feed_forward.up, self.feed_forward.down, self.following]
+
+    def __call__(self, rows: Rows, mixed: mx.array, h: mx.array) -> list[mx.array]:
+        """The residual, the last product's result, and the rows that each product read."""
+        h, read_first = self.output(rows, mixed, h)
+        h, *read_between = self.feed_forward(rows, h)
+        y, read_last = self.following(rows, h)
+        return [h, y, read_first, *read_between, read_last]

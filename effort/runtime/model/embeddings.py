@@ -22,7 +22,8 @@ class Embeddings(nn.Module):
         super().__init__()
         self.head = head
         self.threads: int | None = None  # of the product, without a GPU
-        self.weight = mx.array(halves) if on_gpu() else halves
+        stays = isinstance(halves, np.memmap) or not on_gpu()
+        self.weight = halves if stays else mx.array(halves)
 
     def __call__(self, tokens: mx.array) -> mx.array:
         if isinstance(self.weight, mx.array):

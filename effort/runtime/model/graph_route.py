@@ -12,6 +12,7 @@ from mlx_lm.generate import maybe_quantize_kv_cache
 from mlx_lm.models.cache import KVCache, QuantizedKVCache, RotatingKVCache, make_prompt_cache
 
 from effort.errors import EffortError
+from effort.runtime import device
 from effort.runtime.model import kvcache
 from effort.runtime.model.route import Feed, Logits
 
@@ -76,22 +77,24 @@ class GraphRoute:
         return length * kvcache.bytes_per_token(self.model.config) * (2 if widened else 1)
 
     def read(self, feed: Feed, effort: float, logits: bool = False) -> Logits | None:
-        if logits:
-            (result,) = self.reply([feed], effort)
-        else:
-            result = None
-            self.model.prefill(feed.tokens[0].tolist(), feed.cache.layers, effort)
-            self._quantize(feed.cache)
+        result = None
+        with device.within_working_set(self.model):
+            if logits:
+                mx.eval(result := self._alone(feed, effort))
+            else:
+                self.model.prefill(feed.tokens[0].tolist(), feed.cache.layers, effort)
+                self._quantize(feed.cache)
         mx.clear_cache()
         return result
 
     def reply(self, feeds: Sequence[Feed], effort: float) -> list[Logits]:
-        results = []
-        for feed in feeds:
-            with self.model.dial.turned(effort, feed.meter):
-                results.append(self.model(feed.tokens, cache=feed.cache.layers)[0])
-            self._quantize(feed.cache)
-        return results
+        return [self._alone(feed, effort) for feed in feeds]
+
+    def _alone(self, feed: Feed, effort: float) -> mx.array:
+        with self.model.dial.turned(effort, feed.meter):
+            logits = self.model(feed.tokens, cache=feed.cache.layers)[0]
+        self._quantize(feed.cache)
+        return logits
 
     def with_layer_caches(
         self, tokens: mx.array, cache: Any, logits: bool = True, **options: Any

@@ -67,5 +67,9 @@ def narrow(model: Any) -> None:
         verdicts = mx.stack([_fits_fp16(block) for block in model.layers])
     for block, fits in zip(model.layers, np.array(verdicts), strict=True):
         if fits:
-            block.self_attn.rope = _HalfRope(block.self_attn.rope)
-            block.self_attn.v_proj.dtype = mx.float16
+            narrow_block(block)
+
+
+def narrow_block(block: Any) -> None:
+    block.self_attn.rope = _HalfRope(block.self_attn.rope)
+    block.self_attn.v_proj.dtype = mx.float16

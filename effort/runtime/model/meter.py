@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -21,11 +21,12 @@ class Cost(NamedTuple):
     in_head: bool = False
 
 
-class Counts(NamedTuple):
-    """The rows that many products read, for the same vectors. An array may serve several costs."""
+class Costs:
+    """Of several products, all of them the head's or none, as a `Cost` whose fields are arrays."""
 
-    rows_read: list[mx.array]  # each `[its products * vectors]`
-    costs: list[Cost]
+    def __init__(self, costs: Sequence[Cost]) -> None:
+        fields = np.array([cost[:-1] for cost in costs], np.float64).T
+        self.count, self.stacked = len(costs), Cost._make([*fields, costs[0].in_head])
 
 
 class _Pending(NamedTuple):
@@ -41,6 +42,21 @@ class Totals:
     weights_read: float = 0
     bytes_read: float = 0
     bytes_resident: float = 0
+
+    def add(self, weights: float, weights_read: float, read: float, resident: float) -> None:
+        self.weights += weights
+        self.weights_read += weights_read
+        self.bytes_read += read
+        self.bytes_resident += resident
+
+
+def _amounts(rows: Any, vectors: int, cost: Cost) -> tuple[float, float, float, float]:
+    return (
+        vectors * cost.weights,
+        rows / cost.rows * cost.weights,
+        rows * cost.bytes_per_row + vectors * cost.fixed_bytes,
+        vectors * cost.resident_bytes,
+    )
 
 
 @dataclass
@@ -67,17 +83,16 @@ class Meter:
             pending = _Pending([rows_read], lambda meter: meter.add(np.asarray(rows_read), cost))
             self._defer(pending, rows_read.size)
 
-    def add_share(self, counts: Counts, own: slice, tokens: int) -> None:
-        """Of a pass over so many tokens, only our `own`. Each token may have several vectors."""
+    def add_share(self, counts: list[mx.array], costs: Costs, own: slice, tokens: int) -> None:
+        """Our `own` of a pass's tokens. Joined, the counts are `[products, tokens, vectors]`."""
 
         def add_up(meter: Meter) -> None:
-            everyone = np.concatenate([np.asarray(each) for each in counts.rows_read])
-            rows_read = everyone.reshape(len(counts.costs), tokens, -1)[:, own]
-            sums, vectors = rows_read.sum(axis=(1, 2)).tolist(), rows_read[0].size
-            for rows, cost in zip(sums, counts.costs, strict=True):
-                meter.count(rows, vectors, cost)
+            everyone = np.concatenate(list(map(np.asarray, counts)))
+            ours = everyone.reshape(costs.count, tokens, -1)[:, own]
+            amounts = _amounts(ours.sum(axis=(1, 2)), ours[0].size, costs.stacked)
+            meter._totals[costs.stacked.in_head].add(*np.sum(amounts, axis=1).tolist())
 
-        self._defer(_Pending(counts.rows_read, add_up), len(counts.costs) * (own.stop - own.start))
+        self._defer(_Pending(counts, add_up), costs.count * (own.stop - own.start))
 
     def _defer(self, pending: _Pending, vectors: int) -> None:
         self._lazy.append(pending)
@@ -87,11 +102,7 @@ class Meter:
 
     def count(self, rows: float, vectors: int, cost: Cost) -> None:
         """As `add`, for a sum that is already known."""
-        totals = self._totals[cost.in_head]
-        totals.weights += vectors * cost.weights
-        totals.weights_read += rows / cost.rows * cost.weights
-        totals.bytes_read += rows * cost.bytes_per_row + vectors * cost.fixed_bytes
-        totals.bytes_resident += vectors * cost.resident_bytes
+        self._totals[cost.in_head].add(*_amounts(rows, vectors, cost))
 
     def _start_batch(self) -> None:
         done, self._started, self._lazy, self._lazy_vectors = self._started, self._lazy, [], 0
