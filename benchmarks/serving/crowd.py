@@ -1,6 +1,6 @@
 """A crowd of clients, some bad or impatient, and then one client's speed beside `generate`.
 
-python benchmarks/serving.py [--model SOURCE] [--requests 500] [--clients 16] [--rounds 5]
+python -m benchmarks.serving.crowd --model BUCKETS [--requests 500] [--clients 16] [--rounds 5]
 """
 
 import argparse
@@ -13,9 +13,10 @@ import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import common
 import openai
-from common import EFFORT, run
+
+from benchmarks import common
+from benchmarks.serving.servers import MODEL_HELP, serving
 
 TOPICS = ("tides", "bread", "chess", "volcanoes", "the violin", "bees")
 SYSTEM = "You are a patient teacher. Use short words, and give one example from daily life. " * 4
@@ -29,28 +30,12 @@ BAD = (
 )
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+parser.add_argument("--model", required=True, help=MODEL_HELP)
 parser.add_argument("--requests", type=int, default=500)
 parser.add_argument("--clients", type=int, default=16)
-parser.add_argument("--rounds", type=int, default=5)
-parser.add_argument("--tokens", type=int, default=256, help="of the reply that is timed")
+parser.add_argument("--rounds", type=int, default=5, help="0 times nothing")
+parser.add_argument("--tokens", type=int, default=128, help="of the reply that is timed")
 args = parser.parse_args()
-
-
-@contextlib.contextmanager
-def serving(folder, *flags):
-    command = [*EFFORT, "serve", "--model", folder, "--port", "0", *flags]
-    with (
-        (folder.parent / "log").open("a") as log,
-        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as process,
-    ):
-        try:
-            url = next(line for line in process.stdout if line.startswith("serving")).split()[-1]
-            direct = openai.DefaultHttpxClient(trust_env=False)
-            client = openai.OpenAI(base_url=url, api_key="none", max_retries=0, http_client=direct)
-            yield client, process.pid
-        finally:
-            process.terminate()
 
 
 def good_request(rng):
@@ -104,7 +89,7 @@ def served_rate(client, level):
     """Timed at the client, which parses afterwards: it shares the server's cores."""
     time.sleep(2)  # let the `generate` before it finish going away
     with client.chat.completions.with_streaming_response.create(
-        model=f"any:{level}",
+        model=f"{args.model}:{level}",
         messages=STORY,
         max_tokens=args.tokens,
         stream=True,
@@ -116,9 +101,9 @@ def served_rate(client, level):
     return text, (chunks[-1]["usage"]["completion_tokens"] - 1) / (lines[-1][0] - lines[0][0])
 
 
-def generated_rate(folder, level):
+def generated_rate(level):
     flags = "--prompt", STORY[0]["content"], "--effort", level, "--max-tokens", args.tokens
-    command = map(str, (*EFFORT, "generate", "--model", folder, *flags))
+    command = map(str, (*common.EFFORT, "generate", "--model", args.model, *flags))
     done = subprocess.run(list(command), capture_output=True, text=True, check=True)
     return done.stdout[:-1], float(re.search(r"reply: \d+ tokens, ([\d.]+)", done.stderr)[1])
 
@@ -129,34 +114,29 @@ for number in range(args.requests):
     fields = good_request(rng) | (rng.choice(BAD) if kind == "bad" else {})
     plan.append((kind, fields, rng.random() < 0.5))
 
-with common.workspace() as work:
-    folder = work / "buckets"
-    run(*EFFORT, "convert", "--model", common.local(args.model), "--out", folder, "--planes")
-    with serving(folder, "--prompt-cache-bytes", "0") as (client, _):
-        distinct = {json.dumps(fields) for kind, fields, _ in plan if kind == "good"}
-        alone = {fields: answer(client, json.loads(fields)) for fields in sorted(distinct)}
+with serving(args.model, "--prompt-cache-bytes", "0") as (client, *_):
+    distinct = {json.dumps(fields) for kind, fields, _ in plan if kind == "good"}
+    alone = {fields: answer(client, json.loads(fields)) for fields in sorted(distinct)}
 
-    with serving(folder) as (client, pid), ThreadPoolExecutor(args.clients) as pool:
-        sizes, wrong = [], 0
-        for done, right in enumerate(pool.map(lambda job: send(client, *job), plan), 1):
-            wrong += not right
-            if done % max(args.requests // 5, 1) == 0:
-                sizes.append(resident(pid))
-        print(f"{args.model}; {common.machine()}")
-        print(f"{args.requests} requests from {args.clients} clients: {wrong} went wrong")
-        print("MiB resident after each fifth:", *(f"{size:.0f}" for size in sizes))
-        if wrong:
-            raise SystemExit(1)
+with serving(args.model) as (client, _, pid), ThreadPoolExecutor(args.clients) as pool:
+    sizes, wrong = [], 0
+    for done, right in enumerate(pool.map(lambda job: send(client, *job), plan), 1):
+        wrong += not right
+        if done % max(args.requests // 5, 1) == 0:
+            sizes.append(resident(pid))
+    print(f"{args.model}; {common.machine()}")
+    print(f"{args.requests} requests from {args.clients} clients: {wrong} went wrong")
+    print("MiB resident after each fifth:", *(f"{size:.0f}" for size in sizes))
+    if wrong or not args.rounds:
+        raise SystemExit(bool(wrong))
 
-        print(f"{'effort':8}{'generate':>10}{'serve':>10}{'ratio':>8}   (tokens/s)")
-        for level in (1, 0.5):
-            rates = []
-            for _ in range(args.rounds):
-                texts, pair = zip(
-                    generated_rate(folder, level), served_rate(client, level), strict=True
-                )
-                if texts[0] != texts[1]:
-                    raise SystemExit("serve and generate give different replies")
-                rates.append(pair)
-            direct, served = map(statistics.median, zip(*rates, strict=True))
-            print(f"{level:<8}{direct:10.1f}{served:10.1f}{served / direct:8.2f}")
+    print(f"{'effort':8}{'generate':>10}{'serve':>10}{'ratio':>8}   (tokens/s)")
+    for level in (1, 0.5):
+        rates = []
+        for _ in range(args.rounds):
+            texts, pair = zip(generated_rate(level), served_rate(client, level), strict=True)
+            if texts[0] != texts[1]:
+                raise SystemExit("serve and generate give different replies")
+            rates.append(pair)
+        direct, served = map(statistics.median, zip(*rates, strict=True))
+        print(f"{level:<8}{direct:10.1f}{served:10.1f}{served / direct:8.2f}")
