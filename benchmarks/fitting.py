@@ -141,7 +141,7 @@ def measuring_windows() -> np.ndarray:
         starts = np.linspace(0, len(ids) - args.window, args.windows + 2).astype(int)[1:-1]
         return [ids[start : start + args.window] for start in starts]
 
-    chats = [text.encode(chat, tokenizer, CHATS)[: args.window] for chat in text.read(CHATS)]
+    chats = [text.encode(chat, tokenizer)[: args.window] for chat in text.read(CHATS)]
     prose, code = files.read_text(args.text), "\n".join(map(files.read_text, args.code))
     length = min(map(len, chats))
     return np.array([w[:length] for w in spread(prose) + spread(code) + chats[: args.windows]])

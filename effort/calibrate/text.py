@@ -22,9 +22,11 @@ MAX_BYTES = 256 << 20
 Document = str | list[Any]  # a text, or a chat's messages
 
 _TEXT_KEYS = ("text", "content")
-_CHAT_KEYS = ("messages", "conversations", "conversation", "chat_messages")
+_CHAT_KEYS = ("messages", "conversations", "conversation", "chat_messages", "contents")
+_CONTENT_KEYS = ("content", "value", "text", "parts")
 _PAIRS = (("prompt", "completion"), ("prompt", "response"), ("instruction", "output"))
-_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
+_ROLES = {"human": "user", "developer": "system"}
+_ROLES |= dict.fromkeys(("gpt", "model", "bot", "ai"), "assistant")
 _SPACE = re.compile(r"\s*")
 _PIECE = 4000  # characters of a long text at once: a sample of a book need not tokenize it all
 _DAY = datetime.date(2025, 1, 1)  # some templates print the date, and a fit must be repeatable
@@ -69,11 +71,13 @@ def _documents(value: Any, where: str) -> list[Document]:
         return [value]
     if isinstance(value, list):
         if value and all(map(_role, value)):
-            return [[_message(each) for each in value]]
+            return [[_message(each, where) for each in value]]
         return [document for each in value for document in _documents(each, where)]
     if _role(value):
-        return [[_message(value)]]
+        return [[_message(value, where)]]
     fields = value if isinstance(value, dict) else {}
+    if isinstance(fields.get("mapping"), dict):
+        return _documents(_last_branch(fields["mapping"], fields.get("current_node")), where)
     for key in _CHAT_KEYS:
         if isinstance(fields.get(key), list):
             return _documents(fields[key], where)
@@ -91,15 +95,31 @@ def _documents(value: Any, where: str) -> list[Document]:
     )
 
 
+def _last_branch(nodes: dict[str, Any], last: Any) -> list[dict[str, Any]]:
+    """ChatGPT's export has a tree of messages, with a branch for each edit."""
+    nodes, messages = dict(nodes), []
+    last = last or next(reversed(nodes), None)
+    while isinstance(node := nodes.pop(str(last), None), dict):
+        match node.get("message"):
+            case {"author": {"role": "user" | "assistant" as role}, "content": {"parts": parts}}:
+                messages.append({"role": role, "content": parts})
+        last = node.get("parent")
+    return messages[::-1]
+
+
 def _role(value: Any) -> str | None:
     keys = ("role", "from", "sender") if isinstance(value, dict) else ()
     return next((value[key].lower() for key in keys if isinstance(value.get(key), str)), None)
 
 
-def _message(value: dict[str, Any]) -> dict[str, Any]:
+def _message(value: dict[str, Any], where: str) -> dict[str, Any]:
     """In OpenAI's form. Of a list of parts, only the text is kept."""
     role = _role(value) or ""
-    content = next((value[key] for key in ("content", "value", "text") if value.get(key)), "")
+    if value.keys().isdisjoint((*_CONTENT_KEYS, "tool_calls")):
+        raise EffortError(
+            f'{where}: a message needs "content", and this is {json.dumps(value):.60}'
+        )
+    content = next((value[key] for key in _CONTENT_KEYS if value.get(key)), "")
     if isinstance(content, list):
         parts = (part.get("text") if isinstance(part, dict) else part for part in content)
         content = "".join(part for part in parts if isinstance(part, str))
@@ -118,11 +138,17 @@ def windows(
         pieces = [pieces[n] for n in np.random.default_rng(0).permutation(len(pieces))]
     opening = tokenizer.encode("")[:1] if tokenizer.bos_token_id is not None else []
     opening = [token for token in opening if token == tokenizer.bos_token_id]
-    length, stream = min(WINDOW, context or WINDOW, tokens), []
+    length, stream, refusals = min(WINDOW, context or WINDOW, tokens), [], []
     for piece in pieces:
-        stream += encode(piece, tokenizer, path or SHIPPED)
+        try:
+            stream += encode(piece, tokenizer)
+        except EffortError as error:  # such as two of the user's messages in a row
+            refusals.append(error)
+            stream += encode(_plain(piece), tokenizer)
         if len(stream) >= tokens:
             break
+    if refusals:
+        warn(f"{len(refusals)} of the chats are read as plain text: {refusals[0]}")
     if len(stream) < min(LEAST_TOKENS, tokens):
         raise EffortError(
             f"{path or SHIPPED} has {len(stream)} tokens, and a fit needs {LEAST_TOKENS}: "
@@ -140,22 +166,37 @@ def windows(
 
 
 def _pieces(document: Document) -> list[Document]:
+    """A long chat is cut where the user speaks, so that each part is a chat."""
     if isinstance(document, str):
         return [document[at : at + _PIECE] for at in range(0, len(document.rstrip()), _PIECE)]
-    return [document] if document else []
+    pieces: list[Any] = []
+    size = 0
+    for message in document:
+        if not pieces or (size >= _PIECE and message["role"] == "user"):
+            pieces.append([])
+            size = 0
+        pieces[-1].append(message)
+        size += len(message["content"])
+    return pieces
 
 
-def encode(document: Document, tokenizer: Any, path: Path) -> list[int]:
+def _plain(chat: Any) -> str:
+    return "\n\n".join(message["content"] for message in chat)
+
+
+def _whole_characters(text: str) -> str:
+    """JSON can spell half of a surrogate pair, which no tokenizer takes."""
+    return text.encode(errors="replace").decode()
+
+
+def encode(document: Document, tokenizer: Any) -> list[int]:
     if isinstance(document, str):
-        # JSON can spell half of a surrogate pair, which no tokenizer takes.
-        text = document.encode(errors="replace").decode()
-        return [*tokenizer.encode(text), *tokenizer.encode("\n\n", add_special_tokens=False)]
+        gap = tokenizer.encode("\n\n", add_special_tokens=False)
+        return [*tokenizer.encode(_whole_characters(document)), *gap]
     if not tokenizer.has_chat_template:
-        return encode("\n\n".join(message["content"] for message in document), tokenizer, path)
+        return encode(_plain(document), tokenizer)
     dated = (
         {"strftime_now": _DAY.strftime} if "strftime_now" in str(tokenizer.chat_template) else {}
     )
-    try:
-        return list(tokenizer.apply_chat_template(document, **dated))
-    except EffortError as error:
-        raise EffortError(f"{path} has a chat that the model cannot take: {error}") from None
+    chat = [message | {"content": _whole_characters(message["content"])} for message in document]
+    return list(tokenizer.apply_chat_template(chat, **dated))
