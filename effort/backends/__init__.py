@@ -26,7 +26,7 @@ Warn = Callable[[str], None]
 class Encoder(Protocol):
     """Weights in, bucket tensors out. Every encoder gives the same bytes.
 
-    Weights are C-contiguous fp16, fp32 or bf16 (see `formats.is_bf16`); one that is not finite
+    Weights are C-contiguous fp16, fp32 or bf16 (see `io.arrays.is_bf16`); one that is not finite
     as fp16 raises `NonFiniteError`. A result may be placed in memory from `allocate`, which lets
     the caller reuse buffers. It never shares memory with the weights.
     """

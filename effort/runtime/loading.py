@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
 from effort import store
 from effort.backends import Multiplier, Product, choose_multiplier
+from effort.backends.cpu.workspace import Workspace
 from effort.checkpoint import open_checkpoint
 from effort.errors import EffortError
 from effort.formats import Format, Matrix, selection
@@ -17,7 +20,7 @@ from effort.io import sources
 from effort.io.folders import PathLike
 from effort.io.terminal import warn
 from effort.runtime import memory
-from effort.runtime.cpu import host
+from effort.runtime.cpu import route as cpu_route
 from effort.runtime.matrices import check_ranks
 from effort.runtime.metal import route as metal_route
 from effort.runtime.model import adapters, dense, graphs, kvcache
@@ -89,7 +92,7 @@ def load_buckets(
         if multiplier.name == "cpu":
             for table in (m for m in model.modules() if isinstance(m, Embeddings)):
                 table.threads = threads
-            host.accelerate(model)
+            model.choose_route(functools.partial(cpu_route.choose, work=Workspace(threads)))
         else:
             Siblings.link(model, multiplier)
         if on_gpu():
@@ -100,10 +103,10 @@ def load_buckets(
     return model
 
 
-def _cost(matrix: Matrix) -> Cost:
-    fmt, resident = matrix.format, sum(tensor.nbytes for tensor in matrix.tensors.values())
-    weights, rows = matrix.inputs * matrix.outputs, matrix.inputs * fmt.all_ranks
-    return Cost(weights, rows, *fmt.bytes_read(matrix.tensors), resident)
+def _cost(*experts: Matrix) -> Cost:
+    """Fitted experts differ in size, and count as their mean."""
+    each = [matrix.traffic for matrix in experts if matrix.format == experts[0].format]
+    return Cost(*np.mean(each, axis=0).tolist())
 
 
 def _as_head(multiplier: Multiplier, matrix: Matrix) -> Projection:
@@ -115,7 +118,7 @@ def _as_head(multiplier: Multiplier, matrix: Matrix) -> Projection:
 def _project(multiplier: Multiplier, matrices: Sequence[Matrix]) -> Projection:
     first = matrices[0]
     experts = (len(matrices),) if len(matrices) > 1 else ()
-    cost, shape = _cost(first), (*experts, first.outputs, first.inputs)
+    cost, shape = _cost(*matrices), (*experts, first.outputs, first.inputs)
     groups: dict[Format, list[int]] = {}
     for expert, matrix in enumerate(matrices):
         groups.setdefault(matrix.format, []).append(expert)

@@ -10,29 +10,46 @@ from llvmlite import binding
 
 import effort
 from effort import reference
-from effort.backends.cpu import native
+from effort.backends.cpu import dots, native, simd
 from effort.backends.cpu.decoder import decode
 from effort.backends.cpu.emit import Target
 from effort.backends.cpu.encoder import CpuEncoder
+from effort.backends.cpu.fitted import multiply as fitted
+from effort.backends.cpu.multiplier import CpuMultiplier
 from effort.backends.cpu.ordered import bucketize, multiply
-from effort.backends.cpu.planes import dots, prompt, reply
-from effort.formats import Q8, Matrix, Planes
+from effort.backends.cpu.planes import reply, straight
+from effort.formats import Q8, Fitted, Matrix, Planes
 from tests import cases
+from tests.conformance import test_multipliers as conformance
 
 OLDER = {
     "x86-64": "",
     "haswell": "+avx2,+fma,+f16c",
     "skylake-avx512": "+avx2,+fma,+f16c,+avx512f,+avx512bw",
 }
+ICE_LAKE = Target(
+    "x86_64-unknown-linux-gnu", "icelake-server", OLDER["skylake-avx512"] + ",+avx512vnni"
+)
 M1 = Target("arm64-apple-macos", "apple-m1", "+dotprod")
 x86_only = pytest.mark.skipif(platform.machine() != "x86_64", reason="it runs code for x86")
 
 
+def runs_here(cpu):
+    return all(native.target().has(feature[1:]) for feature in OLDER[cpu].split(",") if feature)
+
+
+each_older = pytest.mark.parametrize("cpu", [cpu for cpu in OLDER if runs_here(cpu)])
+
+
 def pretend(monkeypatch, cpu):
     here = native.target()
-    if not all(here.has(feature[1:]) for feature in OLDER[cpu].split(",") if feature):
-        pytest.skip(f"this CPU cannot run code for {cpu}")
     monkeypatch.setattr(native, "target", lambda: Target(here.triple, cpu, OLDER[cpu]))
+
+
+def assert_products_conform():
+    for fmt, count in itertools.product((Planes(), Fitted()), (1, 5, 19)):
+        matrix = conformance.matrix(fmt, (328, 150))
+        conformance.assert_conforms(CpuMultiplier(2), [matrix], conformance.vectors(count, 150))
 
 
 def assert_right(fmt, tolerance):
@@ -49,22 +66,30 @@ def assert_right(fmt, tolerance):
 
 
 @x86_only
-@pytest.mark.parametrize("cpu", OLDER)
-def test_planes_on_an_older_x86(monkeypatch, cpu):
+@each_older
+def test_an_older_x86(monkeypatch, cpu):
     pretend(monkeypatch, cpu)
     assert_right(Planes(), 8e-3)
+    assert_products_conform()
 
 
 @x86_only
-@pytest.mark.parametrize("cpu", OLDER)
+@each_older
 def test_the_largest_sums_fit_sixteen_bits(monkeypatch, cpu):
     pretend(monkeypatch, cpu)
     matrix = Matrix.whole(reference.encode(np.ones((64, 128), np.float32), Planes()))
     for byte, sign in itertools.product((0, 255), (1, -1)):
         matrix.tensors["planes"][:] = byte
         x = np.full(128, sign, np.float32)
-        got, want = effort.bucket_mul(matrix, x, 1.0, backend="cpu"), reference.decode(matrix) @ x
-        assert np.linalg.norm(got - want) <= 1e-4 * np.linalg.norm(want)
+        for share in (0.999, 1.0):
+            got = effort.bucket_mul(matrix, x, share, backend="cpu")
+            want = reference.bucket_mul(matrix, x, share)
+            assert np.linalg.norm(got - want) <= 1e-4 * np.linalg.norm(want)
+    for depth in range(1, 9):
+        matrix = cases.fitted((64, 128), "constant", depths=[depth])
+        matrix.tensors["planes"][:] = 255
+        conformance.assert_conforms(CpuMultiplier(1), [matrix], np.ones((5, 128), np.float32))
+        conformance.assert_conforms(CpuMultiplier(1), [matrix], -np.ones((1, 128), np.float32))
 
 
 @x86_only
@@ -76,23 +101,32 @@ def test_q8_on_an_x86_without_f16c_or_avx2(monkeypatch):
             CpuEncoder().to_half(np.array([bad], np.float32))
 
 
-@x86_only
-def test_the_lanes_that_neon_uses_with_its_dot_product_spelled_out(monkeypatch):
-    def sdot(total, fields, coefficients):
-        products = fields.view("i1").to("i4") * coefficients.to("i4")
-        return sum((products.pick(range(k, 16, 4)) for k in range(4)), total)
+def four_ways(total, fields, coefficients):
+    products = fields.to("i4") * coefficients.to("i4")
+    return sum((products.pick(range(k, products.lanes, 4)) for k in range(4)), total)
 
-    monkeypatch.setattr(dots, "best", lambda: dots.NEON._replace(add=sdot))
-    narrow = Target(native.target().triple, "x86-64-v2", "+sse4.2")
-    monkeypatch.setattr(native, "target", lambda: narrow)
-    assert_right(Planes(), 8e-3)
+
+@x86_only
+@pytest.mark.parametrize(("how", "width"), [(dots.NEON, 16), (dots.VNNI, 64)], ids=["neon", "vnni"])
+def test_the_lanes_of_another_cpu_with_its_dot_product_spelled_out(monkeypatch, how, width):
+    monkeypatch.setattr(dots, "best", lambda: how._replace(add=four_ways))
+    monkeypatch.setattr(simd, "register_bytes", lambda: width)
+    monkeypatch.setattr(simd, "register_count", lambda: 32)
+    # Compiled code is kept by its target, so each of these needs one of its own.
+    plain = Target(native.target().triple, "x86-64-v2", "+sse4.2" + ",+popcnt" * (width > 16))
+    monkeypatch.setattr(native, "target", lambda: plain)
+    assert_products_conform()
+
+
+def assembly_for(cpu, kernel, kinds, **shape):
+    """What LLVM makes of a kernel for another CPU. It is compiled, not run."""
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    return native.machine(cpu).emit_assembly(kernel.module(cpu, kinds.split(), shape))
 
 
 def assembly_for_apple(kernel, kinds, **shape):
-    """What LLVM makes of a kernel for an M1. It is compiled, not run."""
-    binding.initialize_all_targets()
-    binding.initialize_all_asmprinters()
-    return native.machine(M1).emit_assembly(kernel.module(M1, kinds.split(), shape))
+    return assembly_for(M1, kernel, kinds, **shape)
 
 
 def test_the_q8_encoder_is_vector_code_on_neon():
@@ -108,8 +142,16 @@ def test_the_q8_product_is_vector_code_on_neon():
     assert len(re.findall(r"\badd\.8h\b", assembly)) >= 64  # 4 rows, 8 subsets, 16 lanes
 
 
-def test_the_planes_products_are_vector_code_on_neon():
-    assembly = assembly_for_apple(reply.add_rows, "i8 u1 f4 int i4 int int f4")
-    assert len(re.findall(r"\bsdot\.4s\b", assembly)) >= 16
-    assembly = assembly_for_apple(prompt.multiply, "i8 u1 f4 f4 f4 int f4 f4 f4 int")
-    assert len(re.findall(r"\bfmla\.4s\b", assembly)) >= 48
+@pytest.mark.parametrize(
+    ("cpu", "of_bytes", "of_shorts"),
+    [(M1, r"\bsdot\.4s\b", r"\bsmlal2?\.4s\b"), (ICE_LAKE, r"vpdpbusd.*zmm", r"vpdpwssd.*zmm")],
+    ids=["neon", "vnni"],
+)
+def test_the_rotated_products_use_the_cpus_dot_products(cpu, of_bytes, of_shorts):
+    for kernel, kinds, wanted in (
+        (reply.add_rows, "i8 u1 f4 int int i4 i4 int int f4", [of_bytes]),
+        (straight.sweep, "i8 u1 f4 i4 int i2 f4 int f4", [of_shorts]),
+        (fitted.multiply, "i8 i4 int i2 f4 i2 int int int f4 int", [of_bytes, of_shorts]),
+    ):
+        assembly = assembly_for(cpu, kernel, kinds)
+        assert all(len(re.findall(pattern, assembly)) >= 16 for pattern in wanted)

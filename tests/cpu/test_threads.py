@@ -41,12 +41,12 @@ def test_a_phase_starts_only_when_the_last_is_done_and_each_task_runs_once():
 def test_a_product_is_the_same_whichever_threads_and_callers_take_part(fmt, monkeypatch):
     matrix = Matrix.whole(reference.encode(cases.weights("random", (256, 1100)), fmt))
     xs = np.random.default_rng(0).normal(size=(12, 1, 1100)).astype(np.float32)
-    alone, shared = (CpuMultiplier(n).place([matrix]).residents[0] for n in (1, 5))
+    alone, shared = (CpuMultiplier(n).place([matrix]).resident for n in (1, 5))
     with ThreadPoolExecutor(4) as callers:
-        got = list(callers.map(lambda x: shared(x, 0.5)[0], xs))
-    np.testing.assert_allclose(got, [alone(x, 0.5)[0] for x in xs], atol=2e-5)
+        got = list(callers.map(lambda x: shared(x, None, 0.5)[0], xs))
+    np.testing.assert_allclose(got, [alone(x, None, 0.5)[0] for x in xs], atol=2e-5)
     monkeypatch.setattr(Governor, "threads", lambda *_: 1)
-    np.testing.assert_array_equal(got, [shared(x, 0.5)[0] for x in xs])
+    np.testing.assert_array_equal(got, [shared(x, None, 0.5)[0] for x in xs])
 
 
 def test_threads_that_lose_their_cores_are_dropped_and_later_tried_again():

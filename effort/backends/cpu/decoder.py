@@ -2,13 +2,10 @@
 
 import numpy as np
 
-from effort.backends.cpu.fitting.decode import decode_fitted
 from effort.backends.cpu.table import KERNELS
-from effort.formats import Fitted, Matrix
+from effort.formats import Matrix
 
 
 def decode(matrix: Matrix) -> np.ndarray:
     """fp32 `[out, in]`, as a view of its transpose."""
-    if matrix.format == Fitted():
-        return decode_fitted(matrix).T
     return KERNELS[matrix.format].decode(matrix).T

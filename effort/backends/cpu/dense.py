@@ -5,13 +5,13 @@ import numpy as np
 from effort.backends.cpu import halves, simd
 from effort.backends.cpu.flow import Pointer, Variable, loop
 from effort.backends.cpu.native import Kernel, Task
+from effort.backends.cpu.product import BRIEF_TOKENS
 from effort.backends.cpu.simd import Vec
 from effort.backends.cpu.workspace import Workspace
 from effort.errors import NonFiniteError
 from effort.io.arrays import F16, INFINITY, U16, Allocate
 
 LANES = 16
-_BLAS_BATCH = 16  # from this many vectors on, widening the table for BLAS is the faster way
 _TABLE_ROWS = 1024
 
 
@@ -59,7 +59,7 @@ def _multiply(
 def multiply(work: Workspace, table: np.ndarray, x: np.ndarray) -> np.ndarray:
     """`x @ table.T` in fp32 for an fp16 table, without an fp32 copy of it."""
     y = np.empty((len(x), len(table)), np.float32)
-    if len(x) < _BLAS_BATCH and table.dtype == F16:
+    if len(x) <= BRIEF_TOKENS and table.dtype == F16:  # for more, widening for BLAS is faster
         x = np.require(x, np.float32, "C")
         job = _multiply(table.view(U16), *table.shape, x, len(x), y)
         work.run([(job, -(-len(table) // _TABLE_ROWS))])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -90,6 +90,24 @@ class Variable:
 
 def when(condition: Vec) -> contextlib.AbstractContextManager[Any]:
     return current.builder.if_then(condition.value)
+
+
+def cases(value: Vec, choices: Iterable[int]) -> Iterator[int]:
+    """`for n in cases(value, ...)` emits its body for each choice, and runs that of `value`."""
+    builder = current.builder
+    after = builder.append_basic_block()
+    switch = builder.switch(value.value, after)
+    for choice in choices:
+        body = builder.append_basic_block()
+        switch.add_case(value.like(choice).value, body)
+        builder.position_at_end(body)
+        yield choice
+        builder.branch(after)
+    builder.position_at_end(after)
+
+
+def either(condition: Vec, yes: Pointer, no: Pointer) -> Pointer:
+    return Pointer(current.builder.select(condition.value, yes.typed(), no.typed()), yes.dtype)
 
 
 @contextlib.contextmanager

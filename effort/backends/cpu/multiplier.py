@@ -18,27 +18,18 @@ if TYPE_CHECKING:
 
 
 class CpuProduct:
-    def __init__(self, residents: Sequence[Resident], like: Matrix) -> None:
-        self.residents, self.format, self._outputs = residents, like.format, like.outputs
+    def __init__(self, resident: Resident) -> None:
+        self.resident = resident
 
     def __call__(
         self, x: mx.array, experts: mx.array | None, effort: float
     ) -> tuple[mx.array, mx.array]:
         import mlx.core as mx
 
-        vectors = np.asarray(x)
-        if experts is None:
-            y, counts = self.residents[0](vectors, effort)
-        else:
-            chosen = np.asarray(experts)
-            y, counts = np.empty((len(x), self._outputs), np.float32), np.empty(len(x), np.uint32)
-            for expert in np.unique(chosen):
-                its = chosen == expert
-                y[its], counts[its] = self.residents[expert](vectors[its], effort)
+        y, counts = self.resident(
+            np.asarray(x), None if experts is None else np.asarray(experts), effort
+        )
         return mx.array(y), mx.array(counts)
-
-    def compile(self) -> None:
-        self.residents[0].compile_prompts()
 
 
 class CpuMultiplier:
@@ -49,8 +40,7 @@ class CpuMultiplier:
         self.work = Workspace(threads)
 
     def place(self, matrices: Sequence[Matrix]) -> CpuProduct:
-        resident = KERNELS[matrices[0].format].resident
-        return CpuProduct([resident(self.work, matrix) for matrix in matrices], matrices[0])
+        return CpuProduct(KERNELS[matrices[0].format].resident(self.work, matrices))
 
 
 def dense_product(table: np.ndarray, x: np.ndarray, threads: int | None = None) -> np.ndarray:

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import functools
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -28,6 +29,7 @@ _WORD = ir.IntType(64)
 SIGNATURE = ir.FunctionType(_WORD, [_WORD.as_pointer(), _WORD, _WORD])
 _CALLABLE = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)  # a call releases the GIL
 _DIGEST_BYTES = 16
+_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
 
 _lock = threading.Lock()
 _listeners: list[Callable[[], None]] = []
@@ -58,7 +60,17 @@ def target() -> Target:
         features = binding.get_host_cpu_features().flatten()
     except RuntimeError:  # LLVM cannot list them on every system, and then goes by the CPU's name
         features = ""
-    return Target(binding.get_process_triple(), binding.get_host_cpu_name(), features)
+    triple = binding.get_process_triple()
+    if triple.startswith("aarch64") and sys.platform == "linux" and _arm_has_dot_product():
+        features = f"{features},+dotprod".lstrip(",")
+    return Target(triple, binding.get_host_cpu_name(), features)
+
+
+def _arm_has_dot_product() -> bool:
+    """LLVM does not look for it on Linux, whose kernel tells each process."""
+    ask = ctypes.CDLL(None).getauxval
+    ask.restype, ask.argtypes = ctypes.c_ulong, [ctypes.c_ulong]
+    return bool(ask(_AT_HWCAP) & _HWCAP_ASIMDDP)
 
 
 class Kernel:

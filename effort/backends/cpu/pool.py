@@ -28,7 +28,8 @@ from effort.backends.cpu.simd import Vec
 Phase = Sequence[tuple[Launch, int]]  # each job with its count of tasks
 
 # The shared words. The three counters only ever grow, and each has a cache line to itself.
-_TAKEN, _DONE, _READY, _FIRST, _END, _TABLE, _THREADS, _STALLED = 0, 16, 32, 48, 49, 50, 51, 64
+_TAKEN, _DONE, _READY, _STALLED = 0, 16, 32, 64
+_FIRST, _END, _LENGTH, _TABLE, _THREADS = range(48, 53)
 _CODE, _ARGUMENTS, _NUMBER, _PHASE_END, _NEXT_PHASE_END = range(5)  # the columns of a table
 
 _IDLE_NS = 500_000  # a thread outlasts the gap between two programs, and then sleeps
@@ -43,10 +44,24 @@ def core_count() -> int:
             return int(os.environ[name])
     if sys.platform != "darwin":
         return len(os.sched_getaffinity(0))
-    cores, size = ctypes.c_int(0), ctypes.c_size_t(4)
-    query = ctypes.CDLL(None).sysctlbyname
-    query(b"hw.perflevel0.physicalcpu", ctypes.byref(cores), ctypes.byref(size), None, 0)
-    return cores.value or os.cpu_count() or 1
+    # The kinds of core are listed from the fastest. A chip may have several that are not for saving
+    # power, or no other kind.
+    kinds = [f"hw.perflevel{n}." for n in range(_number("hw.nperflevels"))]
+    fast = [kind for kind in kinds if not _sysctl(kind + "name").startswith(b"Efficiency")]
+    return sum(_number(kind + "physicalcpu") for kind in fast) or os.cpu_count() or 1
+
+
+def _sysctl(name: str) -> bytes:
+    """Zeros if macOS has no such value."""
+    value, size = ctypes.create_string_buffer(64), ctypes.c_size_t(64)
+    ctypes.CDLL(None).sysctlbyname(
+        name.encode(), value, ctypes.byref(size), None, ctypes.c_size_t(0)
+    )
+    return value.raw
+
+
+def _number(name: str) -> int:
+    return int.from_bytes(_sysctl(name), "little")
 
 
 def _read(place: Pointer) -> Vec:
@@ -90,7 +105,9 @@ def _run_ticket(shared: Pointer, ticket: Vec, thread: Vec) -> None:
 def _work(task: Task, shared: Pointer) -> None:
     """Thread 0 starts the program and stays to its end. The others stay while there is work."""
     leads = task.thread.equals(0)
-    with when(leads):
+    with when(leads):  # here, since Python could be stopped between announcing and starting it
+        shared[_FIRST] = _read(shared + _DONE)
+        _write(shared + _END, shared[_FIRST] + shared[_LENGTH])
         _write(shared + _READY, shared[_FIRST] + Pointer.at(shared[_TABLE], "i8")[_PHASE_END])
     staying, since = Variable(1), Variable(0)
     with flow.as_long_as(lambda: (staying.value > 0) & (task.thread < _read(shared + _THREADS))):
@@ -118,16 +135,18 @@ class Program:
 
     def __init__(self, phases: Sequence[Phase], brief: bool = False) -> None:
         self.brief, self._phases = brief, phases  # the jobs keep their arrays alive
-        rows: list[tuple[int, ...]] = []
+        jobs: list[tuple[int, ...]] = []
         sizes = [sum(count for _, count in phase) for phase in phases]
         end = 0
         for phase, size, following in zip(phases, sizes, [*sizes[1:], 0], strict=True):
             assert size, "an empty phase would never open the next"
             end += size
-            for job, count in phase:
-                words = job.arguments.ctypes.data
-                rows += [(job.address, words, n, end, end + following) for n in range(count)]
-        self.table = np.array(rows, np.int64)
+            jobs += [
+                (j.address, j.arguments.ctypes.data, n, end, end + following) for j, n in phase
+            ]
+        counts = np.array(jobs, np.int64)[:, _NUMBER]
+        self.table = np.array(jobs, np.int64).repeat(counts, axis=0)
+        self.table[:, _NUMBER] = np.arange(end) - (counts.cumsum() - counts).repeat(counts)
         self.address = self.table.ctypes.data
 
 
@@ -136,10 +155,23 @@ class Pool:
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
+        self._start_afresh()
+        os.register_at_fork(
+            before=self.lock.acquire,
+            after_in_parent=self.lock.release,
+            after_in_child=self._after_fork,
+        )
+
+    def _start_afresh(self) -> None:
         self._shared = np.zeros(_STALLED + 16, np.int64)
         self._job: Launch | None = None
-        self._alarms: list[threading.Event] = []
+        self._alarms: list[threading.Lock] = []  # releasing one wakes its thread, in one step
         self._governor = Governor()
+
+    def _after_fork(self) -> None:
+        """A child has none of the threads."""
+        self._start_afresh()
+        self.lock.release()
 
     def run(self, program: Program, threads: int) -> None:
         with self.lock:
@@ -147,13 +179,7 @@ class Pool:
             job = self._job = self._job or _work(shared)
             if program.brief:
                 threads = self._governor.threads(threads, start)
-            first = int(shared[_DONE])
-            shared[_FIRST : _THREADS + 1] = (
-                first,
-                first + len(program.table),
-                program.address,
-                threads,
-            )
+            shared[_LENGTH : _THREADS + 1] = len(program.table), program.address, threads
             shared[_STALLED] = 0
             self._wake(job, min(threads, len(program.table)) - 1)
             job.run()
@@ -163,17 +189,17 @@ class Pool:
 
     def _wake(self, job: Launch, count: int) -> None:
         while len(self._alarms) < count:
-            self._alarms.append(threading.Event())
-            arguments = job, len(self._alarms), self._alarms[-1]
+            alarm = threading.Lock()
+            arguments = job, len(self._alarms) + 1, alarm
+            self._alarms.append(alarm)
             threading.Thread(target=_serve, args=arguments, daemon=True).start()
         for alarm in self._alarms[:count]:
-            if not alarm.is_set():
-                alarm.set()
+            if alarm.locked():
+                alarm.release()
 
 
-def _serve(job: Launch, thread: int, alarm: threading.Event) -> None:
-    while alarm.wait():
-        alarm.clear()
+def _serve(job: Launch, thread: int, alarm: threading.Lock) -> None:
+    while alarm.acquire():
         job.run(thread=thread)
 
 

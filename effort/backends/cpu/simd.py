@@ -123,6 +123,14 @@ def concatenate(parts: Sequence[Vec]) -> Vec:
     return parts[0]
 
 
+def parts(vector: Vec, lanes: int) -> list[Vec]:
+    return [vector.part(start, lanes) for start in range(0, vector.lanes, lanes)]
+
+
+def from_lanes(scalars: Sequence[Vec]) -> Vec:
+    return concatenate([full(1, scalar, scalar.dtype) for scalar in scalars])
+
+
 def interleave(a: Vec, b: Vec) -> list[Vec]:
     """The low and the high halves of each 128 bits: one instruction each on x86 and on NEON."""
     block = 16 // a.dtype.itemsize

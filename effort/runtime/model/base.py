@@ -92,5 +92,5 @@ class Model(nn.Module):
             for module in self.modules():
                 product = module.projection.product if isinstance(module, BucketLinear) else None
                 if isinstance(product, CpuProduct):
-                    product.compile()
+                    product.resident.compile()
             self.route.warm_up()

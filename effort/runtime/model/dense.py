@@ -13,15 +13,16 @@ import mlx.core as mx
 import numpy as np
 
 from effort import reference
+from effort.backends.cpu.workspace import Workspace
 from effort.checkpoint import Checkpoint
 from effort.checkpoint.weights import Weight
 from effort.errors import NonFiniteError
 from effort.families.layout import Slot
 from effort.io.arrays import F16, is_bf16, to_float32
-from effort.runtime.cpu import host
+from effort.runtime.cpu import route
 from effort.runtime.model import graphs
 from effort.runtime.model.base import Model
-from effort.runtime.model.layers import Projection
+from effort.runtime.model.layers import Projection, on_gpu
 from effort.runtime.model.meter import Cost
 
 GROUP_SIZE = 64
@@ -83,8 +84,11 @@ def with_matrices(checkpoint: Checkpoint, hold: Callable[[Weight], Held]) -> Mod
                 y[chosen == expert] = vectors[chosen == expert] @ np.asarray(held[expert][0]()).T
             return mx.array(y), mx.array(np.ones(len(x), np.uint32))
 
-        return Projection(product, Cost(outputs * inputs, 1, held[0][1], 0, held[0][1]))
+        cost = Cost(outputs * inputs, 1, held[0][1], 0, held[0][1])
+        stacked = (len(slots),) if len(slots) > 1 else ()
+        return Projection(product, cost, shape=(*stacked, outputs, inputs))
 
     model = graphs.build(checkpoint.config, dense, project)
-    host.accelerate(model)
+    if not on_gpu():  # where MLX's own attention runs on an unoptimised BLAS
+        model.choose_route(functools.partial(route.choose, work=Workspace()))
     return model

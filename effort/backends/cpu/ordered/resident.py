@@ -1,20 +1,41 @@
-"""An FP16 or Q8 matrix, ready to multiply. It shares the memory of its tensors."""
+"""FP16 or Q8 matrices, ready to multiply. They share the memory of their tensors."""
+
+from collections.abc import Sequence
 
 import numpy as np
 
 from effort.backends.cpu.ordered import decode, multiply
 from effort.backends.cpu.pool import Program
+from effort.backends.cpu.product import BRIEF_TOKENS
 from effort.backends.cpu.workspace import Workspace
 from effort.formats import Matrix, selection
 
-_BLAS_BATCH = 16  # from this many vectors on, decoding once and calling BLAS is the faster way
 _DECODED_WEIGHTS = 1 << 22  # at a time, which bounds the scratch memory
-_VECTORS_AT_ONCE = 16
 _MOST_PARTS = 8  # the tasks that share one vector's rows
 _ROWS_PER_PART = 4096
 
 
 class OrderedResident:
+    def __init__(self, work: Workspace, matrices: Sequence[Matrix]) -> None:
+        self._experts = [_OrderedMatrix(work, matrix) for matrix in matrices]
+        self._like = matrices[0]
+
+    def __call__(
+        self, x: np.ndarray, experts: np.ndarray | None, effort: float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        if experts is None:
+            return self._experts[0](x, effort)
+        y, counts = np.empty((len(x), self._like.outputs), np.float32), np.empty(len(x), np.uint32)
+        for expert in np.unique(experts):
+            its = experts == expert
+            y[its], counts[its] = self._experts[expert](x[its], effort)
+        return y, counts
+
+    def compile(self) -> None:
+        decode.columns(self._like, range(0))
+
+
+class _OrderedMatrix:
     def __init__(self, work: Workspace, matrix: Matrix) -> None:
         self._work, self._matrix, self._arrays = work, matrix, decode.arrays_of(matrix)
         self._loaded = matrix.ranks * matrix.inputs
@@ -23,11 +44,11 @@ class OrderedResident:
     def __call__(self, x: np.ndarray, effort: float) -> tuple[np.ndarray, np.ndarray]:
         matrix = self._matrix
         wanted = selection.rows_wanted(effort, matrix.format.all_ranks * matrix.inputs)
-        if wanted >= self._loaded and len(x) >= _BLAS_BATCH:
+        if wanted >= self._loaded and len(x) > BRIEF_TOKENS:  # decoding once, for BLAS, is faster
             return self._every_row(x), np.full(len(x), self._loaded, np.uint32)
         y, counts = np.empty((len(x), matrix.outputs), np.float32), np.empty(len(x), np.uint32)
-        for start in range(0, len(x), _VECTORS_AT_ONCE):
-            some = slice(start, start + _VECTORS_AT_ONCE)
+        for start in range(0, len(x), BRIEF_TOKENS):
+            some = slice(start, start + BRIEF_TOKENS)
             with self._work.lock:
                 program, (inputs, goal, rows_read, parts) = self._program(len(x[some]))
                 inputs[:], goal[0] = x[some], wanted
@@ -39,7 +60,7 @@ class OrderedResident:
         if vectors == 1 and self._single:
             return self._single
         scratch, matrix, loaded = self._work.scratch, self._matrix, self._loaded
-        parts = min(max(loaded // _ROWS_PER_PART, 2), -(-_MOST_PARTS // vectors))
+        parts = min(max(loaded // _ROWS_PER_PART, 2), _MOST_PARTS)
         x, wanted = scratch("x", (vectors, matrix.inputs), "f4"), np.zeros(1, np.int64)
         counts, y = (
             np.zeros(vectors, np.uint32),
@@ -58,9 +79,6 @@ class OrderedResident:
         if vectors == 1:
             self._single = program, [x, wanted, counts, y]
         return program, [x, wanted, counts, y]
-
-    def compile_prompts(self) -> None:
-        decode.columns(self._matrix, range(0))
 
     def _every_row(self, x: np.ndarray) -> np.ndarray:
         matrix, step = self._matrix, max(_DECODED_WEIGHTS // self._matrix.outputs, 1)

@@ -55,8 +55,8 @@ def transpose_fields(vectors: Sequence[Vec]) -> list[Vec]:
     for stride, mask in ((1, 0x33333333), (2, 0x0F0F0F0F)):
         for low in (i for i in range(4) if not i & stride):
             a, b, shift = values[low], values[low + stride], 2 * stride
-            values[low] = a & mask | b << shift & (mask << shift)
-            values[low + stride] = a >> shift & mask | b & (mask << shift)
+            swapped = (a >> shift ^ b) & mask
+            values[low], values[low + stride] = a ^ swapped << shift, b ^ swapped
     return values
 
 

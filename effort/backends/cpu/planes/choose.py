@@ -8,10 +8,9 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from effort.backends.cpu import flow, scores, simd
+from effort.backends.cpu import dots, flow, scores, simd
 from effort.backends.cpu.flow import Pointer, Variable, as_long_as, loop, stack
 from effort.backends.cpu.native import Kernel, Task
-from effort.backends.cpu.planes import dots
 from effort.backends.cpu.planes.layout import Layout
 from effort.backends.cpu.simd import Vec
 from effort.formats import Planes
@@ -60,16 +59,19 @@ def _bin_columns(x: Pointer, norms: Pointer, inputs: Vec, bins: Pointer) -> tupl
 def choose(
     task: Task,
     shape: Pointer,
-    norms: Pointer,
+    all_norms: Pointer,
+    experts: Pointer,
     xs: Pointer,
     x_stride: Vec,
+    sharing: Vec,
     effort: Pointer,
     choices: Pointer,
     rows_read: Pointer,
 ) -> None:
     layout = Layout.read(shape)
     inputs, choice = layout.inputs, Selection.at(choices, layout.inputs, task.number)
-    low, high = _bin_columns(xs + task.number * x_stride, norms, inputs, choice.bins)
+    norms = layout.norms(all_norms, experts[task.number])
+    low, high = _bin_columns(xs + task.number // sharing * x_stride, norms, inputs, choice.bins)
 
     # A counting sort, the highest bin first. Afterwards `ends` has where each bin ends.
     ends, slots = stack(BINS + 1, "i4"), high - low + 2

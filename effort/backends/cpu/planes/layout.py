@@ -7,16 +7,18 @@ sums fit the first-level cache, and a tile has one record per column: its scales
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from effort.backends.cpu.flow import LINE, Pointer
-from effort.backends.cpu.planes.bits import BUCKET_BYTES
+from effort.backends.cpu.planes.bits import BUCKET, BUCKET_BYTES
 from effort.backends.cpu.workspace import aligned
 from effort.formats import Matrix
 
 TILE_BUCKETS = 64  # at most: a cache line of scales
+NORMS_PADDING = 128  # zeros, for the inputs that fill the last panel
 
 
 class Layout(NamedTuple):
@@ -47,16 +49,28 @@ class Layout(NamedTuple):
     def row(self) -> Any:
         return self.buckets * BUCKET_BYTES
 
-    def tile(self, records: Pointer, number: Any) -> Pointer:
-        return records + self.inputs * self.record * number
+    @property
+    def all_buckets(self) -> Any:
+        """Of all the tiles, in whole registers."""
+        return self.tiles * self.buckets + 3 & -4
 
-    def arrange(self, matrix: Matrix) -> np.ndarray:
-        records = aligned((self.tiles, self.inputs, self.record), np.uint8)
-        by_column = matrix.tensors["planes"].reshape(self.ranks, self.inputs, -1).swapaxes(0, 1)
-        for number, tile in enumerate(records):
-            scales = matrix.tensors["scales"][:, number * self.buckets :][:, : self.buckets]
-            rows = by_column[..., number * self.row :][..., : self.row]
-            tile[:, : scales.shape[1]] = scales
-            places = tile[:, self.first_row :].reshape(self.inputs, self.ranks, self.row)
-            places[..., : rows.shape[2]] = rows
+    def tile(self, records: Pointer, expert: Any, number: Any) -> Pointer:
+        return records + (expert * self.tiles + number) * self.inputs * self.record
+
+    def norms(self, all_norms: Pointer, expert: Any) -> Pointer:
+        return all_norms + expert * (self.inputs + NORMS_PADDING)
+
+    def factors(self, all_factors: Pointer, expert: Any) -> Pointer:
+        return all_factors + expert * self.tiles * self.buckets * BUCKET
+
+    def arrange(self, matrices: Sequence[Matrix]) -> np.ndarray:
+        records = aligned((len(matrices), self.tiles, self.inputs, self.record), np.uint8)
+        for matrix, tiles in zip(matrices, records, strict=True):
+            by_column = matrix.tensors["planes"].reshape(self.ranks, self.inputs, -1).swapaxes(0, 1)
+            for number, tile in enumerate(tiles):
+                scales = matrix.tensors["scales"][:, number * self.buckets :][:, : self.buckets]
+                rows = by_column[..., number * self.row :][..., : self.row]
+                tile[:, : scales.shape[1]] = scales
+                places = tile[:, self.first_row :].reshape(self.inputs, self.ranks, self.row)
+                places[..., : rows.shape[2]] = rows
         return records

@@ -4,9 +4,8 @@ The chosen rows are short runs in no order, which the hardware cannot foresee. T
 at the pace of the arithmetic, so that memory is never idle and no request waits for room.
 """
 
-from effort.backends.cpu import simd
+from effort.backends.cpu import dots, simd
 from effort.backends.cpu.flow import LINE, Pointer, Variable, as_long_as, count, loop, stack, when
-from effort.backends.cpu.planes import dots
 from effort.backends.cpu.planes.bits import BUCKET_BYTES
 from effort.backends.cpu.planes.choose import Selection
 from effort.backends.cpu.planes.layout import TILE_BUCKETS, Layout

@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from effort.backends.cpu import simd
+from effort.backends.cpu import dots, simd
+from effort.backends.cpu.dots import Dots
 from effort.backends.cpu.flow import Pointer, Variable, loop, stack
 from effort.backends.cpu.native import Kernel, Task
-from effort.backends.cpu.planes import bits, dots
+from effort.backends.cpu.planes import bits
 from effort.backends.cpu.planes.bits import BUCKET, BUCKET_BYTES
 from effort.backends.cpu.planes.choose import Selection
-from effort.backends.cpu.planes.dots import Dots
 from effort.backends.cpu.planes.layout import TILE_BUCKETS, Layout
 from effort.backends.cpu.planes.prefetch import Prefetcher
 from effort.backends.cpu.simd import Vec
@@ -152,17 +152,17 @@ def add_rows(
     records: Pointer,
     xs: Pointer,
     x_stride: Vec,
+    sharing: Vec,
     choices: Pointer,
+    experts: Pointer,
     vectors: Vec,
     parts: Vec,
     all_sums: Pointer,
 ) -> None:
     """Tasks go by tile, vector and part. A part is every `parts`-th group."""
     layout, how, vector = Layout.read(shape), dots.best(), task.number // parts % vectors
-    tile, choice = (
-        layout.tile(records, task.number // parts // vectors),
-        Selection.at(choices, layout.inputs, vector),
-    )
+    tile = layout.tile(records, experts[vector], task.number // parts // vectors)
+    choice, x = Selection.at(choices, layout.inputs, vector), xs + vector // sharing * x_stride
     sums, factors = all_sums + task.number * SUMS, stack(how.group, "f4")
     sums.clear((layout.buckets + 3 & -4) * BUCKET)
     (sums + _MIDDLES).clear(TILE_BUCKETS)
@@ -171,7 +171,7 @@ def add_rows(
     for number in loop(choice.group_count[0], parts, task.number % parts):
         ahead.catch_up()
         ahead.aim_at(number + parts)
-        group = _stage(choice, number, layout, xs + vector * x_stride, factors)
+        group = _stage(choice, number, layout, x, factors)
         given = _quantize(tile, layout.buckets, group, factors, sums + _MIDDLES, ahead, how)
         weight, rank = Variable(simd.full(0, 4.0, "f4")), Variable(0)
         for ranks in (2, 1) if how.joins_ranks else (1,):
@@ -186,11 +186,11 @@ def add_rows(
 def finish(
     task: Task,
     shape: Pointer,
-    all_sums: Pointer,
+    all_factors: Pointer,
+    experts: Pointer,
     vectors: Vec,
     parts: Vec,
-    factors: Pointer,
-    bias: Pointer,
+    all_sums: Pointer,
     ys: Pointer,
     y_stride: Vec,
 ) -> None:
@@ -198,14 +198,10 @@ def finish(
     layout, how = Layout.read(shape), dots.best()
     runs = (layout.buckets + (FINISH_BUCKETS - 1)) // FINISH_BUCKETS
     first, sums = task.number % runs * FINISH_BUCKETS, all_sums + task.number // runs * parts * SUMS
-    count, tile = (
-        simd.minimum(layout.buckets - first, FINISH_BUCKETS),
-        task.number // runs // vectors,
-    )
-    total, middles = (
-        stack(FINISH_BUCKETS * BUCKET, "f4"),
-        Variable(simd.full(FINISH_BUCKETS, 0.0, "f4")),
-    )
+    count = simd.minimum(layout.buckets - first, FINISH_BUCKETS)
+    tile, vector = task.number // runs // vectors, task.number // runs % vectors
+    total = stack(FINISH_BUCKETS * BUCKET, "f4")
+    middles = Variable(simd.full(FINISH_BUCKETS, 0.0, "f4"))
     total.clear(FINISH_BUCKETS * BUCKET)
     for part in loop(parts):
         middles.value += (sums + part * SUMS + _MIDDLES + first).load(FINISH_BUCKETS)
@@ -228,7 +224,5 @@ def finish(
         rotated = simd.concatenate(pieces).pick(order.tolist())
         rotated = (rotated - rotated.pick(lower) * has_lower) * unshift + offsets[bucket]
         at = (tile * layout.buckets + first + bucket) * BUCKET
-        y = simd.multiply_add(
-            bits.turn_back(rotated), (factors + at).load(BUCKET), (bias + at).load(BUCKET)
-        )
-        (ys + task.number // runs % vectors * y_stride + at).store(y)
+        factors = (layout.factors(all_factors, experts[vector]) + at).load(BUCKET)
+        (ys + vector * y_stride + at).store(bits.turn_back(rotated) * factors)

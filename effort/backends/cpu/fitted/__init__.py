@@ -1,0 +1,1 @@
+"""Fitted matrices: their layout in memory, their product and their decoding."""

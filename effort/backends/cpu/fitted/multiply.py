@@ -1,0 +1,190 @@
+"""The product of a Fitted matrix with any number of vectors, a bucket at a time.
+
+A weight is `scale * (2 * code - mask) / 2^depth`. In a shallow block the codes stay bytes, and
+meet coefficients: inputs times scales, rounded to bytes. The masks' share is the same for all of a
+bucket's outputs, and is taken off at the end. A deep block is decoded to int16 weights.
+"""
+
+from typing import NamedTuple
+
+from effort.backends.cpu import dots, flow, panels, simd
+from effort.backends.cpu.fitted.inputs import DEEPEST_IN_BYTES
+from effort.backends.cpu.fitted.layout import BLOCK, PLANE, ROWS, Blocks, as_quads, unpack
+from effort.backends.cpu.flow import LINE, Pointer, Variable, loop, stack, when
+from effort.backends.cpu.native import Kernel, Task
+from effort.backends.cpu.planes import bits
+from effort.backends.cpu.planes.bits import BUCKET
+from effort.backends.cpu.product import Assignment
+from effort.backends.cpu.simd import Vec
+from effort.formats.fitted import MAX_DEPTH
+
+_VECTORS = 64  # whose sums stay in the first-level cache
+_SPAN = 4 * BLOCK  # columns whose scales are worked out together, so that their waits overlap
+_AHEAD = 4096  # bytes
+
+
+class _Block(NamedTuple):
+    """One bucket's share of a block."""
+
+    codes: Pointer
+    depth: Vec
+    steps: Pointer  # int16: the scales over their columns' norms
+    unit: Vec  # of the steps
+    masks: Pointer
+
+    def registers(self, depth: int, left: Vec) -> list[Vec]:
+        """Of each plane, for the outputs from `left`."""
+        start, width = self.codes + left * 4, simd.register_bytes()
+        for line in range(0, depth * width, LINE):
+            (self.codes + left * (4 * depth) + (_AHEAD + line)).prefetch()
+        return [(start + plane * PLANE).load(width) for plane in range(depth)]
+
+
+def _steps(scales: Pointer, inverse_norms: Pointer, steps: Pointer) -> Vec:
+    ratios = bits.scale_of(scales.load(BLOCK)) * inverse_norms.load(BLOCK)
+    unit = simd.largest_lane(ratios) * (1 / panels.WEIGHT_RANGE) + 1e-30
+    steps.store(simd.saturate(simd.nearest(ratios, unit.like(1.0) / unit), "i2"))
+    return unit
+
+
+def _word(words: Pointer, number: int) -> Vec:
+    return simd.full(panels.lanes(), (words.view("i4") + number).load(), "i4")
+
+
+def _rows_at_once(depth: int) -> int:
+    """As many as the totals can hold."""
+    return ROWS // 2 if dots.best().ways == 2 and depth > 4 else ROWS
+
+
+def _coefficients(block: _Block, x: panels.Inputs, unit: Vec, middles: Pointer) -> panels.Inputs:
+    words, steps, masks = (
+        stack(_VECTORS * ROWS, "i4"),
+        block.steps.load(BLOCK),
+        block.masks.load(BLOCK),
+    )
+    for t in loop(x.count):
+        coefficients = dots.multiply_high((x.words + t * x.stride).view("i2").load(BLOCK), steps)
+        (words + t * ROWS).store(as_quads(coefficients))
+        low, high = simd.parts(dots.pair_products(coefficients, masks), ROWS)
+        panels.add_to_sums(middles + t * ROWS, low + high, unit * x.units[t])
+    return x._replace(words=words, stride=ROWS)
+
+
+def _add_alone(block: _Block, depth: int, x: panels.Inputs, unit: Vec, sums: Pointer) -> None:
+    """For one vector the codes go straight from memory to the multiplier. The sums are the same."""
+    how, words, at_once = (
+        panels.of_bytes(),
+        [_word(x.words, row) for row in range(ROWS)],
+        _rows_at_once(depth),
+    )
+    unit = unit * x.units[0]
+    for left in loop(BUCKET, panels.lanes()):
+        registers = block.registers(depth, left)
+        for first in range(0, ROWS, at_once):
+            total = how.zeros
+            for row in range(first, first + at_once):
+                total = how.add(total, unpack(registers, row), words[row])
+            panels.add_to_sums(sums + left, how.finish(total), unit)
+
+
+def _decode(block: _Block, depth: int, panel: Pointer) -> None:
+    kept, pairs = stack(ROWS, "i4"), BLOCK // 2
+    kept.store(as_quads(block.masks.load(BLOCK)))
+    middles = stack(BLOCK, "i2")
+    middles.store(block.masks.load(BLOCK) << 15 - depth)
+    for left in loop(BUCKET, panels.lanes()):
+        registers = block.registers(depth, left)
+        for row in range(ROWS):
+            codes = unpack(registers, row).view("i4") & _word(kept, row)
+            if depth <= DEEPEST_IN_BYTES:
+                (panel + row * BUCKET + left).store(codes)
+                continue
+            even, odd = codes.view("u2") << 16 - depth, (codes.view("u2") & 0xFF00) << 8 - depth
+            for pair, wide in ((row, even), (row + pairs // 2, odd)):
+                centred = wide.view("i2") - _word(middles, pair).view("i2")
+                weights = dots.multiply_high(centred, _word(block.steps, pair).view("i2"))
+                (panel + pair * BUCKET + left).store(weights)
+
+
+def _add_block(
+    block: _Block, x: panels.Inputs, alone: Vec, sums: Pointer, middles: Pointer
+) -> None:
+    panel, shallow = stack(BLOCK // 2 * BUCKET, "i4"), range(1, DEEPEST_IN_BYTES + 1)
+    with when(block.depth <= DEEPEST_IN_BYTES):
+        unit = block.unit * (flow.count(1 << 16) >> block.depth).to("f4")
+        coefficients = _coefficients(block, x, unit, middles)
+        with when(alone):
+            for depth in flow.cases(block.depth, shallow):
+                _add_alone(block, depth, coefficients, unit, sums)
+        with when(alone ^ 1):
+            for depth in flow.cases(block.depth, shallow):
+                _decode(block, depth, panel)
+            for at_once in sorted(set(map(_rows_at_once, shallow))):
+                depths = [depth for depth in shallow if _rows_at_once(depth) == at_once]
+                with when((block.depth >= depths[0]) & (block.depth <= depths[-1])):
+                    for row in loop(ROWS, at_once):
+                        some = coefficients._replace(words=coefficients.words + row)
+                        rows, shape = panel + row * BUCKET, (at_once, BUCKET)
+                        panels.multiply(panels.of_bytes(), rows, shape, unit, some, sums)
+    with when(block.depth > DEEPEST_IN_BYTES):
+        for depth in flow.cases(block.depth, range(DEEPEST_IN_BYTES + 1, MAX_DEPTH + 1)):
+            _decode(block, depth, panel)
+        panels.multiply(panels.of_shorts(), panel, (BLOCK // 2, BUCKET), block.unit, x, sums)
+
+
+@Kernel
+def multiply(
+    task: Task,
+    table: Pointer,
+    assigned: Pointer,
+    vectors: Vec,
+    packed: Pointer,
+    units: Pointer,
+    own_masks: Pointer,
+    masks_stride: Vec,
+    buckets: Vec,
+    each: Vec,
+    ys: Pointer,
+    y_stride: Vec,
+) -> None:
+    """Tasks go by segment and run of `each` buckets. With a stride, each vector has its masks."""
+    assignment, runs = Assignment.at(assigned, vectors), (buckets + each - 1) // each
+    (start, length, expert), left = (
+        assignment.segment(task.number // runs),
+        task.number % runs * each,
+    )
+    matrix, masked = Blocks.read(table, expert), masks_stride > 0
+    sums, middles = stack(_VECTORS * BUCKET, "f4"), stack(_VECTORS * ROWS, "f4")
+    steps, step_units = stack(_SPAN, "i2"), stack(_SPAN // BLOCK, "f4")
+    at_once = simd.where(masked, flow.count(1), _VECTORS)
+    for place in loop(start + length, at_once, start):
+        count = simd.minimum(start + length - place, at_once)
+        masks = flow.either(masked, own_masks + place * masks_stride, matrix.masks)
+        for bucket in loop(simd.minimum(left + each, buckets), start=left):
+            sums.clear(count * BUCKET)
+            middles.clear(count * ROWS)
+            scales, offset = (
+                matrix.scales + bucket * matrix.columns,
+                Variable(bucket * matrix.bucket_bytes),
+            )
+            for first in loop(matrix.columns, _SPAN):
+                span = simd.minimum(matrix.columns - first, _SPAN)
+                for at in loop(span, BLOCK):
+                    (scales + first + at + 4 * _SPAN).prefetch()
+                    inverses = matrix.inverse_norms + first + at
+                    step_units[at // BLOCK] = _steps(scales + first + at, inverses, steps + at)
+                for at in loop(span, BLOCK):
+                    number = (first + at) // BLOCK
+                    depth, its = matrix.block_depths[number], number * vectors + place
+                    codes, unit = matrix.codes + offset.value, step_units[at // BLOCK]
+                    block = _Block(codes, depth, steps + at, unit, masks + first + at)
+                    x = panels.Inputs(
+                        (packed + its * BLOCK).view("i4"), BLOCK // 2, units + its, count
+                    )
+                    _add_block(block, x, count.equals(1) & (masked ^ 1), sums, middles)
+                    offset.value += depth * PLANE
+            for t in loop(count):
+                middle = simd.lane_sum((middles + t * ROWS).load(ROWS)) * 0.5
+                y = bits.turn_back((sums + t * BUCKET).load(BUCKET) - middle)
+                row = ys + assignment.order[place + t] * y_stride + bucket * BUCKET
+                row.store(y * (matrix.factors + bucket * BUCKET).load(BUCKET))
