@@ -1,6 +1,6 @@
-"""The README's two plots, from what quality.py and generation.py left in the work folder.
+"""The plots of KL, from what fitting.py, quality.py and generation.py left in the work folder.
 
-python benchmarks/pictures.py --quality FILE --speed FILE --title TEXT --out docs/images
+python benchmarks/pictures.py --title TEXT [--fits FILE] [--quality FILE [--speed FILE]]
 """
 
 import argparse
@@ -12,33 +12,33 @@ from matplotlib.ticker import NullFormatter
 
 from effort.cli import plots
 
-# A series: its legend, its colour, and a pattern for its rows' names that captures their labels.
+# A series: its legend, its colour and mark, where its labels go, and a pattern for its rows' names
+# that captures those labels.
 SERIES = (
-    ("Planes, by effort", "tab:blue", r"Planes, effort ([\d.]+)"),
-    ("Planes, fewer ranks loaded", "tab:cyan", r"Planes, (\d ranks), effort 1"),
-    ("llama.cpp, K-quants calibrated", "tab:red", r"llama.cpp (.*)"),
-    ("MLX", "tab:gray", r"MLX (.*)"),
+    ("effort, fitted to the same size", "tab:blue", "o-", (0, 0), r"fit .*()"),
+    ("Planes, by effort", "tab:blue", "o-", (-22, -13), r"Planes, effort ([\d.]+)"),
+    ("Planes, fewer ranks loaded", "tab:cyan", "o-", (6, 4), r"Planes, (\d ranks), effort 1"),
+    ("llama.cpp, with an importance matrix", "tab:red", "s", (6, 4), r"llama.cpp (.*)"),
+    ("MLX", "tab:gray", "s", (6, 4), r"MLX (.*)"),
 )
 
 parser = argparse.ArgumentParser(description=__doc__)
-for flag in ("--quality", "--speed", "--out"):
-    parser.add_argument(flag, type=Path, required=True)
+for flag in ("--fits", "--quality", "--speed"):
+    parser.add_argument(flag, type=lambda path: json.loads(Path(path).read_text()), metavar="FILE")
 parser.add_argument("--title", required=True)
+parser.add_argument("--out", type=Path, default=Path("docs/images"))
 args = parser.parse_args()
-quality, speed = (json.loads(path.read_text()) for path in (args.quality, args.speed))
 
 
-def draw(name, across, x_label):
+def draw(name, rows, across, x_label):
     with plots.figure(args.out / name, 1) as (axes,):
         axes.figure.set_size_inches(7, 4.4)
-        for legend, colour, pattern in SERIES:
-            found = filter(None, (re.fullmatch(pattern, row) for row in across if row in quality))
-            points = sorted((across[m[0]], quality[m[0]]["kl"], m[1]) for m in found)
+        for legend, colour, mark, offset, pattern in SERIES:
+            found = filter(None, (re.fullmatch(pattern, row) for row in across if row in rows))
+            points = sorted((across[m[0]], rows[m[0]]["kl"], m[1]) for m in found)
             if points:
-                mark = "o-" if legend.startswith("Planes") else "s"
                 axes.plot(*list(zip(*points, strict=True))[:2], mark, color=colour, label=legend)
             for x, kl, label in points:
-                offset = {"tab:blue": (-22, -13), "tab:red": (-32, -14)}.get(colour, (6, 4))
                 style = {"textcoords": "offset points", "fontsize": "small", "color": colour}
                 axes.annotate(label, (x, kl), offset, **style)
         axes.set_yscale("log")
@@ -48,7 +48,12 @@ def draw(name, across, x_label):
         plots.label(axes, args.title, x_label, "KL from the unchanged model (lower is better)")
 
 
-draw("quality.png", {row: r["bits_read"] for row, r in quality.items()}, "bits read per weight")
-draw(
-    "speed.png", {row: r["reply"] for row, r in speed.items()}, "tokens per second of a reply, CPU"
-)
+if args.fits:
+    memory = {name: row["memory"] / 1e9 for name, row in args.fits.items()}
+    draw("memory.png", args.fits, memory, "GB of weights in memory")
+if args.quality:
+    bits = {name: row["bits_read"] for name, row in args.quality.items()}
+    draw("quality.png", args.quality, bits, "bits read per weight")
+if args.quality and args.speed:
+    speeds = {name: row["reply"] for name, row in args.speed.items()}
+    draw("speed.png", args.quality, speeds, "tokens per second of a reply, CPU")
