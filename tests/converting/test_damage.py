@@ -21,6 +21,10 @@ ODD = st.sampled_from([
 ARITHMETIC = ("rms_norm_eps", "num_experts_per_tok", "sliding_window", "max_position_embeddings")
 
 
+def examples(most):
+    return pytest.mark.parametrize("count", [most // 5, pytest.param(most, marks=pytest.mark.slow)])
+
+
 def damage(data, value):
     """Replace or delete one node of a JSON value."""
     keys = list(value) if isinstance(value, dict) else list(range(len(value)))
@@ -82,11 +86,9 @@ def folders(tmp_path_factory):
     "pattern",
     ["sharded/config.json", "sharded/*.index.json", "sharded/model-00001-*", "own/params.json"],
 )
-@settings(max_examples=60)
-@given(data=st.data())
-def test_a_damaged_source(capsys, folders, out, pattern, data):
+@examples(60)
+def test_a_damaged_source(capsys, folders, out, pattern, count):
     (path,) = folders.glob(pattern)
-    shutil.rmtree(out, ignore_errors=True)
 
     def computed(_):
         """A damaged config can be another sound one. Then what it states must have been kept."""
@@ -96,14 +98,30 @@ def test_a_damaged_source(capsys, folders, out, pattern, data):
         return tensors(out), lost
 
     command = "convert", "--model", path.parent, "--out", out, "--q8"
-    check(capsys, data, path, (command, computed, (tensors(f"{path.parent} buckets"), [])))
+    undamaged = tensors(f"{path.parent} buckets"), []
+
+    @settings(max_examples=count)
+    @given(st.data())
+    def example(data):
+        shutil.rmtree(out, ignore_errors=True)
+        check(capsys, data, path, (command, computed, undamaged))
+
+    example()
 
 
 @pytest.mark.parametrize("pattern", ["*.index.json", "*-00002-of-*"])
 @pytest.mark.parametrize("sealed", [True, False], ids=["today's", "the first release's"])
-@settings(max_examples=30)
-@given(data=st.data())
-def test_a_damaged_bucket_folder(capsys, folders, out, pattern, sealed, data):
+@examples(30)
+def test_a_damaged_bucket_folder(capsys, folders, out, pattern, sealed, count):
+    @settings(max_examples=count)
+    @given(st.data())
+    def example(data):
+        check_buckets(capsys, folders, out, pattern, sealed, data)
+
+    example()
+
+
+def check_buckets(capsys, folders, out, pattern, sealed, data):
     shutil.rmtree(out, ignore_errors=True)
     (path,) = shutil.copytree(folders / "plain buckets", out).glob(pattern)
     if not sealed:

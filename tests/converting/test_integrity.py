@@ -86,12 +86,13 @@ def test_the_first_ranks_are_checked_without_reading_the_rest(source, out, flag,
                     load(index, ranks, verify=False)
 
 
-def test_no_bit_of_an_index_can_turn_its_own_check_off(source, out):
+@pytest.mark.parametrize("step", [4, pytest.param(1, marks=pytest.mark.slow)])
+def test_no_bit_of_an_index_can_turn_its_own_check_off(source, out, step):
     index = make(source, out, "planes")
     text = index.read_bytes()
     marks = b'\n    "checksum": "', b'\n    "files": {', b'"format_version": 2', b"e-0"
     for at in (text.index(mark) + offset for mark in marks for offset in range(len(mark) + 1)):
-        for bit in range(8):
+        for bit in range(at % step, 8, step):
             with flipped(index, at, bit), pytest.raises(EffortError, match=index.name):
                 store.read_index(index)
 

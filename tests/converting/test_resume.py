@@ -47,12 +47,13 @@ def crash(signal, operation, source, out, *flags):
     )
 
 
-def test_killed_at_random_points(source, tmp_path):
+@pytest.mark.parametrize("step", [4, pytest.param(1, marks=pytest.mark.slow)])
+def test_killed_at_random_points(source, tmp_path, step):
     operations = int(crash("SIGKILL", -1, source, tmp_path / "whole").stdout.split()[-1])
     want = models.snapshot(tmp_path / "whole")
     points = [*random.Random(0).sample(range(operations - 3), 6), operations - 1, operations - 3]
-    survivors = 0
-    for point, signal in zip(points, ["SIGINT"] * 2 + ["SIGKILL"] * 6, strict=True):
+    signals, survivors = ["SIGINT"] * 4 + ["SIGKILL"] * 4, 0
+    for point, signal in list(zip(points, signals, strict=True))[::-step]:
         out = tmp_path / f"{signal}{point}"
         result = crash(signal, point, source, out)
         assert result.returncode in (-9, 130) and "Traceback" not in result.stderr
@@ -64,7 +65,7 @@ def test_killed_at_random_points(source, tmp_path):
     assert survivors
 
 
-@pytest.mark.parametrize("fresh", [False, True])
+@pytest.mark.parametrize("fresh", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_kill_at_any_step_leaves_every_format_old_or_new(
     capsys, source, tmp_path, out, monkeypatch, fresh
 ):
