@@ -1,151 +1,94 @@
-"""Try every text family that both transformers and mlx-lm know, as a tiny random model.
+"""Compare every family with transformers, as tiny random models, and write `families.md`.
 
-    python benchmarks/families.py [--vary] [FAMILY ...]
+    python benchmarks/families.py [FAMILY ...]
 
-Each must match transformers, at once and a token at a time, or be refused with its cause. The
-exit status is 1 if one is silently wrong. It needs the `dev` extra, and prints a Markdown table.
+Each must match, or be refused with its cause. The exit status is 1 if one is silently wrong. With
+names, only those are tried, and their rows are printed. It needs the `dev` extra.
 """
 
 import argparse
+import functools
 import re
 import sys
 import tempfile
+import textwrap
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from importlib.metadata import version
 from pathlib import Path
 
-import mlx.core as mx
 import numpy as np
 import torch
 import transformers
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from effort import EffortError, store
-from effort.checkpoint import open_checkpoint
-from effort.convert import convert
-from effort.families.config import FAMILIES, FULL
+from effort.families.config import FULL
 from effort.families.generic import table
-from effort.io.folders import Folder
-from effort.runtime.loading import load_buckets
-from effort.runtime.model import dense
 from scripts import write_families
-from tests import models, tiny
+from tests.families import defaults, published, verdicts
+from tests.families.verdicts import MATCHES, REFUSED, WRONG, Verdict
 
-BOUND = 0.004
-EXACT = 2e-5  # for the graph alone, where Planes' own error would hide a small fault
-TOKENS = np.random.default_rng(0).integers(3, 320, (1, 24))
-MOST_PARAMETERS = 200e6
+PAGE = """\
+# Families
 
-# What makes a family's tiny model whole, where shrinking its defaults is not enough. Some of
-# these are keys that mlx-lm needs, and that transformers neither reads nor writes.
-_MROPE = {"rope_parameters": {"rope_theta": tiny.THETA, "mrope_section": [2, 3, 3]}}
-_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8}
-_LONG = {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [3.0] * 8}
-_LONG["original_max_position_embeddings"] = 64
-_MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 16, "mamba_chunk_size": 8}
-_HYBRID = {"layer_types": ["conv", "full_attention"] * 2}
-SETTINGS: dict[str, dict] = {
-    "bailing_hybrid": {
-        "linear_num_heads": 4,
-        "num_experts": 8,
-        "n_group": 1,
-        "group_norm_size": 1,
-        "head_dim": 16,
-    },
-    "dbrx": {
-        "attn_config": {"kv_n_heads": 2, "rope_theta": tiny.THETA, "clip_qkv": 8.0},
-        "ffn_config": {"ffn_hidden_size": 96, "moe_top_k": 2, "hidden_size": 64},
-    },
-    "deepseek_v2": {"rope_parameters": _YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}},
-    "dots1": {"n_shared_experts": 1},
-    "falcon_h1": _MAMBA | {"mamba_d_ssm": 128},
-    "gemma4_unified": {"hidden_size_per_layer_input": 0},
-    "gemma4_unified_text": {"hidden_size_per_layer_input": 0},
-    "gemma3n_text": {"num_kv_shared_layers": 0, "layers": 5},
-    "gpt_neox": {"intermediate_size": 256},
-    "granitemoehybrid": _MAMBA | {"layer_types": ["mamba", "attention"] * 2},
-    "jamba": {
-        "num_experts_per_tok": 1,
-        "attn_layer_period": 2,
-        "attn_layer_offset": 1,
-        "num_experts": 1,
-    },
-    "lfm2": _HYBRID,
-    "lfm2_moe": _HYBRID,
-    "lfm2_vl": _HYBRID,
-    "llama4": {"num_experts_per_tok": 1},
-    "llama4_text": {"num_experts_per_tok": 1},
-    "longcat_flash": {"zero_expert_num": 2, "expert_ffn_hidden_size": 96, "qk_head_dim": 32}
-    | {"zero_expert_type": "identity", "mla_scale_q_lora": True, "mla_scale_kv_lora": True},
-    "mamba2": {"num_heads": 8, "n_groups": 1, "intermediate_size": 128},
-    "mistral4": {"head_dim": 32},
-    "phimoe": {"attention_bias": True, "lm_head_bias": True}
-    | {"rope_parameters": _LONG | {"short_mscale": 1.4, "long_mscale": 1.4}},
-    "qwen2_5_vl": _MROPE,
-    "qwen2_vl": _MROPE,
-    "qwen3_vl_moe": {"norm_topk_prob": True, "moe_intermediate_size": 80},
-    "solar_open": {"first_k_dense_replace": 0, "intermediate_size": 96},
-    "minicpm3": {"rope_parameters": _LONG},
-    "exaone_moe": {"is_moe_layer": [False, True, True, True]},
-    "recurrent_gemma": {"num_key_value_heads": 1, "lru_width": 64},
-}
+`python benchmarks/families.py` writes this page. [Models](../docs/models.md) says what a family is.
+
+Each row is a tiny model **with random weights**, compared with transformers {transformers} on 24
+tokens, at once and through the cache, with mlx-lm {mlx_lm}. It matches if its graph is within a KL
+of {exact:.5f} before conversion, and its median token within {bound} in Planes at effort 1. The KL
+shown is the mean in Planes. It is highest in mixtures of experts, where a near tie in a random
+router can send one token to another expert.
+
+## From published configs
+
+The makers' `config.json`, with fewer layers and experts, narrower matrices and shorter windows.
+Every other setting is as published. Of {published}.
+
+| Model | Family | Result | KL, or the cause |
+|---|---|---|---|
+{published_rows}
+
+## From transformers' defaults
+
+Of {defaults}. These verdicts are on what transformers saves: a published checkpoint, in
+the layout that mlx-lm's class was written for, may convert where this one does not.
+`tests/families/defaults.py` has the settings that some families need besides, such as one expert
+for `jamba` and one group for `mamba2`.
+
+Then each scale and switch that transformers reads is changed, and so are the rope and the tying of
+the head. Of {varied}. The last column names those refused,
+apart from the activation function, which most classes fix.
+
+| Family | Result | KL, or the cause | Refused when changed |
+|---|---|---|---|
+{default_rows}
+
+## Not compared
+
+transformers lacks these, so mlx-lm's class is their only definition:
+
+{unchecked}
+"""
 
 
-def families() -> list[str]:
-    from transformers.models.auto import modeling_auto as auto
-
-    text = auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-    return sorted(kind for kind in text if kind in FAMILIES or kind in table.families())
-
-
-def divergences(want: np.ndarray, model) -> list[float]:
-    """At each token: of the whole prompt at once, then of its second half through the cache."""
-    cache, half = model.make_cache(), TOKENS.shape[1] // 2
-    model.prefill(TOKENS[0, :half].tolist(), cache)
-    steps = [model(mx.array([[token]]), cache=cache) for token in TOKENS[0, half:].tolist()]
-    got = np.array(mx.concatenate([model(mx.array(TOKENS)), *steps], axis=1))
-    return list(map(models.kl, [*want[0], *want[0, half:]], got[0]))
-
-
-def attempt(family: str, changes: dict, planes: bool) -> tuple[str, str]:
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
+def attempt(save: Callable[..., np.ndarray], name: str, planes: bool = True) -> Verdict:
+    with tempfile.TemporaryDirectory() as folder:
         try:
-            config = tiny.config_of(family, **SETTINGS.get(family, {}) | changes)
-            with torch.device("meta"):  # a size that was not shrunk must not fill the memory
-                if planes and (size := tiny.build(config).num_parameters()) > MOST_PARAMETERS:
-                    return "not built", f"{size} parameters"
-            tiny.build(config).save_pretrained(folder)
-            want = tiny.logits_of(folder, TOKENS)
+            want = save(Path(folder), name, verdicts.TOKENS)
             assert np.isfinite(want).all(), "its logits are not finite"
         except Exception as error:
-            return "not built", f"{type(error).__name__}: {' '.join(str(error).split()):.160}"
+            return Verdict("not built", f"{type(error).__name__}: {error}")
         try:
-            return judge(folder, want, planes)
-        except EffortError as error:
-            return "refused", str(error).replace(f"{folder}/config.json: ", "")
+            return verdicts.judge(Path(folder), want, planes)
         except Exception as error:
-            return "WRONG", f"{error!r:.300}"
-
-
-def judge(folder: Path, want: np.ndarray, planes: bool) -> tuple[str, str]:
-    exact = np.mean(divergences(want, dense.unchanged(open_checkpoint(Folder(folder)))))
-    if not exact < EXACT:
-        return "WRONG", f"{exact:.1e} unconverted"
-    if not planes:
-        return "matches", ""
-    models.save_tokenizer(folder)
-    index = convert(folder, folder / "out", planes=True, quiet=True)[0]
-    found = divergences(want, load_buckets(store.open_store(index), None, "auto"))
-    # A near tie in a random router moves one token by more than the bound allows them all.
-    return "matches" if np.median(found) < BOUND else "WRONG", f"{np.mean(found):.4f}"
+            return Verdict(WRONG, repr(error))
 
 
 def variations(family: str) -> dict:
     """Another value for each number or switch that transformers' model reads."""
-    config = tiny.config_of(family, **SETTINGS.get(family, {})).get_text_config()
+    config = defaults.config_of(family).get_text_config()
     read, found = write_families.transformers_source(type(config)).read, {}
     for key, value in config.to_dict().items():
         if key not in read or re.search("bias|drop|init|_loss|output_|cache|kernel|return", key):
@@ -164,7 +107,7 @@ def variations(family: str) -> dict:
             found[key] = None if value else 8
     found["tie_word_embeddings"] = not getattr(config, "tie_word_embeddings", False)
     if "rope_theta" in (rope := getattr(config, "rope_parameters", None) or {}):
-        found["rope_parameters"] = rope | _YARN | {"attention_factor": 1.6}
+        found["rope_parameters"] = rope | defaults.YARN | {"attention_factor": 1.6}
     elif isinstance(rope.get(FULL), dict):
         found["rope_parameters"] = rope | {
             FULL: rope[FULL] | {"rope_type": "linear", "factor": 8.0}
@@ -172,44 +115,78 @@ def variations(family: str) -> dict:
     return found
 
 
-def outcomes(family: str, changes: dict) -> Iterator[tuple[str, str, str]]:
+def outcomes(family: str, changes: dict) -> Iterator[tuple[str, str]]:
     """For each changed setting. All are tried at once, and apart only to find whom to blame."""
     if not changes:
         return
-    verdict, detail = attempt(family, changes, planes=False)
+    word, detail = attempt(functools.partial(defaults.save, **changes), family, planes=False)
     keys = list(changes)
-    if verdict == "matches" or len(keys) == 1:
-        yield from ((key, verdict, detail) for key in keys)
-    elif verdict == "refused" and (named := detail.split()[0]) in keys:
-        yield named, verdict, detail
+    if word == MATCHES or len(keys) == 1:
+        yield from ((key, word) for key in keys)
+    elif word == REFUSED and (named := detail.split()[0]) in keys:
+        yield named, word
         yield from outcomes(family, {key: changes[key] for key in keys if key != named})
     else:
         for half in (keys[::2], keys[1::2]):
             yield from outcomes(family, {key: changes[key] for key in half})
 
 
+def published_rows(chosen: list[str], counts: Counter) -> Iterator[str]:
+    for name, config in published.CONFIGS.items():
+        if not chosen or config["model_type"] in chosen:
+            verdict = attempt(published.save, name)
+            counts[verdict.word] += 1
+            yield row(name, f"`{config['model_type']}`", *verdict)
+
+
+def default_rows(chosen: list[str], counts: Counter, varied: Counter) -> Iterator[str]:
+    for family in chosen or defaults.families():
+        verdict = attempt(defaults.save, family)
+        counts[verdict.word] += 1
+        found = dict(outcomes(family, variations(family))) if verdict.word == MATCHES else {}
+        varied.update(word for word in found.values() if word in (MATCHES, REFUSED, WRONG))
+        named = [f"`{key}`" for key in found if found[key] == REFUSED and "_act" not in key]
+        named += [f"{WRONG}: `{key}`" for key in found if found[key] == WRONG]
+        yield row(f"`{family}`", *verdict, ", ".join(named))
+
+
+def row(*cells: str) -> str:
+    line = "| " + " | ".join(f"{' '.join(cell.split()):.200}" for cell in cells) + " |"
+    print(line, flush=True)
+    return line
+
+
+def tally(counts: Counter, things: str) -> str:
+    parts = [f"{counts[MATCHES]} match", f"{counts[REFUSED]} are refused"]
+    parts.append(f"{counts[WRONG]} are silently wrong")
+    return f"{counts.total()} {things}, " + ", ".join(parts)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("family", nargs="*", help="default: all")
-    parser.add_argument("--vary", action="store_true", help="also change each setting in turn")
-    args = parser.parse_args()
+    chosen = parser.parse_args().family
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    print("| Family | Result | KL in Planes, or the cause |\n|---|---|---|")
-    counts, varied = Counter(), Counter()
-    for family in args.family or families():
-        verdict, detail = attempt(family, {}, planes=True)
-        counts[verdict] += 1
-        print(f"| `{family}` | {verdict} | {detail} |", flush=True)
-        if args.vary and verdict == "matches":
-            for key, outcome, detail in outcomes(family, variations(family)):
-                varied[outcome] += 1
-                if outcome in ("WRONG", "refused"):
-                    print(f"| `{family}`, another `{key}` | {outcome} | {detail} |", flush=True)
-    print(f"\nfamilies: {dict(counts)}\nchanged settings: {dict(varied)}")
-    return bool(counts["WRONG"] or varied["WRONG"])
+    of_published, of_defaults, varied = Counter(), Counter(), Counter()
+    unchecked = (family.name for family in table.families().values() if not family.reference)
+    page = PAGE.format(
+        published_rows="\n".join(published_rows(chosen, of_published)),
+        default_rows="\n".join(default_rows(chosen, of_defaults, varied)),
+        published=tally(of_published, "configs"),
+        defaults=tally(of_defaults, "families"),
+        varied=tally(varied, "changed settings that transformers could run"),
+        unchecked=textwrap.fill(", ".join(f"`{name}`" for name in unchecked), 100),
+        transformers=transformers.__version__,
+        mlx_lm=version("mlx-lm"),
+        exact=verdicts.EXACT,
+        bound=verdicts.BOUND,
+    )
+    if not chosen:
+        Path(__file__).with_suffix(".md").write_text(page, "utf-8")
+    return bool((of_published + of_defaults + varied)[WRONG])
 
 
 if __name__ == "__main__":

@@ -35,14 +35,20 @@ def config_of(family, layers=4, **changes):
     settings = _shrunk(text, layers) | changes
     if text is usual:
         return kind(**settings)
-    others = {
+    tied = {key: changes[key] for key in changes if key == "tie_word_embeddings"}
+    inner = {"text_config": settings | {"model_type": text.model_type}}
+    return kind(**other_senses(kind) | inner | tied)
+
+
+def other_senses(kind):
+    """Tiny settings for the vision and audio parts of a class of config."""
+    usual = kind() if "text_config" in kind.sub_configs else None
+    return {
         name: _shrunk(part, part.num_hidden_layers if hasattr(part, "depths") else 1)
         | {"model_type": part.model_type}
         for name in kind.sub_configs
-        if (part := getattr(usual, name, None)) is not None
+        if name != "text_config" and (part := getattr(usual, name, None)) is not None
     }
-    tied = {key: changes[key] for key in changes if key == "tie_word_embeddings"}
-    return kind(**others | {"text_config": settings | {"model_type": text.model_type}} | tied)
 
 
 def _shrunk(config, layers):

@@ -14,7 +14,7 @@ from effort.checkpoint.deferred import Deferred
 from effort.checkpoint.weights import Weight, are_tied
 from effort.errors import EffortError
 from effort.families import layout
-from effort.families.generic import classes, manifest
+from effort.families.generic import classes, manifest, quirks
 from effort.families.generic.blueprint import Blueprint, Part
 from effort.families.values import Config
 from effort.io.arrays import F16, Shape, to_float32
@@ -86,7 +86,7 @@ def _fit(blueprint: Blueprint, given: Mapping[str, Weight]) -> dict[str, Weight]
             with classes.blaming(f"mlx-lm's {kind} cannot take this checkpoint's tensors"):
                 clean = sanitizing.sanitize(blueprint.graph, spelled)
                 weights = {
-                    name: _named(tensor, given, name)
+                    name: _named(_multiplied(blueprint, name, tensor), given, name)
                     for name, tensor in clean.items()
                     if name.rpartition(".")[0] not in spare
                 }
@@ -98,6 +98,14 @@ def _fit(blueprint: Blueprint, given: Mapping[str, Weight]) -> dict[str, Weight]
     if not failures:
         raise EffortError("the checkpoint has no tensors of a language model")
     raise max(failures, key=lambda failure: failure[0])[1]
+
+
+def _multiplied(blueprint: Blueprint, name: str, tensor: Deferred) -> Deferred:
+    arguments = manifest.of(blueprint.config)["arguments"]
+    for ending, key in quirks.MISSED_MULTIPLIERS.get(arguments["model_type"], {}).items():
+        if name.endswith(ending) and arguments[key] != 1:
+            return tensor * arguments[key]
+    return tensor
 
 
 def _worth_blaming(nearness: int) -> int:

@@ -61,8 +61,9 @@ def changed(moe, tmp_path):
     return shutil.copytree(moe, tmp_path / "source", ignore=shutil.ignore_patterns("out"))
 
 
-@pytest.mark.parametrize("ranks", [None, 3])
-def test_a_tied_head_that_shifts_every_logit_as_gpt2s_does(tmp_path, ranks):
+@pytest.mark.parametrize(("ranks", "bound"), [(None, 0.005), (3, 0.025)])
+def test_a_tied_head_that_shifts_every_logit_as_gpt2s_does(tmp_path, ranks, bound):
+    """The head's two columns are exact. The mean moves by the layers' error in their inputs."""
     made = tiny.build(tiny.config_of("gpt2", 2, tie_word_embeddings=True))
     made.transformer.wte.weight.data[:, [3, 40]] = -0.3
     made.transformer.ln_f.bias.data[[3, 40]] = 250
@@ -72,7 +73,7 @@ def test_a_tied_head_that_shifts_every_logit_as_gpt2s_does(tmp_path, ranks):
         tiny.logits_of(tmp_path, TOKENS),
         logits(effort.load(planes(tmp_path), ranks=ranks)[0]),
     )
-    assert want.max() < -100 and abs(got.mean() - want.mean()) < 0.5
+    assert want.max() < -100 and abs(got.mean() - want.mean()) < bound
     assert kl(want, got) < 0.004
 
 
@@ -196,7 +197,13 @@ REFUSALS = {
     "rope": ({"rope_parameters": {"rope_type": "linear", "factor": -1}}, None, "factor"),
     "endless layers": ({"num_hidden_layers": 10**12}, None, "num_hidden_layers"),
     "wrong type": ({"hidden_size": "64"}, None, "hidden_size"),
-    "quantized": ({"quantization": {"bits": 4}}, None, "full-precision"),
+    "quantized": ({"quantization_config": {"quant_method": "gptq"}}, None, "full-precision"),
+    "unknown key": ({"route_sharpness": 2}, None, "unknown setting for qwen3_moe: 'route_sharp"),
+    "unknown in rope": (
+        {"rope_parameters": {"rope_theta": 1e4, "twist": 2}},
+        None,
+        "unknown rope setting 'twist'",
+    ),
     "other shape": ({"moe_intermediate_size": 128}, None, "128"),
     "missing": ({}, lambda tensors: tensors.pop(ROUTER), ROUTER),
     "no head": ({}, lambda tensors: tensors.pop("lm_head.weight"), "not tied"),

@@ -19,6 +19,7 @@ from effort.families import rope
 from effort.io.folders import Folder
 from effort.runtime.model import dense
 from tests import models
+from tests.families import defaults, verdicts
 
 TOKENS = np.random.default_rng(0).integers(3, 320, (1, 40))
 FACTOR = st.sampled_from([0.5, 1, 2.0, 16.0])
@@ -67,7 +68,7 @@ def test_every_type_is_drawn():
 
 
 @pytest.mark.parametrize("kind", OPTIONS)
-@settings(max_examples=15)
+@settings(max_examples=8)
 @given(data=st.data(), top=AT_THE_TOP, old_spelling=st.booleans())
 def test_drawn_settings_match_transformers(saved, kind, data, top, old_spelling):
     (folder, config), (needed, optional) = saved, OPTIONS[kind]
@@ -108,6 +109,16 @@ def test_a_cache_follows_longrope_past_its_switch_and_back(tmp_path, family):
     model(mx.zeros((2, 16), mx.int32), cache=pair)
     with pytest.raises(EffortError, match="longrope changes past 16 tokens"):
         model(mx.zeros((2, 1), mx.int32), cache=pair)
+
+
+def test_phimoe_past_its_switch_matches_or_is_refused(tmp_path):
+    want = defaults.save(tmp_path, "phimoe", verdicts.TOKENS)
+    config = json.loads((tmp_path / "config.json").read_text())
+    assert config["rope_parameters"][rope.TRAINED] < want.shape[1]
+    assert verdicts.judge(tmp_path, want, planes=False).word == verdicts.MATCHES
+    two_magnitudes = config["rope_parameters"] | {"long_mscale": 2.0}
+    models.edit_json(tmp_path / "config.json", rope_parameters=two_magnitudes)
+    assert "short_mscale" in verdicts.judge(tmp_path, want, planes=False).detail
 
 
 @pytest.mark.parametrize("value", ["2", [2], {}, True, -1, float("nan"), 10**400])

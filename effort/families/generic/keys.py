@@ -19,7 +19,7 @@ _HARMLESS_KINDS = re.compile(
             r"_.*|(.*[._])?(version|revision|name|path|class|license|url|dtype|quantization)(_.*)?",
             r"(unsloth|transformers|mlx|vllm|neuron|onnx|peft|lora|trl|liger|sglang)([._].*)?",
             # Tokens.
-            r".*_token(_ids?|_index)?|.*tokenizer.*",
+            r".*_token(_ids?|_index)?|.*_id|.*tokenizer.*",
             # Training.
             r".*(dropout|drop|jitter|checkpointing).*",
             r"(.*_)?(init|initializer|loss|aux|mtp|nextn|summary|train|training)(_.*)?",
@@ -48,15 +48,19 @@ _COMMON = """
 
 # Makers' own code left these in published configs. transformers runs those models without them.
 _LEFT_OVER = """
-    altup_lr_multiplier attn_layer_indices attn_output_gate attn_type_list block_use_swiglu
-    conv_dim conv_dim_out d_inner experts_per_token finetuned hidden_dim ignore_index
-    inference_runner initial_context_length is_llama_config keys_to_ignore_at_inference
+    altup_lr_multiplier attention_head_dim attn_layer_indices attn_output_gate attn_type_list
+    block_norm_eps block_use_swiglu conv_dim conv_dim_out d_inner dense_list experts_per_token
+    finetuned first_last_k_dense_replace full_attn_mod hidden_dim ignore_index inference_runner
+    initial_context_length interpolate_factor is_llama_config keys_to_ignore_at_inference
     layer_switch layernorm_full_attention_beta layernorm_linear_attention_beta layernorm_mlp_beta
-    load_balance_coeff mamba_use_mlp mlp_expansion_factor mlp_intermediate_size num_expert_groups
-    num_limited_groups order_of_interleaved_layers output_gate_type pad_key_length
-    pad_vocab_size_multiple qk_norm_type rope_interleaved rotary rotary_scaling_factor
-    shared_moe_mode ssm_cfg use_embedding_sharing use_gated_activation use_gemma_norm use_grouped_mm
-    use_parallel_block use_parallel_embedding use_pos_enc use_routing_bias validate_runner_input
+    load_balance_coeff mamba_use_mlp max_batch_size max_sequence_length mlp_expansion_factor
+    mlp_intermediate_size mlp_type n_special norm_before_gate norm_type normalization_function
+    num_expert_groups num_limited_groups num_reward_heads order_of_interleaved_layers org_vocab_size
+    output_gate_type pad_key_length pad_vocab_size_multiple pool_type predict_special_tokens
+    qk_norm_type reorder_qk_norm rms_norm rope_interleaved rotary rotary_scaling_factor
+    shared_moe_mode sliding_windows ssm_cfg theta use_embedding_sharing use_gated_activation
+    use_gemma_norm use_grouped_mm use_parallel_block use_parallel_embedding use_pos_enc
+    use_rotary_pos_emb use_routing_bias validate_runner_input
 """
 
 

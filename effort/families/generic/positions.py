@@ -14,10 +14,10 @@ from effort.families.generic import classes, keys, translation
 from effort.families.generic.text_config import TextConfig
 from effort.families.values import Config, mapping
 
+_YARN_OPTIONS = {"beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"}
 # What `rope.Rotation` honours, besides the type.
-ROPE_OPTIONS = {
-    "rope_theta", "factor", "attention_factor", "beta_fast", "beta_slow", "mscale",
-    "mscale_all_dim", "truncate", "short_factor", "long_factor", "low_freq_factor",
+ROPE_OPTIONS = _YARN_OPTIONS | {
+    "rope_theta", "factor", "attention_factor", "short_factor", "long_factor", "low_freq_factor",
     "high_freq_factor",
 }  # fmt: skip
 # These are seen to elsewhere, or do not touch text, which has one position for all of mrope's
@@ -104,7 +104,8 @@ def _check_own_rope(text: TextConfig, settings: Config, arguments: Config) -> No
     kind, named = settings["rope_type"], text.family.own_rope
     if kind != "default" and not (arguments["rope_scaling"] and kind in named):
         raise text.refusal("rope_type", kind)
-    for key in sorted(settings.keys() - _ROPE_ASIDES - named):
+    idle = set() if kind == "yarn" else _YARN_OPTIONS - text.family.rope_keys
+    for key in sorted(settings.keys() - _ROPE_ASIDES - named - idle):
         if settings[key] is not None:
             raise text.refusal(f"the rope setting {key}", settings[key])
 

@@ -24,8 +24,6 @@ _CAUSAL_FOR_TEXT = {"use_bidirectional_attention": _one_of(None, "vision")}
 
 # A setting, and the values at which the two agree. This overrules the table.
 AGREEING_VALUES: dict[str, dict[str, Callable[[Any], bool]]] = {
-    # The multipliers miss k, and v.
-    "falcon_h1": {"key_multiplier": _one_of(1), "attention_in_multiplier": _one_of(1)},
     "gemma4": _CAUSAL_FOR_TEXT,
     "gemma4_text": _CAUSAL_FOR_TEXT,
     "glm4_moe_lite": {"rms_norm_eps": _at_most(1e-5)},  # it reaches two more norms
@@ -35,6 +33,16 @@ AGREEING_VALUES: dict[str, dict[str, Callable[[Any], bool]]] = {
     "granitemoehybrid": {"mamba_n_groups": _one_of(1)},
     "mamba2": {"n_groups": _one_of(1), "layer_norm_epsilon": _at_most(1e-5)},
     "recurrent_gemma": {"rms_norm_eps": _at_most(1e-5)},  # it misses the last norm
+}
+
+# The class folds its multipliers into the weights, and misses these: by the end of a parameter's
+# name, the setting that it is still to be multiplied by.
+MISSED_MULTIPLIERS = {
+    "falcon_h1": {
+        "k_proj.weight": "key_multiplier",
+        "k_proj.bias": "key_multiplier",
+        "v_proj.weight": "attention_in_multiplier",
+    },
 }
 
 # Their attention has an axis for groups of heads, on which a batch's mask would fall.
