@@ -80,9 +80,7 @@ def test_a_strict_tool_leaves_words_free_and_holds_its_arguments(speaking, name)
 
 
 def test_gpt_oss_cannot_run_a_tools_name_into_the_next_word(speaking):
-    served = speaking("gpt-oss").saying(
-        "<|channel|>commentary to=functions.napjson<|message|>{}"
-    )
+    served = speaking("gpt-oss").saying("<|channel|>commentary to=functions.napjson<|message|>{}")
     assert called(CHAT.ask(served, QUESTION, tools=tools(), tool_choice="required")) == {"nap"}
 
 

@@ -3,6 +3,7 @@
 import json
 import signal
 
+import jsonschema
 import openai
 import pytest
 
@@ -10,6 +11,7 @@ from tests import mistral_tokenizers
 from tests.scripts import scripted
 from tests.serve.servers import serving
 from tests.serve.test_api import complete
+from tests.serve.test_constraints import closed, formatted
 
 QUESTION = [{"role": "user", "content": "How is the weather?"}]
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}}}
@@ -110,6 +112,15 @@ def test_tool_choice(client):
     assert forced.choices[0].message.tool_calls[0].function.name == "weather"
     with pytest.raises(openai.BadRequestError, match="not among tools"):
         chat(client, tool_choice={"type": "function", "function": {"name": "other"}})
+
+
+def test_a_schema_holds_with_sentencepiece(client):
+    """The model would rather call a tool, and some letters have no token but their bytes."""
+    schema = closed(città={"enum": ["Kraków ☂", " 𓀀 "]}, n={"type": "string", "maxLength": 5})
+    for choice in chat(
+        client, temperature=1, seed=0, n=3, tool_choice="none", **formatted(schema)
+    ).choices:
+        jsonschema.validate(json.loads(choice.message.content), schema)
 
 
 def test_ctrl_c_during_a_reply_ends_the_server_cleanly(server, client):

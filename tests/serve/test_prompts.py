@@ -6,11 +6,16 @@ import re
 
 import pytest
 
+from effort.io.folders import Folder
 from effort.runtime.engine import Engine, Settings
 from effort.serve.apis.chat import ChatExchange
 from effort.serve.apis.messages import MessagesExchange
+from effort.serve.apis.tools import read_tool
 from effort.serve.failures import ApiError
 from effort.serve.service import Service
+from effort.text.chat import Chat, ChatEncoder
+from effort.text.tokenizer import load_tokenizer
+from tests import mistral_tokenizers
 from tests.serve.dialects import DIALECTS, tokenizer_of, tokenizer_with
 
 
@@ -68,6 +73,21 @@ def test_instructions_tools_calls_and_results_all_arrive(prompt, name):
             text = prompt(name, WORK + ending, tools=tools)
             assert [word for word in wanted if text.count(word) != 1] == []
             assert text.index("ASK1") < text.index("CITY1") < text.index("RESULT1")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["v1", "v3", "v7", "tekken"])
+def test_the_same_through_mistrals_own_encoding(tmp_path, kind):
+    tokenizer = load_tokenizer(
+        Folder(mistral_tokenizers.put(tmp_path, kind)), {"model_type": "mistral"}
+    )
+    encoder = ChatEncoder(tokenizer)
+    for ending in ENDINGS:
+        for tools in (TOOLS, []):
+            chat = Chat(WORK + ending, [*map(read_tool, tools)])
+            text = tokenizer.decode(encoder.encode(chat).tokens)
+            wanted = re.findall(r"[A-Z]+\d", json.dumps([WORK, ending, tools]))
+            assert [word for word in wanted if text.count(word) != 1] == []
 
 
 @pytest.mark.parametrize("name", [name for name in DIALECTS if name != "base"])

@@ -125,7 +125,7 @@ class ResponsesExchange(BlockExchange):
         why = {"reason": "max_output_tokens"} if self._cut_short else None
         response = self._response(status, usage=usage, incomplete_details=why, **self._dial())
         if self._store:
-            self._store.keep(self.name, self._input + self._output)
+            self._store.keep(self.name, self._input, self._output)
         self._send(f"response.{status}", response=response)
         return response
 

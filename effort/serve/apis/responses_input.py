@@ -23,26 +23,27 @@ _TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_t
 
 
 class ResponseStore:
-    """The items of the latest responses and of all that led to them, for `previous_response_id`."""
+    """The latest responses: each with all that led to it, and each of its items alone."""
 
     def __init__(self) -> None:
         self._items: dict[str, str] = {}  # as JSON, whose size is known; the oldest first
         self._bytes = 0
         self._lock = threading.Lock()
 
-    def keep(self, name: str, items: list[Json]) -> None:
-        text = json.dumps(items)
+    def keep(self, name: str, given: list[Json], output: list[Json]) -> None:
+        texts = {item["id"]: json.dumps([item]) for item in output}
+        texts[name] = json.dumps(given + output)
         with self._lock:
-            self._items[name] = text
-            self._bytes += len(text)
+            self._items |= texts
+            self._bytes += sum(map(len, texts.values()))
             while self._bytes > STORED_BYTES:
                 self._bytes -= len(self._items.pop(next(iter(self._items))))
 
-    def items_of(self, name: str) -> list[Json]:
+    def items_of(self, name: str, param: str) -> list[Json]:
         if (text := self._items.get(name)) is None:
             raise ApiError(
-                f"no response {name:.100} is stored: send the whole conversation as input",
-                "previous_response_id",
+                f"{name:.100} is not stored: send the whole conversation as input",
+                param,
                 code="previous_response_not_found",
             )
         return json.loads(text)
@@ -81,10 +82,18 @@ class ResponsesRequest(GenerationFields):
     metadata: Json = {}
 
     def items(self, store: ResponseStore) -> list[Json]:
-        earlier = store.items_of(self.previous_response_id) if self.previous_response_id else []
+        previous = self.previous_response_id
+        items = store.items_of(previous, "previous_response_id") if previous else []
         if isinstance(self.input, str):
-            return [*earlier, {"role": "user", "content": self.input}]
-        return earlier + self.input
+            return [*items, {"role": "user", "content": self.input}]
+        named = set()
+        for item in self.input:
+            if item.get("type") != "item_reference":
+                items.append(item)
+            elif (name := _string(item, "id")) not in named:  # or a small body could grow large
+                named.add(name)
+                items += store.items_of(name, "input")
+        return items
 
     def functions(self) -> list[tuple[Tool, Json]]:
         """Each as the model is told of it, and with the names that a call of it bears here."""
