@@ -3,39 +3,50 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import os
 import platform
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import metadata
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from effort.backends import PIPELINES
+from effort.backends import BACKENDS, PIPELINES
+from effort.cli import options
 from effort.errors import one_line
 from effort.version import __version__
 
 if TYPE_CHECKING:
     from effort.quality.speed import Bench
+    from effort.store import Store
 
 PACKAGES = ("mlx", "mlx-lm", "numpy", "llvmlite", "transformers")
 SIDE = 4096  # of the square bf16 matrix that is timed
 PRODUCTS = 16  # copies of it, so that together they are too large for any cache
 EFFORTS = (1.0, 0.5, 0.25)
 PEER_BITS = (8, 4)
+MODEL_EFFORTS = (1.0, 0.5)
 
 Check = tuple[str, Callable[[], str | None]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "The exit status is 1 if a kernel or a back end fails."
+    parser.epilog = "The exit status is 1 if a kernel, a back end or the model's route fails."
+    add = parser.add_argument
+    add("--model", help="also say which route this bucket model takes, and time it")
+    add("--revision", help="the repository's branch, tag or commit")
+    add("--ranks", type=options.bounded(int, 1, 16), metavar="N", help="load the first N ranks")
+    add("--backend", choices=BACKENDS, default="auto", help="the model's (default: auto)")
 
 
 def run(args: argparse.Namespace) -> int:
     import mlx.core as mx
 
+    from effort import store
     from effort.backends.metal import kernel
     from effort.quality.speed import Bench
 
+    opened = None if args.model is None else store.open_store(args.model, args.revision)
     system = f"macOS {platform.mac_ver()[0]}" if platform.mac_ver()[0] else platform.platform()
     print(f"effort {__version__}, Python {platform.python_version()}, {system}")
     print(", ".join(f"{package} {_version(package)}" for package in PACKAGES))
@@ -52,6 +63,10 @@ def run(args: argparse.Namespace) -> int:
     passed &= _report(title, _backend_checks(bench, metal))
     title = f"One vector times {SIDE} x {SIDE}, by effort: microseconds per product"
     passed &= _report(title, _product_checks(bench, metal))
+    if opened:
+        del bench
+        title = f"{one_line(args.model)}: tokens a second"
+        passed &= _report(title, _model_checks(opened, args, metal))
     return 0 if passed else 1
 
 
@@ -106,3 +121,43 @@ def _product_checks(bench: Bench, metal: bool) -> Iterator[Check]:
             yield f"Planes {effort:g}, {backend}", partial(bench.planes, backend, effort)
     for bits in PEER_BITS if metal else ():
         yield f"quantized_matmul, {bits} bits", partial(bench.quantized, bits)
+
+
+def _model_checks(opened: Store, args: argparse.Namespace, metal: bool) -> Iterator[Check]:
+    import mlx.core as mx
+
+    from effort.quality import model_speed
+    from effort.runtime.loading import load_buckets
+
+    loaded: list[Any] = []
+    ours: dict[float, model_speed.Rates] = {}
+
+    def load() -> str:
+        loaded.append(load_buckets(opened, args.ranks, args.backend))
+        return one_line(loaded[0].description)
+
+    def timed(effort: float) -> str:
+        rates = ours[effort] = model_speed.of_ours(loaded[0], effort)
+        return f"prompt {rates.prompt:.0f}, reply {rates.reply:.1f}"
+
+    def peer() -> str:
+        if not metal:
+            return "not timed: its products are made for Metal"
+        loaded.clear()  # the two may not fit together
+        gc.collect()
+        mx.clear_cache()
+        theirs = model_speed.of_peer(opened.config)
+        ratios = (
+            f"; at effort {effort:g} ours are {prompt / theirs.prompt:.2f}x and "
+            f"{reply / theirs.reply:.2f}x"
+            for effort, (prompt, reply) in ours.items()
+        )
+        return f"prompt {theirs.prompt:.0f}, reply {theirs.reply:.1f}{''.join(ratios)}"
+
+    yield "loading", load
+    if loaded:
+        yield "route", lambda: loaded[0].route.describe()
+        yield "KL from mlx-lm's graph", lambda: f"{model_speed.check_route(loaded[0]):.2g}"
+        for effort in MODEL_EFFORTS:
+            yield f"reply effort {effort:g}", partial(timed, effort)
+        yield f"mlx-lm, {model_speed.PEER_BITS} bits", peer

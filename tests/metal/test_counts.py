@@ -1,6 +1,8 @@
 """What a model of Mistral-7B's width asks of the GPU, beside mlx-lm's. A trace runs nothing."""
 
+import gc
 import math
+import weakref
 from collections import Counter
 
 import mlx.core as mx
@@ -52,7 +54,7 @@ def test_a_later_token_replays_the_launches_of_the_first(monkeypatch):
     launches(lambda _: ours.step(0.5)(token))
     made.clear()
     assert launches(lambda _: ours.step(0.5)(token)) == direct
-    assert made == ["planesMul", "turnBack"]  # the first layer's q, k and v
+    assert not made
 
 
 def test_a_batch_shares_the_launches_and_unpacks_each_weight_once(ours):
@@ -65,3 +67,13 @@ def test_a_prompt_s_traffic_and_scratch(ours):
     weights = sum(math.prod(slot.shape) for slot in layout.matrices(CONFIG)) + 2048 * 4096
     assert 2.5 * weights < counts.weight_traffic(traced) + ours.weight_bytes < 3 * weights
     assert 50e6 < counts.live_bytes(traced) < memory.gpu_scratch(CONFIG) - memory.QUEUED_BYTES
+
+
+def test_compiled_graphs_do_not_keep_a_dropped_model_alive():
+    ours, token = counts.Ours(CONFIG), mx.array([[0]])
+    with counts.as_on_metal():
+        trace(lambda traced: (ours.step(1.0)(token), traced)[1], mx.array([[1]]))
+    held = weakref.ref(ours.model.layers[0].mlp.up_proj.projection.product.resident)
+    ours = None
+    gc.collect()
+    assert held() is None

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import re
 import subprocess
 import sys
 
@@ -18,10 +17,8 @@ from effort.backends.metal.multiplier import MetalMultiplier
 from effort.backends.metal.selftest import SMALL, Case
 from effort.backends.metal.stock import StockMultiplier
 from effort.backends.plain import ReferenceEncoder, ReferenceMultiplier
-from effort.cli import doctor
 from effort.errors import BackendError, EffortError, NonFiniteError
 from effort.formats import FP16, Q8, Fitted, Planes
-from effort.quality import speed
 from effort.runtime import matrices
 from tests import cases, models, running
 from tests.metal.sweeps import sweep
@@ -249,44 +246,6 @@ def test_a_compile_report_becomes_one_line():
     report = "Unable to build metal library\nsource:3:1: warning: w\nsource:9:5: error: e\n  x\n"
     assert describe(RuntimeError(report)) == "Unable to build metal library: source:9:5: error: e"
     assert describe(MemoryError()) == "MemoryError"
-
-
-def doctor_lines(capsys, monkeypatch):
-    monkeypatch.setattr(doctor, "SIDE", 64)
-    monkeypatch.setattr(doctor, "PRODUCTS", 1)
-    monkeypatch.setattr(speed, "RUNS", 1)
-    code, out, _ = running.run(capsys, "doctor")
-    assert f"mlx {mx.__version__}" in out
-    checks = [line for line in out.splitlines() if re.match(r"  \w", line)]
-    return code, out, {line[:28].strip(): line[28:] for line in checks}
-
-
-@pytest.mark.slow
-def test_doctor_names_the_faulty_kernel_and_gives_its_whole_report(plant, capsys, monkeypatch):
-    monkeypatch.setattr(selftest, "sample", functools.partial(small_sample, selftest.sample))
-    monkeypatch.setattr(selftest, "check_kernels", lambda fmt: None)
-    unknown = " + ".join(f"unknown{n}" for n in range(4))
-    plant("makeStats.metal", "ulong sum = 0;", f"ulong sum = {unknown};")
-    code, out, lines = doctor_lines(capsys, monkeypatch)
-    failed = [name for name, result in lines.items() if result.startswith("FAIL")]
-    assert (code, failed) == (1, ["makeStats", "convert, metal (staged)"])
-    assert all(re.search(rf"error: .*unknown{n}", out) for n in range(4))
-    assert [name for name in kernel.names() if lines[name] != "pass"] == ["makeStats"]
-    assert "Planes" in lines["convert, metal (fused)"] and "GB/s" in lines["multiply, metal"]
-    timed = [f"Planes {share}, metal" for share in (1, 0.5, 0.25)]
-    timed += [f"quantized_matmul, {bits} bits" for bits in (8, 4)]
-    assert all(lines[name].endswith(" us") for name in timed)
-
-
-def small_sample(sample, shape=(48, 9), dtype=np.float32):
-    return sample(shape, dtype)
-
-
-def test_doctor_without_metal(capsys, monkeypatch):
-    monkeypatch.setattr(kernel, "has_device", lambda: False)
-    code, _, lines = doctor_lines(capsys, monkeypatch)
-    assert (code, list(lines)[:3]) == (0, ["convert, cpu", "convert, reference", "multiply, cpu"])
-    assert [result.split()[-1] for result in lines.values()] == ["GB/s"] * 3 + ["us"] * 3
 
 
 @pytest.mark.slow

@@ -8,8 +8,8 @@ MLX's `quantized_matmul` instead, which reaches the GPU's matrix units.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -32,7 +32,7 @@ BATCH_VECTORS = 32
 BATCH_VECTORS_PER_EXPERT = 8  # these go one by one, so it pays sooner
 WIDENED_BYTES = 32 << 20  # of weights at a time
 WIDENED_STEP = 64  # inputs: MLX's kernels are at their plainest on whole tiles
-PLANS = 32  # kept for each group of matrices
+PLANS = 16  # kept for each group of matrices
 
 
 class Fusion(NamedTuple):
@@ -65,12 +65,9 @@ def place(matrices: Sequence[Matrix], groups: int) -> RotatedProduct:
     return RotatedProduct(resident.load(matrices), groups)
 
 
-class Plan(NamedTuple):
-    """All that is the same for each token, worked out once."""
-
-    tables: mx.array
-    multiply: Launch | None  # None leaves the sums to MLX
-    turn_back: Launch
+# A product, with all that is the same for each token worked out: from x, the experts and the
+# residual to the result and the rows read.
+Plan = Callable[[mx.array, mx.array | None, mx.array | None], list[mx.array]]
 
 
 class SharedRotated:
@@ -133,15 +130,7 @@ class SharedRotated:
             if len(self._plans) >= PLANS:
                 self._plans.clear()
             plan = self._plans[key] = self._make_plan(*key)
-        if (routes := experts) is None:
-            many = vectors > products.MAX_VECTORS
-            routes = mx.zeros(vectors, mx.uint32) if many else products.zeros()
-        if plan.multiply:
-            sums, rows_read = plan.multiply([x, self._gains, routes, plan.tables, *self.data])
-        else:
-            sums, rows_read = self._through_mlx(x, experts, plan.tables)
-        extra = [self._bias, self._unread if residual is None else residual]
-        return plan.turn_back([sums, routes, plan.tables, *self.data, *extra])[0], rows_read
+        return plan(x, experts, residual)
 
     def _batch_vectors(self, routed: bool) -> int:
         return max(BATCH_VECTORS, BATCH_VECTORS_PER_EXPERT * self.expert_count * routed)
@@ -179,14 +168,37 @@ class SharedRotated:
     ) -> Plan:
         tables, choosing = mx.array(self.tables(effort)), not self.reads_all(effort)
         if not few and not choosing:
-            return Plan(tables, None, self.turn_back(vectors, 1, added))
+            return partial(self._launches, tables, None, self.turn_back(vectors, 1, added))
         # Each threadgroup finds the cutoff again, and a token has several experts to fill the GPU.
         groups = ceil_div(self.groups, 2 if choosing or routed else 1)
         parts = ceil_div(groups, self._tiles(TILE) * (1 if few else vectors))
         parts = min(parts, ceil_div(self.inputs, LEAST_TURNS * SIMDS))
         fitting = min((size for size in TILES if size >= vectors), default=max(TILES))
         multiply = self.planes_mul(vectors, parts, 1 if choosing or routed else fitting, fan)
-        return Plan(tables, multiply, self.turn_back(vectors, parts, added))
+        plan = partial(self._launches, tables, multiply, self.turn_back(vectors, parts, added))
+        # MLX writes a kernel's whole source anew for each launch, unless it replays a graph.
+        return mx.compile(plan) if few else plan
+
+    def _launches(
+        self,
+        tables: mx.array,
+        multiply: Launch | None,
+        turn_back: Launch,
+        x: mx.array,
+        experts: mx.array | None,
+        residual: mx.array | None,
+    ) -> list[mx.array]:
+        """Without `multiply`, the sums are left to MLX."""
+        if (routes := experts) is None:
+            vectors = x.size // self.inputs
+            many = vectors > products.MAX_VECTORS
+            routes = mx.zeros(vectors, mx.uint32) if many else products.zeros()
+        if multiply:
+            sums, rows_read = multiply([x, self._gains, routes, tables, *self.data])
+        else:
+            sums, rows_read = self._through_mlx(x, experts, tables)
+        extra = [self._bias, self._unread if residual is None else residual]
+        return [turn_back([sums, routes, tables, *self.data, *extra])[0], rows_read]
 
     def _tiles(self, tile: int) -> int:
         return sum(ceil_div(outputs, tile) for outputs in self.outputs)

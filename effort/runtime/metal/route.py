@@ -135,7 +135,7 @@ def _bound(spans: Sequence[Span], rows: Rows) -> list[Callable[..., list[mx.arra
 
 
 def _compile(spans: Sequence[Span], rows: Rows) -> list[Callable[..., list[mx.array]]]:
-    """MLX writes a kernel's whole source anew for each launch, unless it replays a graph."""
+    """One call then replays the eight launches of a span, with no Python between them."""
     return list(map(mx.compile, _bound(spans, rows)))
 
 
