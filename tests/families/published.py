@@ -39,8 +39,6 @@ _KV_HEADS = "num_key_value_heads", "swa_num_key_value_heads"
 _TOGETHER = {
     "cohere2": {"hidden_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1},
     "falcon_h1": {"mamba_n_heads": 2, "mamba_d_ssm": 256},
-    # One neuron in 20 fires. Of fewer, none may, and the next norm then magnifies any rounding.
-    "gemma3n_text": {"intermediate_size": [512] * 10},
     "gpt_bigcode": {"n_inner": 96},
     "gpt_neox": {"intermediate_size": 768},
     "granitemoehybrid": {"mamba_n_heads": 8},

@@ -38,7 +38,8 @@ def judge(folder, want, planes=True):
     except EffortError as error:
         return Verdict(REFUSED, str(error).replace(f"{folder}/config.json: ", ""))
     # A near tie in a random router moves one token by more than the bound allows them all.
-    return Verdict(MATCHES if np.median(found) < BOUND else WRONG, f"{np.mean(found):.4f}")
+    worst = max(map(np.median, np.split(found, [TOKENS.shape[1]])))
+    return Verdict(MATCHES if worst < BOUND else WRONG, f"{np.mean(found):.4f}")
 
 
 def divergences(want, model):
@@ -49,4 +50,5 @@ def divergences(want, model):
     got = np.array(mx.concatenate([model(mx.array(TOKENS)), *steps], axis=1))
     # Some families scale their logits down so far that any two random models would agree.
     scale = max(1, 0.5 / want.std(axis=-1).mean())
-    return list(map(models.kl, scale * np.concatenate([want[0], want[0, half:]]), scale * got[0]))
+    pairs = scale * np.concatenate([want[0], want[0, half:]]), scale * got[0]
+    return np.array(list(map(models.kl, *pairs)))

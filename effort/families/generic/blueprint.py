@@ -24,6 +24,8 @@ from effort.io.arrays import Shape
 # Planes pads a matrix to 64 outputs, and with few inputs a product has no rows to leave out.
 LEAST_OUTPUTS, LEAST_INPUTS = 64, 32
 _ROUTER = re.compile(r"(.*\.)?(gate|router|wg)(\..*)?")
+# Its shape alone does not tell: Gemma 3n has no head, and a projection that can be of that shape.
+_HEAD = re.compile(r".*head.*|(.*\.)?(embed_out|ff_out|output)")
 _MOST_ROUTES = 1024  # a wider layer of that name is a feed-forward gate
 _AT_THE_TOP = ("eos_token_id", "intermediate_size", "num_attention_heads", "num_key_value_heads")
 _CONTEXT = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
@@ -116,7 +118,9 @@ def _ends(graph: Any, given: Config, where: str) -> tuple[str, str | None]:
     heads = [
         path
         for path, module in outer.items()
-        if type(module) is nn.Linear and module.weight.shape == tables[embeddings]
+        if type(module) is nn.Linear
+        and module.weight.shape == tables[embeddings]
+        and _HEAD.fullmatch(path)
     ]
     return embeddings, max(heads, key=lambda path: "head" in path, default=None)
 
