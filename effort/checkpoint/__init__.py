@@ -131,6 +131,7 @@ def _open_generic(
     if (listed := list_weights()) is None:
         return Checkpoint(folder, shards, generic.unread(drawn, where), {}, [])
     given, notes = listed
+    given = {name: weight.in_order() for name, weight in given.items()}
     matched = generic.match(drawn, given, functools.partial(_here, folder), where)
     return Checkpoint(folder, shards, matched.config, matched.weights, notes + matched.notes)
 

@@ -10,6 +10,7 @@ import numpy as np
 from effort.checkpoint.deferred import Deferred
 from effort.checkpoint.pickles import Pickled
 from effort.checkpoint.quantized.tensor import Quantized
+from effort.errors import EffortError
 from effort.io.arrays import BF16, Allocate, Spec, to_float32
 from effort.io.tensorfile import Digest, Stored, as_bytes
 
@@ -37,6 +38,16 @@ class Weight:
             for source in self.sources
             for part in (source.packing.parts if isinstance(source, Quantized) else [source])
         }
+
+    def in_order(self) -> Weight:
+        """The same, with a `tensor` that itself has Hugging Face's order. It reads with a copy."""
+        heads, shape = self.interleaved_heads, self.tensor.spec.shape
+        if not heads:
+            return self
+        if shape[0] % (2 * heads):
+            raise EffortError(f"{self.source_name} has {shape[0]} rows, for {heads} heads")
+        pairs = Deferred.of(self.tensor).reshape(heads, -1, 2, *shape[1:])
+        return Weight(self.source_name, pairs.swapaxes(1, 2).reshape(shape))
 
     def rows(self, start: int, stop: int) -> Weight:
         """Not for q and k in Mistral's layout, which are read whole."""

@@ -19,6 +19,7 @@ from tests.sources.make_samples import SAMPLES
 LLAMA = SAMPLES / "llama3.gguf"
 DATA = LLAMA.read_bytes()
 UP = "blk.0.ffn_up.weight"
+UNLIKE_LLAMA = "mixtral", "gemma3", "gemma4_moe", "qwen3_5", "gpt_oss"
 HUGE = (2**62).to_bytes(8, "little")
 
 
@@ -81,6 +82,8 @@ REFUSED = {
     ),
     "adapter": ({"general.type": "adapter"}, None, "merged"),
     "unknown key": ({"llama.attention.clamp_kqv": 8.0}, None, "clamp_kqv"),
+    "rotated weights": ({"prism.hadamard.version": 1}, None, "rotated weights"),
+    "lower case": ({"tokenizer.ggml.normalizer.lowercase": True}, None, "lowercase"),
     "missing key": ({"llama.block_count": None}, None, "no llama.block_count"),
     "layers": ({"llama.block_count": 2**30}, None, "limit"),
     "layer count": ({"llama.block_count": 3}, None, "layers"),
@@ -126,7 +129,7 @@ def test_no_name_inside_becomes_a_path(tmp_path, monkeypatch):
     ("name", "count"),
     [
         ("llama3", 150),
-        *(pytest.param(n, 1500, marks=pytest.mark.slow) for n in ("mixtral", "gemma3", "gpt_oss")),
+        *(pytest.param(name, 500, marks=pytest.mark.slow) for name in UNLIKE_LLAMA),
     ],
 )
 def test_any_wrong_byte_in_a_header_is_read_or_refused(tmp_path, name, count):

@@ -65,6 +65,8 @@ def open_files(folder: Folder, shards: list[str]) -> Opened:
     general = Keys(whole.keys, "general.", where)
     if general.get("type", str, "model") != "model":
         raise general.refusal("type", "only a language model converts, with any adapter merged")
+    for key in (key for key in whole.keys if "hadamard" in key.split(".")[:2]):
+        raise EffortError(f"{where} has {key:.100}: rotated weights are not supported")
     name = general.get("architecture", str)
     lineage = architectures.lineage_of(name, where)
     listed = dict(whole.tensors)
@@ -74,8 +76,9 @@ def open_files(folder: Folder, shards: list[str]) -> Opened:
     if info := listed.pop("rope_freqs.weight", None):
         divisors = _small_tensor(folder, tensors.tensor_of("rope_freqs.weight", info))
     rows = listed["token_embd.weight"].shape[0]
-    raw = architectures.config(lineage, Keys(whole.keys, f"{name}.", where), rows, listed, divisors)
-    weights, notes = tensors.weights(listed, lineage, raw)
+    keys = Keys(whole.keys, f"{name}.", where)
+    raw = architectures.config(lineage, keys, rows, listed, divisors)
+    weights, notes = tensors.weights(listed, lineage, raw, keys.get("block_count", int))
     contents, token_ids = small_files.read(whole.keys, where)
     return Opened(Unpacked(folder, shards, contents), raw | token_ids, weights, notes)
 

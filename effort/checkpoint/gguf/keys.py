@@ -50,6 +50,15 @@ class Keys:
             raise self.refusal(key, f"must be {_KINDS[kind]}")
         return value
 
+    def each(self, key: str, layers: int) -> list[int]:
+        """A whole number for each layer, from a list or from one for all."""
+        if not self.is_list(key):
+            return [self.get(key, int)] * layers
+        values = self.get(key, np.ndarray)
+        if len(values) != layers or values.dtype.kind == "f":
+            raise self.refusal(key, f"must list a whole number for each of {layers} layers")
+        return list(map(int, values))
+
     def expect(self, key: str, *usual: Any) -> None:
         """For a key of which only these values can be followed."""
         if self.get(key, type(usual[0]), usual[0]) not in usual:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from tokenizers import processors
 
 from effort.checkpoint.gguf.keys import Keys
@@ -57,6 +58,8 @@ def read(values: Mapping[str, Any], where: str) -> tuple[dict[str, bytes], Confi
     stops += [token["id"] for token in described["added_tokens"] if token["content"] in _STOPS]
     generation = {"bos_token_id": ids.get("bos"), "eos_token_id": list(dict.fromkeys(stops))}
     generation |= _sampling(Keys(values, "general.sampling.", where))
+    if "suppress_tokens" in keys:
+        generation["suppress_tokens"] = keys.get("suppress_tokens", np.ndarray).tolist()
     found = {
         "tokenizer.json": json.dumps(described, ensure_ascii=False).encode(),
         "tokenizer_config.json": files.json_bytes(settings),

@@ -15,6 +15,7 @@ _LLAMA3 = "|".join([
     r"\s*[\r\n]+", r"\s+(?!\S)", r"\s+",
 ])  # fmt: skip
 _QWEN2 = _LLAMA3.replace("{1,3}", "")
+_QWEN35 = _QWEN2.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
 _UPPER_THEN_LOWER, _ALL_UPPER, _, *_REST = TEKKEN_PATTERN.split("|")
 _GPT_4O = "|".join(
     [f"{_UPPER_THEN_LOWER}{_SUFFIXES}?", f"{_ALL_UPPER}{_SUFFIXES}?", r"\p{N}{1,3}", *_REST]
@@ -34,6 +35,7 @@ def _byte_level(pattern: str | None = None, digits: bool = False) -> Described:
 
 
 _WHOLE_WORDS = {"ignore_merges": True}  # a word that is in the vocabulary skips the merges
+_COMPOSED = {"normalizer": {"type": "NFC"}}
 # llama.cpp has its pre-tokenizers compiled in, and a file gives only a name.
 _PRE_TOKENIZERS = {
     name: parts
@@ -42,7 +44,8 @@ _PRE_TOKENIZERS = {
         "smollm starcoder refact minerva-7b": _byte_level(digits=True),
         "llama-bpe llama3 llama-v3 falcon3": _byte_level(_LLAMA3) | _WHOLE_WORDS,
         "smaug-bpe dbrx": _byte_level(_LLAMA3),
-        "qwen2 deepseek-r1-qwen": _byte_level(_QWEN2) | {"normalizer": {"type": "NFC"}},
+        "qwen2 deepseek-r1-qwen": _byte_level(_QWEN2) | _COMPOSED,
+        "qwen35": _byte_level(_QWEN35) | _COMPOSED,
         "tekken pixtral": _byte_level(TEKKEN_PATTERN) | _WHOLE_WORDS,
         "gpt-4o": _byte_level(_GPT_4O) | _WHOLE_WORDS,
     }.items()
@@ -60,8 +63,10 @@ class TokenList:
     def __init__(self, keys: Keys) -> None:
         self._keys = keys
         self._model = keys.get("model", str)
-        if self._model not in ("gpt2", "llama"):
-            raise keys.refusal("model", "only the gpt2 and llama tokenizers are supported")
+        if self._model not in ("gpt2", "llama", "gemma4"):
+            raise keys.refusal("model", "only the gpt2, llama and gemma4 tokenizers are supported")
+        keys.expect("normalizer.lowercase", False)
+        keys.expect("normalizer.strip_accents", False)
         self.texts: list[str] = keys.get("tokens", list)
         self._kinds = self._for_each("token_type", TokenType.NORMAL)
 
@@ -77,7 +82,7 @@ class TokenList:
 
     @property
     def usually_starts_with_bos(self) -> bool:
-        return self._model == "llama" or self._keys.get("pre", str, "") in _STARTS_WITH_BOS
+        return self._model != "gpt2" or self._keys.get("pre", str, "") in _STARTS_WITH_BOS
 
     def described(self) -> Described:
         # Rows past the last token are padding. Before it no id may be free, or others would move.
@@ -88,7 +93,9 @@ class TokenList:
         for number, text in enumerate(self.texts[: used[-1] + 1]):
             if not text or ids.setdefault(text, number) != number:
                 ids[f"[UNREACHABLE{number}]"] = number
-        parts = self._sentencepiece(ids) if self._model == "llama" else self._bytes(ids)
+        parts = self._bytes(ids) if self._model == "gpt2" else self._sentencepiece(ids)
+        if self._keys.get("normalizer.nfc", bool, False):
+            parts |= _COMPOSED
         model = {key: parts.pop(key) for key in _MODEL_KEYS if key in parts}
         flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
         added = [
@@ -104,26 +111,35 @@ class TokenList:
         name = self._keys.get("pre", str)
         if name not in _PRE_TOKENIZERS:
             raise self._keys.refusal("pre", f"only {', '.join(_PRE_TOKENIZERS)} are supported")
+        return _PRE_TOKENIZERS[name] | {"merges": self._listed_merges(ids)}
+
+    def _listed_merges(self, ids: dict[str, int]) -> list[list[str]]:
         merges = [merge.split(" ") for merge in self._keys.get("merges", list)]
         for pair in merges:
             if len(pair) != 2 or not (pair[0] in ids and pair[1] in ids and "".join(pair) in ids):
                 raise self._keys.refusal("merges", f"{' '.join(pair)!r:.60} is no pair of tokens")
-        return _PRE_TOKENIZERS[name] | {"merges": merges}
+        return merges
 
-    def _sentencepiece(self, ids: dict[str, int]) -> Described:
-        """It joins the pair that makes the piece of the highest score: the merges go by that."""
-        self._keys.expect("remove_extra_whitespaces", False)
-        if "precompiled_charsmap" in self._keys:
-            raise self._keys.refusal("precompiled_charsmap", "that key is not supported")
+    def _scored_merges(self, ids: dict[str, int]) -> list[list[str]]:
+        """SentencePiece joins the pair that makes the piece of the highest score."""
         scores = self._for_each("scores", 0.0)
         pieces = {text: n for text, n in ids.items() if self._kinds[n] == TokenType.NORMAL}
-        merges = [
+        return [
             [text[:cut], text[cut:]]
             for text in sorted(pieces, key=lambda text: -scores[pieces[text]])
             for cut in range(1, min(len(text), _LONGEST_PIECE))
             if text[:cut] in pieces and text[cut:] in pieces
         ]
-        prefix = self._keys.get("add_space_prefix", bool, True)
+
+    def _sentencepiece(self, ids: dict[str, int]) -> Described:
+        """As in transformers, a text that starts with a space gets no second one before it."""
+        self._keys.expect("remove_extra_whitespaces", False)
+        if "precompiled_charsmap" in self._keys:
+            raise self._keys.refusal("precompiled_charsmap", "that key is not supported")
+        scored = self._model == "llama"
+        prefix = self._keys.get("add_space_prefix", bool, scored)
+        scheme = "always" if prefix else "never"
+        self._keys.expect("metaspace.prepend_scheme", scheme)
         spaces = {"type": "Metaspace", "replacement": "▁", "split": False}
         decoders = [
             {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
@@ -133,9 +149,9 @@ class TokenList:
         ]
         unknown = (text for text, n in ids.items() if self._kinds[n] == TokenType.UNKNOWN)
         return {
-            "pre_tokenizer": spaces | {"prepend_scheme": "always" if prefix else "never"},
+            "pre_tokenizer": spaces | {"prepend_scheme": scheme},
             "decoder": {"type": "Sequence", "decoders": decoders},
-            "merges": merges,
+            "merges": self._scored_merges(ids) if scored else self._listed_merges(ids),
             "unk_token": next(unknown, None),
             "byte_fallback": True,
         }
