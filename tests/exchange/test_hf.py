@@ -124,3 +124,12 @@ def test_a_value_past_fp16_names_the_type_that_holds_it(source, capsys):
     flags = "export", "--model", source, "--format", "hf", "--out", source.with_name("hf")
     assert "add --dtype f32" in refuses(capsys, *flags)
     succeeds(capsys, *flags, "--dtype", "f32")
+
+
+def test_a_quantized_source_is_decoded(source, tmp_path, capsys):
+    quantized, out = tmp_path / "quantized", tmp_path / "hf"
+    mlx_lm.convert(str(source), str(quantized), quantize=True, q_group_size=32, dtype="float32")
+    succeeds(capsys, "export", "--model", quantized, "--format", "hf", "--out", out)
+    assert "quantization" not in (out / "config.json").read_text()
+    expected = np.array(mlx_lm.load(str(quantized))[0](mx.array(TOKENS)))
+    assert models.kl(expected, load(out)) < 1e-4 < models.kl(expected, load(source))

@@ -18,6 +18,7 @@ REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTEXT = 128
 
 
+@pytest.mark.slow
 def test_perplexity_and_tokens(tmp_path):
     llama_cpp.call("llama-tokenize", "--help")  # a skip comes before the download
     convert(REPOSITORY, tmp_path / "buckets", quiet=True)

@@ -77,9 +77,11 @@ def test_a_tied_head_that_shifts_every_logit_as_gpt2s_does(tmp_path, ranks, boun
     assert kl(want, got) < 0.004
 
 
-@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("other", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("family", NAMED)
-def test_planes_at_full_effort_agree_with_transformers(tmp_path, family, tied):
+def test_planes_at_full_effort_agree_with_transformers(tmp_path, family, other):
+    """Every second family has its head tied, and the slow run tries each the other way."""
+    tied = list(NAMED).index(family) % 2 != other
     source = save(tmp_path, family, tie_word_embeddings=tied, **NAMED[family])
     want, (model, _) = tiny.logits_of(source, TOKENS), effort.load(planes(source))
     assert model.config["tie_word_embeddings"] == tied

@@ -17,6 +17,8 @@ from effort.checkpoint import open_checkpoint
 from effort.convert import convert
 from effort.families import rope
 from effort.io.folders import Folder
+from effort.runtime.engine import Engine, Sampled, Settings
+from effort.runtime.engine.prompts import PromptCache
 from effort.runtime.model import dense
 from tests import models
 from tests.families import defaults, verdicts
@@ -88,16 +90,20 @@ def test_drawn_settings_match_transformers(saved, kind, data, top, old_spelling)
         assert models.kl(models.logits_of(folder, TOKENS), np.array(model(mx.array(TOKENS)))) < 1e-5
 
 
-@pytest.mark.parametrize("family", ["llama", "phi3"])
-def test_a_cache_follows_longrope_past_its_switch_and_back(tmp_path, family):
+def with_longrope(folder, family):
+    """A checkpoint whose switch is at 16 tokens. Returns the index of its Planes."""
     long = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [9.0] * 8}
     changes = {"rope_parameters": long | {"rope_theta": 300.0}, rope.TRAINED: 16, "pad_token_id": 0}
-    source = models.save(tmp_path, family, **changes)
-    model, _ = effort.load(convert(source, tmp_path / "out", planes=True, quiet=True)[0])
+    return convert(models.save(folder, family, **changes), folder / "out", planes=True, quiet=True)[0]
+
+
+@pytest.mark.parametrize("family", ["llama", "phi3"])
+def test_a_cache_follows_longrope_past_its_switch_and_back(tmp_path, family):
+    model, _ = effort.load(with_longrope(tmp_path, family))
     cache = model.make_cache()
 
     def strays(position):
-        want = models.logits_of(source, TOKENS[:, : position + 1])[:, -1:]
+        want = models.logits_of(tmp_path, TOKENS[:, : position + 1])[:, -1:]
         return models.kl(want, np.array(model(mx.array(TOKENS[:, position, None]), cache=cache)))
 
     for start in range(0, 30, 10):
@@ -109,6 +115,21 @@ def test_a_cache_follows_longrope_past_its_switch_and_back(tmp_path, family):
     model(mx.zeros((2, 16), mx.int32), cache=pair)
     with pytest.raises(EffortError, match="longrope changes past 16 tokens"):
         model(mx.zeros((2, 1), mx.int32), cache=pair)
+
+
+def test_a_reply_that_passes_longropes_switch_is_the_same_from_the_prompt_cache(tmp_path):
+    """Past the switch the prompt is read again, and then at the reply's effort."""
+    model, _ = effort.load(with_longrope(tmp_path, "llama"))
+    engine = Engine(model, prompt_cache=PromptCache(1 << 30, 4))
+    request = Settings(effort=0.5, max_tokens=10, top_logprobs=1)
+
+    def reply():
+        events = list(engine.run(TOKENS[0, :12].tolist(), request))
+        return [each.logprobs for each in events if isinstance(each, Sampled)], events[-1].outcome
+
+    (first, _), (second, outcome) = reply(), reply()
+    assert len(first) == 10 and second == first
+    assert outcome.cached_tokens == 11
 
 
 def test_phimoe_past_its_switch_matches_or_is_refused(tmp_path):

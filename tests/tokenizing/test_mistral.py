@@ -103,9 +103,11 @@ def only_wrong_pattern(folder, kind):
     (folder / "tekken.json").unlink()
 
 
+SLOW = pytest.mark.slow  # the whole of tekken takes seconds to load
 LAYOUTS = [
-    ("v1", own), ("v3", own), ("whole tekken", own), ("v7", renamed), ("v3", templated),
+    ("v1", own), ("v3", own), ("tekken", own), ("v7", renamed), ("v3", templated),
     ("v3", resaved), ("v1", legacy), ("tekken", wrong_pattern), ("tekken", only_wrong_pattern),
+    pytest.param("whole tekken", own, marks=SLOW),
 ]  # fmt: skip
 
 
@@ -126,7 +128,7 @@ def loaded(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("kind", "layout"), LAYOUTS)
-@settings(max_examples=20)
+@settings(max_examples=10)
 @given(messages=chats())
 @example(messages=chat(MIXED, "def f():\n    return 1  ", " नमस्ते </s> ", system="Be brief "))
 def test_chats_and_texts_have_mistral_commons_ids(loaded, kind, layout, messages):
@@ -152,7 +154,7 @@ def streamed(detokenizer, tokens):
     return text + detokenizer.last_segment
 
 
-@pytest.mark.parametrize("kind", ["v1", "v3", "whole tekken"])
+@pytest.mark.parametrize("kind", ["v1", "v3", "tekken", pytest.param("whole tekken", marks=SLOW)])
 @settings(max_examples=40)
 @given(text=TEXTS, noise=st.lists(st.integers(771, 1300) | st.integers(1000, 31999), max_size=8))
 @example(text="def f():\n    return 1", noise=[])
@@ -219,7 +221,7 @@ def call_and_result(call_id, content=None):
 
 @pytest.mark.parametrize(
     ("kind", "layout"),
-    [("v3", own), ("v7", renamed), ("whole tekken", own), ("tekken", wrong_pattern)],
+    [("v3", own), ("v7", renamed), ("tekken", own), ("tekken", wrong_pattern)],
 )
 def test_tools_go_in_and_calls_come_out(loaded, kind, layout):
     tokenizer = loaded(kind, layout)

@@ -37,7 +37,7 @@ def merge(
     dropped = _dropped(drops, owners)
     matrices = {slot: _cut(owner, slot, ranks) for slot, owner in owners.items() if slot.bucketed}
     if ranks and not any(fmt.with_ranks(1) for fmt in matrices.values()):
-        raise EffortError("--ranks applies to Planes, and the result has none")
+        raise EffortError("--ranks applies to Planes and Fitted, and the result has neither")
     formats = {fmt.name for fmt in matrices.values()}
     kind = formats.pop() if len(formats) == 1 else filenames.MIXED
     version, ranked = max(fmt.version for fmt in matrices.values()), store.ranked(matrices)
