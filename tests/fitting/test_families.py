@@ -4,7 +4,6 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from benchmarks.families import SETTINGS
 from effort.calibrate.arithmetic import PlainArithmetic
 from effort.calibrate.stages import Batch, Stages, by_expert
 from effort.calibrate.weights import SourceMatrices
@@ -12,6 +11,7 @@ from effort.checkpoint import open_checkpoint
 from effort.io import sources
 from effort.runtime import loading
 from tests import models, tiny
+from tests.families.defaults import SETTINGS
 from tests.fitting.conftest import fit
 from tests.fitting.test_command import matrix_bits
 

@@ -94,7 +94,9 @@ def with_longrope(folder, family):
     """A checkpoint whose switch is at 16 tokens. Returns the index of its Planes."""
     long = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [9.0] * 8}
     changes = {"rope_parameters": long | {"rope_theta": 300.0}, rope.TRAINED: 16, "pad_token_id": 0}
-    return convert(models.save(folder, family, **changes), folder / "out", planes=True, quiet=True)[0]
+    return convert(models.save(folder, family, **changes), folder / "out", planes=True, quiet=True)[
+        0
+    ]
 
 
 @pytest.mark.parametrize("family", ["llama", "phi3"])
