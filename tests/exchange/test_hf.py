@@ -128,6 +128,7 @@ def test_a_value_past_fp16_names_the_type_that_holds_it(source, capsys):
 
 def test_a_quantized_source_is_decoded(source, tmp_path, capsys):
     quantized, out = tmp_path / "quantized", tmp_path / "hf"
+    models.edit_json(source / "config.json", rope_theta=50000.0)  # where mlx-lm looks for it
     mlx_lm.convert(str(source), str(quantized), quantize=True, q_group_size=32, dtype="float32")
     succeeds(capsys, "export", "--model", quantized, "--format", "hf", "--out", out)
     assert "quantization" not in (out / "config.json").read_text()
