@@ -36,6 +36,9 @@ from tests.metal.sweeps import sweep
 
 pytestmark = pytest.mark.metal
 each_kernel = pytest.mark.parametrize("name", kernel.names())
+# Each of these checks compiles a kernel several times, so FP16's and Q8's wait for the slow sweep.
+PLANES_KERNELS = ["encodePlanes", "findGains", "planesMul", "turnBack", "widenPlanes"]
+planes_first = sweep("name", kernel.names(), PLANES_KERNELS)
 
 EXPERTS = 64
 LARGEST = {}  # by the folder of kernels, which a planted fault changes
@@ -136,12 +139,12 @@ def test_compiles_as_strictly_as_metal(rig, name):
     check_strictly(rig, name)
 
 
-@each_kernel
+@planes_first
 def test_runs_clean_under_the_sanitizers(rig, name):
     check_sanitized(rig, name)
 
 
-@each_kernel
+@planes_first
 def test_no_index_wraps_at_the_largest_matrix(rig, name):
     check_largest(rig, name)
 

@@ -11,17 +11,8 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.models.base import create_attention_mask
 
-from effort.families.config import is_generic, windows
-from effort.runtime.metal.steps import (
-    CannotFuse,
-    FusedAttention,
-    FusedExperts,
-    FusedFeedForward,
-    FusedProduct,
-    Rows,
-    Span,
-    joined,
-)
+from effort.runtime.metal import modules
+from effort.runtime.metal.steps import CannotFuse, FusedProduct, Rows, Span, UnfusedHead, joined
 from effort.runtime.model.graph_route import GraphRoute
 from effort.runtime.model.meter import Costs, Meter
 from effort.runtime.model.route import Feed, Logits, Route
@@ -47,18 +38,11 @@ def choose(model: Any) -> Route:
 class MetalRoute(GraphRoute):
     def __init__(self, model: Any) -> None:
         super().__init__(model, "")
-        if is_generic(model.config):
-            raise CannotFuse(f"the Metal route does not know the layers of {model.model_type}")
-        self._embed, self._windows = model.model.embed_tokens, windows(model.config)
+        self._embed, self._embedding_scale, self._attentions, self._spans, self._logit_scale = (
+            modules.read(model)
+        )
+        self._windows = [each.window for each in self._attentions]
         self._embeds_late = self.lazy and isinstance(getattr(self._embed, "weight", 0), np.memmap)
-        self._attentions = [FusedAttention(b.self_attn, b.input_layernorm) for b in model.layers]
-        head = FusedProduct([model.get("lm_head", self._embed.get("head"))], model.model.norm)
-        self._spans = []
-        following = [*(each.qkv for each in self._attentions[1:]), head]
-        for block, attention, last in zip(model.layers, self._attentions, following, strict=True):
-            kind = FusedExperts if "switch_mlp" in block.mlp else FusedFeedForward
-            feed_forward = kind(block.mlp, block.post_attention_layernorm)
-            self._spans.append(Span(attention.output, feed_forward, last))
         products = [self._attentions[0].qkv, *(p for span in self._spans for p in span.products)]
         self._costs = _by_kind(products)
         self._compiled = functools.lru_cache(COMPILED_KINDS)(
@@ -67,8 +51,8 @@ class MetalRoute(GraphRoute):
 
     def describe(self) -> str:
         return (
-            "Metal's, with two launches for each product and the steps around it, because the "
-            "model is a Llama-like decoder in Planes or Fitted"
+            "Metal's, with two launches for each product and the steps around it, because it "
+            f"knows the layers of {self.model.model_type}, and they are in Planes or Fitted"
         )
 
     def reply(self, feeds: Sequence[Feed], effort: float) -> list[Logits]:
@@ -118,6 +102,7 @@ class MetalRoute(GraphRoute):
         }
         # Prompts come in too many lengths to compile for each.
         spans = self._compiled(rows) if rows.steady else _bound(self._spans, rows)
+        h = _times(h, self._embedding_scale)
         y, *rows_read = self._attentions[0].qkv(rows, h)
         for layer, (attention, span) in enumerate(zip(self._attentions, spans, strict=True)):
             parts = zip(rows.apart(y), segments, masks[self._windows[layer]], strict=True)
@@ -127,7 +112,11 @@ class MetalRoute(GraphRoute):
             ]
             h, y, *read = span(joined(mixed), h)
             rows_read += read
-        return y, rows_read
+        return _times(y, self._logit_scale), rows_read
+
+
+def _times(x: mx.array, scale: float) -> mx.array:
+    return x if scale == 1 else x * scale
 
 
 def _bound(spans: Sequence[Span], rows: Rows) -> list[Callable[..., list[mx.array]]]:
@@ -139,7 +128,7 @@ def _compile(spans: Sequence[Span], rows: Rows) -> list[Callable[..., list[mx.ar
     return list(map(mx.compile, _bound(spans, rows)))
 
 
-def _by_kind(products: Sequence[FusedProduct]) -> list[tuple[list[int], Costs]]:
+def _by_kind(products: Sequence[FusedProduct | UnfusedHead]) -> list[tuple[list[int], Costs]]:
     """The places of the products that a meter can add up together, and their costs."""
     kinds: dict[tuple[bool, bool], list[int]] = {}
     for at, product in enumerate(products):
