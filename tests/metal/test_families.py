@@ -7,6 +7,8 @@ import pytest
 import effort
 from effort.backends.metal import selftest
 from effort.convert import convert
+from effort.families.config import FAMILIES
+from effort.runtime.cpu.styles import STYLES, WRAPPERS
 from effort.runtime.metal.route import MetalRoute
 from effort.runtime.metal.steps import UnfusedHead
 from effort.runtime.model import layers
@@ -21,30 +23,34 @@ pytestmark = pytest.mark.metal
 # Every matrix has a bucket's worth of outputs, or it would stay dense.
 WIDE = {"num_key_value_heads": 4, "num_attention_heads": 8, "hidden_size": 128}
 GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.3, "logits_scaling": 2.0}
-FUSED = {
-    "ernie4_5": {},
-    "gemma": {},
-    "gemma3": {"layer_types": ["sliding_attention", "full_attention"]},
-    "gemma3_text": {"layer_types": ["sliding_attention", "full_attention"]},
-    "glm": {},
-    "glm4": {},
+MIXED = {"layer_types": ["sliding_attention", "full_attention"]}
+CHANGES = {
+    "exaone4": MIXED | {"sliding_window_pattern": 2},
+    "gemma3": MIXED,
+    "gemma3_text": MIXED,
     "granite": GRANITE,
     "granitemoe": GRANITE,
-    "helium": {},
-    "phi3": {"sliding_window": 8},
+    "olmo3": MIXED,
+    "phi3": {"partial_rotary_factor": 0.5, "sliding_window": 8},
     "qwen3_moe": {"norm_topk_prob": False},
-    "seed_oss": {},
+    "qwen3_vl_moe": {"norm_topk_prob": True},
     "smollm3": {"no_rope_layer_interval": 2},
 }
 REFUSED = {
     "cohere": "does not know",
+    "cohere2": "does not know",
+    "exaone4": "does not know",
     "gemma2": "does not know",
+    "gpt2": "wte",
     "gpt_oss": "does not know",
     "olmo2": "does not know",
+    "olmo3": "does not know",
     "olmoe": "across the heads",
     "qwen2_moe": "shared_expert",
     "stablelm": "LayerNorm",
+    "starcoder2": "LayerNorm",
 }
+FUSED = sorted({*STYLES, *WRAPPERS} - {*FAMILIES, *REFUSED})
 
 
 @pytest.fixture(autouse=True)
@@ -78,9 +84,9 @@ def assert_as_the_graph(folder):
     return route
 
 
-@sweep("family", list(FUSED), ["granitemoe"])
+@sweep("family", FUSED, ["granitemoe"])
 def test_a_family_on_the_route(tmp_path, family):
-    assert_as_the_graph(converted(tmp_path, family, **FUSED[family]))
+    assert_as_the_graph(converted(tmp_path, family, **CHANGES.get(family, {})))
 
 
 @pytest.mark.slow
@@ -94,7 +100,8 @@ def test_a_head_with_exact_columns(tmp_path):
 
 @sweep("family", list(REFUSED), ["qwen2_moe"])
 def test_a_family_with_other_steps_says_which(tmp_path, family):
-    model, _ = effort.load(converted(tmp_path, family), backend="metal")
+    folder = converted(tmp_path, family, **CHANGES.get(family, {}))
+    model, _ = effort.load(folder, backend="metal")
     assert REFUSED[family] in model.route.describe()
 
 
