@@ -9,10 +9,11 @@ import os
 import statistics
 
 import common
+import replies
 from common import EFFORT, run
 
 import effort
-from effort.runtime.engine.generation import Generator, Listener, Settings
+from effort.runtime.engine import Engine, Settings
 from effort.runtime.engine.prompts import PromptCache
 
 PROMPTS = (
@@ -31,40 +32,31 @@ parser.add_argument("--rounds", type=int, default=3)
 args = parser.parse_args()
 
 
-class Collector(Listener):
-    def __init__(self):
-        self.text = ""
-
-    def step(self, step):
-        self.text += step.text
-
-
-def replies(draft_effort, draft_tokens):
+def measure(draft_effort, draft_tokens):
     """Greedy, at effort 1. The texts, the share accepted and tokens per second."""
-    generator.draft_effort = draft_effort
+    engine.draft_effort = draft_effort
     settings = Settings(1.0, args.tokens, draft_tokens=draft_tokens)
-    collectors = [Collector() for _ in prompts]
-    outcomes = [generator.reply(p, settings, c) for p, c in zip(prompts, collectors, strict=True)]
+    texts, outcomes = zip(*(replies.reply(engine, p, settings) for p in prompts), strict=True)
 
     def total(name):
         return sum(getattr(outcome, name) for outcome in outcomes)
 
     accepted = total("accepted") / max(total("drafted"), 1)
-    return [c.text for c in collectors], accepted, total("tokens") / total("reply_seconds")
+    return texts, accepted, total("tokens") / total("reply_seconds")
 
 
 with common.workspace() as work:
     source = common.local(args.model)
     run(*EFFORT, "convert", "--model", source, "--out", work / "buckets", f"--{args.format}")
     model, tokenizer = effort.load(work / "buckets")
-    generator = Generator(model, tokenizer, model.context, prompt_cache=PromptCache(1e9, 8))
-    generator.warm_up(print)
+    engine = Engine(model, tokenizer, model.context, prompt_cache=PromptCache(1e9, 8))
+    engine.warm_up(print)
     prompts = [
         tokenizer.apply_chat_template([{"role": "user", "content": p}], add_generation_prompt=True)
         for p in PROMPTS
     ]
     ways = [(None, 0), *itertools.product(args.draft_efforts, args.draft_tokens)]
-    rounds = [{way: replies(*way) for way in ways} for _ in range(args.rounds)]
+    rounds = [{way: measure(*way) for way in ways} for _ in range(args.rounds)]
 
 plain = rounds[0][ways[0]][0]
 rates = {way: statistics.median(found[way][2] for found in rounds) for way in ways}

@@ -1,11 +1,17 @@
 import os
 import shutil
+import tempfile
 
 # Test workers share the cores, and a spinning OpenMP thread starves the other worker.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+# A developer's kept models must not stand in for the Hub's.
+_HOME = tempfile.TemporaryDirectory()
+os.environ["EFFORT_HOME"] = _HOME.name
+_MAY_SKIP = not os.environ.get("EFFORT_REQUIRE_ALL")
 
 settings.register_profile(
     "seeded",
@@ -15,6 +21,24 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+def _refuse_a_skip(report, expected):
+    if report.skipped and not hasattr(report, "wasxfail") and not expected and not _MAY_SKIP:
+        report.outcome, report.longrepr = "failed", f"an unexpected skip: {report.longrepr}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """In CI only a `skipif` mark, which names a platform, may skip a test."""
+    marked = call.when == "setup" and any(m.args[0] for m in item.iter_markers("skipif"))
+    return _refuse_a_skip((yield), marked)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _refuse_a_skip((yield), expected=False)
 
 
 @pytest.fixture(scope="session")

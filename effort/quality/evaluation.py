@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 import tempfile
@@ -12,13 +13,13 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
-from mlx_lm.models.cache import make_prompt_cache
 
 from effort.checkpoint import Checkpoint
 from effort.errors import EffortError
 from effort.io import files
 from effort.io.progress import Progress, time_text
-from effort.runtime import device, loading
+from effort.runtime import loading
+from effort.runtime.engine import Engine, PromptLogits, Sampled, Settings
 from effort.runtime.model import dense
 from effort.runtime.model.meter import Meter
 from effort.store import Store
@@ -57,10 +58,12 @@ def token_windows(tokenizer: Any, text: str, count: int, length: int) -> np.ndar
     return np.array(tokens[: len(tokens) // length * length]).reshape(-1, length)
 
 
-def log_probabilities(model: Any, window: np.ndarray) -> np.ndarray:
+def log_probabilities(model: Any, window: np.ndarray, meter: Meter | None = None) -> np.ndarray:
     """Of each token after the first."""
-    with device.generating(model):
-        logits = np.array(model(mx.array(window[None, :-1]))[0])
+    events = Engine(model).run(
+        window.tolist(), Settings(model.effort, 0, prompt_logits=True), meter
+    )
+    logits = np.concatenate([event.logits for event in events if isinstance(event, PromptLogits)])
     logits -= logits.max(axis=1, keepdims=True)
     return logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
 
@@ -73,11 +76,14 @@ def compare(truth: np.ndarray, ours: np.ndarray, window: np.ndarray) -> tuple[fl
 
 
 def reply_speed(model: Any, window: np.ndarray) -> float:
-    """Tokens per second, one at a time as in a reply. They are the text's, so none is sampled."""
-    cache, times = make_prompt_cache(model), [time.perf_counter()]
-    with device.generating(model), model.dial.turned(model.effort):
-        for token in window[:TIMED_TOKENS].tolist():
-            mx.eval(model(mx.array([[token]]), cache=cache))
+    """Tokens per second of a greedy reply to the text's first token."""
+    times = [time.perf_counter()]
+    with contextlib.closing(
+        Engine(model, context=model.context).run(
+            window[:1].tolist(), Settings(model.effort, TIMED_TOKENS)
+        )
+    ) as events:
+        for _ in (event for event in events if isinstance(event, Sampled)):
             times.append(time.perf_counter())
             if times[-1] - times[0] > TIMED_SECONDS:
                 break
@@ -93,10 +99,10 @@ class Judge:
     advanced: Callable[[str], None]
 
     def score(self, model: Any, method: str, setting: Any) -> Measurement:
-        meter = model.dial.meter = Meter()
+        meter = Meter()
         results, label = [], _LABELS.get(method, "{}").format(setting)
         for number, window in enumerate(self.windows):
-            ours, saved = log_probabilities(model, window), self.folder / f"{number}.npy"
+            ours, saved = log_probabilities(model, window, meter), self.folder / f"{number}.npy"
             if method == "source":
                 np.save(saved, ours)
             results.append(compare(np.load(saved), ours, window))

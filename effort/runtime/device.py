@@ -1,6 +1,7 @@
 """What the device needs while a model generates."""
 
 import contextlib
+import os
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -12,6 +13,9 @@ from effort.errors import EffortError
 
 # MLX's allocator when it is refused a buffer, and Metal when a command buffer's do not fit.
 _OUT_OF_MEMORY = re.compile(r"\[(metal::)?malloc\]|Insufficient Memory|OutOfMemory")
+
+# The thread that runs MLX's work on the CPU does not follow into a child.
+os.register_at_fork(after_in_child=lambda: mx.set_default_stream(mx.new_stream(mx.cpu)))
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import itertools
 import os
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,7 +15,7 @@ from effort.backends.cpu import pool
 from effort.backends.cpu.flow import loop
 from effort.backends.cpu.governor import Governor
 from effort.backends.cpu.multiplier import CpuMultiplier
-from effort.backends.cpu.native import Kernel
+from effort.backends.cpu.native import Kernel, Launch
 from effort.backends.cpu.workspace import Workspace
 from effort.formats import FP16, Q8, Matrix, Planes
 from tests import cases
@@ -63,8 +64,74 @@ def test_threads_that_lose_their_cores_are_dropped_and_later_tried_again():
 
 @pytest.mark.parametrize("name", ["EFFORT_THREADS", "NUMBA_NUM_THREADS"])
 def test_the_environment_sets_the_default_count(monkeypatch, name):
+    monkeypatch.delenv("EFFORT_THREADS", raising=False)
     monkeypatch.setenv(name, "3")
     assert pool.core_count() == 3
+
+
+@pytest.mark.parametrize(
+    ("kinds", "fast"),
+    [
+        ({"Performance": 8, "Efficiency": 2}, 8),
+        ({"Super": 6, "Performance": 12}, 18),
+        ({"Super": 2, "Performance": 4, "Efficiency": 4}, 6),
+    ],
+)
+def test_a_mac_counts_every_kind_of_core_but_the_slow_one(monkeypatch, kinds, fast):
+    values = {"hw.nperflevels": bytes([len(kinds)])}
+    for level, (name, count) in enumerate(kinds.items()):
+        values[f"hw.perflevel{level}.name"] = name.encode()
+        values[f"hw.perflevel{level}.physicalcpu"] = bytes([count])
+    monkeypatch.delenv("EFFORT_THREADS", raising=False)
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr(pool, "_sysctl", values.__getitem__)
+    assert pool.core_count() == fast
+
+
+def test_ctrl_c_before_a_program_starts_leaves_no_thread_spinning(monkeypatch):
+    ours, left, run = pool.Pool(), threading.Event(), Launch.run
+
+    def interrupted(job, number=0, thread=0):
+        if not thread:
+            raise KeyboardInterrupt
+        run(job, number, thread)
+        left.set()
+
+    before, after = np.zeros(1, np.int64), np.zeros(4, np.int64)
+    program = pool.Program([[(_add_up(before, 1, after), 4)]])
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Launch, "run", interrupted)
+        try:
+            ours.run(program, 2)
+        finally:
+            assert left.wait(20)
+    ours.run(program, 2)
+    assert after.tolist() == [1] * 4
+
+
+FORKING = """
+import os, signal, sys
+import mlx.core as mx, numpy as np
+import effort
+
+model, _ = effort.load(sys.argv[1], threads=2)
+matrix = effort.load_matrix(sys.argv[1], "layers.0.attention.wq")
+
+def work():
+    y = effort.bucket_mul(matrix, np.ones(matrix.inputs), 0.5)
+    return y.tolist(), model(mx.array([[5, 6]])).sum().item()
+
+first = work()
+if not os.fork():
+    signal.alarm(60)
+    os._exit(work() != first)
+sys.exit(os.wait()[1] != 0 or work() != first)
+"""
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="Metal does not survive a fork")
+def test_a_program_can_fork_after_its_first_product(buckets):
+    subprocess.run([sys.executable, "-c", FORKING, buckets], check=True)
 
 
 ROUNDING = """

@@ -29,6 +29,7 @@ from effort.runtime.cpu.decoder import (
 from effort.runtime.cpu.styles import STYLES, WRAPPERS, Style
 from effort.runtime.model.embeddings import Embeddings
 from effort.runtime.model.layers import BucketLinear
+from effort.runtime.model.lora import refuse_gradient
 from effort.runtime.model.rope import GrowingAttention, Rope
 
 
@@ -76,6 +77,7 @@ def _whole_vectors(width: int, lanes: int = LANES) -> None:
 
 def _linear(module: Any) -> Linear:
     if isinstance(module, LoRALinear | LoRASwitchLinear):
+        refuse_gradient(module.lora_b)
         down, up = module.lora_a, module.lora_b * module.scale
         down, up = (each[None] if each.ndim == 2 else each.swapaxes(1, 2) for each in (down, up))
         _whole_vectors(down.shape[1], DENSE_STEP)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -170,7 +170,7 @@ class Engine:
 
     def run(
         self, prompt: Iterable[int], settings: Settings, meter: Meter | None = None
-    ) -> Iterator[Event]:
+    ) -> Generator[Event, None, None]:
         """The events of one request, for a client that has the engine to itself.
 
         A failure is raised. Closing the iterator cancels the request.

@@ -16,6 +16,18 @@ def refuse_training() -> NoReturn:
     )
 
 
+def refuse_gradient(parameter: mx.array) -> None:
+    """A gradient through a bucket layer would be a silent zero.
+
+    MLX shows that it is taking one only by refusing to schedule its arrays, and it swaps those in
+    for the parameters.
+    """
+    try:
+        mx.async_eval(parameter[0] + 0)
+    except ValueError:
+        refuse_training()
+
+
 class _Inference:
     """What the three layers share. They have no dropout, which only training uses."""
 
@@ -23,13 +35,8 @@ class _Inference:
     _checked = 0
 
     def __call__(self, *args: Any, **options: Any) -> mx.array:
-        # A gradient through a bucket layer would be a silent zero. MLX shows that it is taking
-        # one only by refusing to schedule its arrays, and it swaps those in for the parameters.
         if self._checked != id(self.lora_b):
-            try:
-                mx.async_eval(self.lora_b[0] + 0)
-            except ValueError:
-                refuse_training()
+            refuse_gradient(self.lora_b)
             self._checked = id(self.lora_b)
         return super().__call__(*args, **options)  # type: ignore[misc]
 
