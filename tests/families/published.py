@@ -28,7 +28,8 @@ _AT_MOST = {
     r"topk_group|first_k_dense_replace|num_dense_layers|num_global_key_value_heads": 1,
     r"(pad|bos|eos)_token_id": 1,
     r"max_position_embeddings|n_positions|n_ctx": 256,
-    r"sliding_window|original_max_position_embeddings|\w*chunk_size|floor_scale": 8,
+    r"(sliding|attention)_window(_size)?|\w*chunk_size": 8,
+    r"original_max_position_embeddings|floor_scale": 8,
     r"num_kv_shared_layers": 5,
 }
 _LAYERS = "num_hidden_layers", "n_layer"
@@ -45,6 +46,7 @@ _TOGETHER = {
     "laguna": {"num_attention_heads_per_layer": [4, 6, 6, 6, 4, 6]},
     "mamba": {"intermediate_size": 128},
     "mimo_v2_flash": {"swa_num_key_value_heads": 4},
+    "recurrent_gemma": {"head_dim": 16, "lru_width": 64, "num_key_value_heads": 1},
 }
 
 
