@@ -75,7 +75,12 @@ def _calm(model):
     shrinking = (64 / model.config.get_text_config().hidden_size) ** 0.5
     for parameter in model.parameters():
         parameter.data *= shrinking if parameter.ndim > 1 else 1
-    for module in model.modules():
+    # A recurrent state carries one token's choice of another expert to all later tokens. Under a
+    # sharper router, the expert that is nearly tied with the next has little weight.
+    recurrent = "linear_num_key_heads" in model.config.get_text_config().to_dict()
+    for name, module in model.named_modules():
+        if recurrent and name.endswith("mlp.gate"):
+            module.weight.data *= 8
         if getattr(module, "scaling", None) == 1 and hasattr(module, "q_norm"):  # as Gemma 3n's
             module.q_norm.weight.data *= module.head_dim**-0.5
 
