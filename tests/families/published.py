@@ -46,6 +46,8 @@ _TOGETHER = {
     "laguna": {"num_attention_heads_per_layer": [4, 6, 6, 6, 4, 6]},
     "mamba": {"intermediate_size": 128},
     "mimo_v2_flash": {"swa_num_key_value_heads": 4},
+    # All experts: at a near tie, its state would carry another choice to every later token.
+    "qwen3_next": {"num_experts_per_tok": 8},
     "recurrent_gemma": {"head_dim": 16, "lru_width": 64, "num_key_value_heads": 1},
 }
 
@@ -75,12 +77,7 @@ def _calm(model):
     shrinking = (64 / model.config.get_text_config().hidden_size) ** 0.5
     for parameter in model.parameters():
         parameter.data *= shrinking if parameter.ndim > 1 else 1
-    # A recurrent state carries one token's choice of another expert to all later tokens. Under a
-    # sharper router, the expert that is nearly tied with the next has little weight.
-    recurrent = "linear_num_key_heads" in model.config.get_text_config().to_dict()
-    for name, module in model.named_modules():
-        if recurrent and name.endswith("mlp.gate"):
-            module.weight.data *= 8
+    for module in model.modules():
         if getattr(module, "scaling", None) == 1 and hasattr(module, "q_norm"):  # as Gemma 3n's
             module.q_norm.weight.data *= module.head_dim**-0.5
 
