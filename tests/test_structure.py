@@ -19,7 +19,7 @@ def nodes(kind):
 
 
 def test_no_two_classes_share_a_name():
-    counts = collections.Counter(node.name for _, node in nodes(ast.ClassDef))
+    counts = collections.Counter(node.name.lstrip("_") for _, node in nodes(ast.ClassDef))
     assert len(counts) > 100
     assert [name for name, count in counts.items() if count > 1] == []
 

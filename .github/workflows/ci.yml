@@ -37,6 +37,21 @@ jobs:
       - name: ruff, mypy, import-linter and the tests, with llama.cpp
         run: .ci/run
 
+  neon:
+    strategy:
+      matrix:
+        system: [linux, apple]
+    runs-on: ubuntu-24.04
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
+      - run: sudo apt-get update
+      - name: The CPU's products as ARM code, under emulation
+        run: scripts/test_on_arm.sh "$RUNNER_TEMP/arm" ${{ matrix.system }}
+
   # A job of its own, so that the report is made on a quiet machine and kept when a test fails.
   installed:
     strategy:

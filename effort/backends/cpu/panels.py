@@ -62,7 +62,7 @@ def quantize(values: Vec, limit: Any = INPUT_RANGE) -> tuple[Vec, Vec]:
     return simd.saturate(simd.nearest(values, unit.like(1.0) / unit), "i2"), unit
 
 
-class Inputs(NamedTuple):
+class PanelInputs(NamedTuple):
     """The vectors that meet a panel."""
 
     words: Pointer  # `[count, stride]`
@@ -76,7 +76,12 @@ def add_to_sums(sums: Pointer, total: Vec, unit: Vec) -> None:
 
 
 def multiply(
-    how: WordProduct, panel: Pointer, shape: tuple[int, int], unit: Vec, x: Inputs, sums: Pointer
+    how: WordProduct,
+    panel: Pointer,
+    shape: tuple[int, int],
+    unit: Vec,
+    x: PanelInputs,
+    sums: Pointer,
 ) -> None:
     """Add the products with a panel of `shape`, rows by outputs, to `sums[count, outputs]`.
 
@@ -90,7 +95,7 @@ def multiply(
 
 
 def _multiply_some(
-    how: WordProduct, panel: Pointer, shape: tuple[int, int], unit: Vec, x: Inputs, vectors: int,
+    how: WordProduct, panel: Pointer, shape: tuple[int, int], unit: Vec, x: PanelInputs, vectors: int,
     sums: Pointer,
 ) -> None:  # fmt: skip
     (rows, width), n = shape, lanes()

@@ -47,24 +47,24 @@ class _Inference:
         )
 
 
-class _Linear(_Inference, lora.LoRALinear): ...
+class _AdaptedLinear(_Inference, lora.LoRALinear): ...
 
 
-class _SwitchLinear(_Inference, lora.LoRASwitchLinear): ...
+class _AdaptedExperts(_Inference, lora.LoRASwitchLinear): ...
 
 
-class _Embedding(_Inference, lora.LoRAEmbedding): ...
+class _AdaptedEmbedding(_Inference, lora.LoRAEmbedding): ...
 
 
 def around_linear(layer: Any, shape: Shape, rank: int, scale: float) -> Any:
     """`shape` is `[out, in]`, or `[experts, out, in]`."""
-    kind: Any = _Linear if len(shape) == 2 else _SwitchLinear
+    kind: Any = _AdaptedLinear if len(shape) == 2 else _AdaptedExperts
     adapted = kind(*reversed(shape), r=rank, scale=scale)
     adapted.linear = layer
     return adapted
 
 
 def around_embedding(layer: Any, shape: Shape, rank: int, scale: float) -> Any:
-    adapted: Any = _Embedding(*shape, r=rank, scale=scale)
+    adapted: Any = _AdaptedEmbedding(*shape, r=rank, scale=scale)
     adapted.embedding = layer
     return adapted

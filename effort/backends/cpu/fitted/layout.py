@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from effort.backends.cpu import simd
+from effort.backends.cpu import panels, simd
 from effort.backends.cpu.fitted.stored import StoredColumns, stored_arguments
 from effort.backends.cpu.flow import Pointer, Variable, loop, when
 from effort.backends.cpu.native import Kernel, Task
@@ -31,6 +31,7 @@ class Blocks(NamedTuple):
 
     codes: Any  # `[bucket, bucket_bytes]`
     scales: Any  # `[bucket, column]`
+    step_units: Any  # `[bucket, block]`: what brings its scales over their norms into int16
     block_depths: Any
     depths: Any  # this and the next four are for each column, with zeros for the padding
     inputs: Any
@@ -52,16 +53,20 @@ class Blocks(NamedTuple):
         levels = 1 << block_depths.repeat(BLOCK).astype(np.int16)
         size = int(block_depths.sum()) * PLANE
         codes = aligned((buckets, size), np.uint8)
+        inverse_norms = np.divide(1, norms, out=np.zeros_like(norms), where=norms > 0)
+        scales = np.ascontiguousarray(np.pad(scales, (padding, (0, 0))).T)
+        ratios = (planes.SCALES[scales] * inverse_norms).reshape(buckets, len(block_depths), BLOCK)
         job = _arrange(*stored_arguments(matrix), block_depths, len(block_depths), codes, size)
         work.run([(job, -(-buckets // _TASK_BUCKETS))])
         return cls(
             codes,
-            np.ascontiguousarray(np.pad(scales, (padding, (0, 0))).T),
+            scales,
+            ratios.max(axis=2) / np.float32(panels.WEIGHT_RANGE) + np.float32(1e-30),
             block_depths,
             depths,
             np.pad(order, padding).astype(np.int32),
             norms,
-            np.divide(1, norms, out=np.zeros_like(norms), where=norms > 0),
+            inverse_norms,
             (levels - (levels >> depths)).astype(np.int16),
             output_factors(matrix, buckets * BUCKET),
             len(depths),
@@ -77,7 +82,7 @@ class Blocks(NamedTuple):
     @classmethod
     def read(cls, table: Pointer, expert: Vec) -> Blocks:
         words = [table[expert * len(cls._fields) + n] for n in range(len(cls._fields))]
-        kinds = ("u1", "u1", "u1", "u1", "i4", "f4", "f4", "i2", "f4")
+        kinds = ("u1", "u1", "f4", "u1", "u1", "i4", "f4", "f4", "i2", "f4")
         return cls(*map(Pointer.at, words, kinds), *words[len(kinds) :])
 
 

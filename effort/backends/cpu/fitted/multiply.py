@@ -23,7 +23,7 @@ _SPAN = 4 * BLOCK  # columns whose scales are worked out together, so that their
 _AHEAD = 4096  # bytes
 
 
-class _Block(NamedTuple):
+class _BucketBlock(NamedTuple):
     """One bucket's share of a block."""
 
     codes: Pointer
@@ -40,11 +40,12 @@ class _Block(NamedTuple):
         return [(start + plane * PLANE).load(width) for plane in range(depth)]
 
 
-def _steps(scales: Pointer, inverse_norms: Pointer, steps: Pointer) -> Vec:
-    ratios = bits.scale_of(scales.load(BLOCK)) * inverse_norms.load(BLOCK)
-    unit = simd.largest_lane(ratios) * (1 / panels.WEIGHT_RANGE) + 1e-30
-    steps.store(simd.saturate(simd.nearest(ratios, unit.like(1.0) / unit), "i2"))
-    return unit
+def _steps(scales: Pointer, inverse_norms: Pointer, unit: Vec, steps: Pointer) -> None:
+    parts = [
+        bits.scale_of(simd.in_order((scales + at).load(8).to("i4"))) * (inverse_norms + at).load(8)
+        for at in range(0, BLOCK, 8)
+    ]
+    steps.store(simd.saturate(simd.nearest(simd.concatenate(parts), unit.like(1.0) / unit), "i2"))
 
 
 def _word(words: Pointer, number: int) -> Vec:
@@ -56,7 +57,9 @@ def _rows_at_once(depth: int) -> int:
     return ROWS // 2 if dots.best().ways == 2 and depth > 4 else ROWS
 
 
-def _coefficients(block: _Block, x: panels.Inputs, unit: Vec, middles: Pointer) -> panels.Inputs:
+def _coefficients(
+    block: _BucketBlock, x: panels.PanelInputs, unit: Vec, middles: Pointer
+) -> panels.PanelInputs:
     words, steps, masks = (
         stack(_VECTORS * ROWS, "i4"),
         block.steps.load(BLOCK),
@@ -70,7 +73,9 @@ def _coefficients(block: _Block, x: panels.Inputs, unit: Vec, middles: Pointer) 
     return x._replace(words=words, stride=ROWS)
 
 
-def _add_alone(block: _Block, depth: int, x: panels.Inputs, unit: Vec, sums: Pointer) -> None:
+def _add_alone(
+    block: _BucketBlock, depth: int, x: panels.PanelInputs, unit: Vec, sums: Pointer
+) -> None:
     """For one vector the codes go straight from memory to the multiplier. The sums are the same."""
     how, words, at_once = (
         panels.of_bytes(),
@@ -87,7 +92,7 @@ def _add_alone(block: _Block, depth: int, x: panels.Inputs, unit: Vec, sums: Poi
             panels.add_to_sums(sums + left, how.finish(total), unit)
 
 
-def _decode(block: _Block, depth: int, panel: Pointer) -> None:
+def _decode(block: _BucketBlock, depth: int, panel: Pointer) -> None:
     kept, pairs = stack(ROWS, "i4"), BLOCK // 2
     kept.store(as_quads(block.masks.load(BLOCK)))
     middles = stack(BLOCK, "i2")
@@ -107,7 +112,7 @@ def _decode(block: _Block, depth: int, panel: Pointer) -> None:
 
 
 def _add_block(
-    block: _Block, x: panels.Inputs, alone: Vec, sums: Pointer, middles: Pointer
+    block: _BucketBlock, x: panels.PanelInputs, alone: Vec, sums: Pointer, middles: Pointer
 ) -> None:
     panel, shallow = stack(BLOCK // 2 * BUCKET, "i4"), range(1, DEEPEST_IN_BYTES + 1)
     with when(block.depth <= DEEPEST_IN_BYTES):
@@ -155,7 +160,7 @@ def multiply(
     )
     matrix, masked = Blocks.read(table, expert), masks_stride > 0
     sums, middles = stack(_VECTORS * BUCKET, "f4"), stack(_VECTORS * ROWS, "f4")
-    steps, step_units = stack(_SPAN, "i2"), stack(_SPAN // BLOCK, "f4")
+    steps = stack(_SPAN, "i2")
     at_once = simd.where(masked, flow.count(1), _VECTORS)
     for place in loop(start + length, at_once, start):
         count = simd.minimum(start + length - place, at_once)
@@ -168,17 +173,18 @@ def multiply(
                 Variable(bucket * matrix.bucket_bytes),
             )
             for first in loop(matrix.columns, _SPAN):
+                step_units = matrix.step_units + (bucket * matrix.columns + first) // BLOCK
                 span = simd.minimum(matrix.columns - first, _SPAN)
                 for at in loop(span, BLOCK):
                     (scales + first + at + 4 * _SPAN).prefetch()
                     inverses = matrix.inverse_norms + first + at
-                    step_units[at // BLOCK] = _steps(scales + first + at, inverses, steps + at)
+                    _steps(scales + first + at, inverses, step_units[at // BLOCK], steps + at)
                 for at in loop(span, BLOCK):
                     number = (first + at) // BLOCK
                     depth, its = matrix.block_depths[number], number * vectors + place
                     codes, unit = matrix.codes + offset.value, step_units[at // BLOCK]
-                    block = _Block(codes, depth, steps + at, unit, masks + first + at)
-                    x = panels.Inputs(
+                    block = _BucketBlock(codes, depth, steps + at, unit, masks + first + at)
+                    x = panels.PanelInputs(
                         (packed + its * BLOCK).view("i4"), BLOCK // 2, units + its, count
                     )
                     _add_block(block, x, count.equals(1) & (masked ^ 1), sums, middles)

@@ -141,7 +141,7 @@ def _decode(strip: _Strip, decoded: Pointer, prefetch: Callable[[Pointer], None]
 
 def _add_strip(
     strip: _Strip,
-    x: panels.Inputs,
+    x: panels.PanelInputs,
     sums: Pointer,
     vectors: Vec,
     prefetch: Callable[[Pointer], None],
@@ -155,8 +155,8 @@ def _add_strip(
         panels.multiply(panels.of_shorts(), panel, shape, unit, x, its)
 
 
-def _inputs(packed: Pointer, units: Pointer, at: Vec, count: Vec, depth: int) -> panels.Inputs:
-    return panels.Inputs((packed + at * depth).view("i4"), depth // 2, units + at, count)
+def _inputs(packed: Pointer, units: Pointer, at: Vec, count: Vec, depth: int) -> panels.PanelInputs:
+    return panels.PanelInputs((packed + at * depth).view("i4"), depth // 2, units + at, count)
 
 
 def _rotated(sums: Pointer, bucket: Vec, place: Vec, vectors: Vec) -> Vec:
