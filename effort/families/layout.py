@@ -61,7 +61,7 @@ def layer_slots(config: Config, layer: int) -> list[Slot]:
     return found + sorted(_inner_slots(config, layer), key=lambda slot: slot.bucketed)
 
 
-def matrix_names(entry: manifest.Entry) -> list[str]:
+def matrix_names(entry: manifest.TensorEntry) -> list[str]:
     """A stack of experts is stored as one matrix for each."""
     experts = range(entry.shape[0]) if len(entry.shape) == 3 else ()
     return [expert_name(entry.name, expert) for expert in experts] or [entry.name]

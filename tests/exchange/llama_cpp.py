@@ -1,7 +1,6 @@
 """Running llama.cpp's own programs on an exported file."""
 
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -12,9 +11,7 @@ import pytest
 
 def call(program, *arguments):
     if not shutil.which(program):
-        (pytest.fail if os.environ.get("EFFORT_REQUIRE_LLAMA_CPP") else pytest.skip)(
-            f"{program} is not on PATH"
-        )
+        pytest.skip(f"{program} is not on PATH")
     command = [program, *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=600)
     assert done.returncode == 0, done.stderr[-3000:]

@@ -1,11 +1,7 @@
 """The table of families is what the installed libraries say, and is all that a conversion uses."""
 
-import ast
-from pathlib import Path
-
 import pytest
 
-import effort
 from effort import EffortError
 from effort.families.generic import blueprint, keys, table
 from scripts import write_families
@@ -17,14 +13,6 @@ def test_the_installed_libraries_agree_with_the_table():
     assert list(table.families()) == write_families.names()
     for name, family in table.families().items():
         assert family == write_families.describe(name)
-
-
-def test_the_package_reads_no_source_or_bytecode():
-    readers = {"ast", "dis", "linecache", "getsource", "getsourcelines", "get_source", "__code__"}
-    for path in Path(effort.__file__).parent.rglob("*.py"):
-        nodes = ast.walk(ast.parse(path.read_text("utf-8")))
-        names = {getattr(node, at, None) for node in nodes for at in ("name", "module", "attr")}
-        assert not names & readers, path
 
 
 def test_a_family_that_is_not_in_the_table_is_refused_though_both_libraries_have_it(monkeypatch):

@@ -234,6 +234,7 @@ def test_the_other_formats_point_to_planes(capsys, moe, out, flags):
     [
         ("ernie4_5_moe", {}, "e_score_correction_bias"),
         ("gemma3_text", {"layer_types": [FULL, SLIDING]}, "layer_types"),
+        ("falcon_mamba", {"rescale_prenorm_residual": True}, "rescale_prenorm_residual"),
         ("jamba", {"attn_layer_offset": 1, "attn_layer_period": 2}, "num_experts"),
     ],
 )

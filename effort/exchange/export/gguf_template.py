@@ -11,7 +11,7 @@ from typing import Any
 from gguf import TokenType
 
 from effort.errors import EffortError
-from effort.exchange.export.gguf_vocabulary import Vocabulary
+from effort.exchange.export.gguf_vocabulary import GgufVocabulary
 from effort.io.progress import Progress
 from effort.text.mistral_vocabulary import flatten
 from effort.text.tokenizer_files import TokenizerFiles, blaming
@@ -20,7 +20,7 @@ _SAMPLE = [{"role": role, "content": "Text"} for role in ("user", "assistant", "
 
 
 def for_llama_cpp(
-    found: TokenizerFiles, vocabulary: Vocabulary, roles: dict[str, str], progress: Progress
+    found: TokenizerFiles, vocabulary: GgufVocabulary, roles: dict[str, str], progress: Progress
 ) -> Any:
     """A text, a list of named ones, or None. `roles` has the texts of `bos`, `eos` and so on."""
     try:

@@ -7,7 +7,7 @@ from gguf import GGUFWriter, TokenType
 
 from effort.errors import EffortError
 from effort.exchange.export import gguf_template, gguf_vocabulary
-from effort.exchange.export.gguf_vocabulary import Vocabulary
+from effort.exchange.export.gguf_vocabulary import GgufVocabulary
 from effort.families.config import Config
 from effort.io.folders import Folder
 from effort.io.progress import Progress
@@ -53,7 +53,7 @@ def _text(token: Any) -> str | None:
     return text if isinstance(text, str) and text else None
 
 
-def _add_listed(vocabulary: Vocabulary, folder: Folder, settings: dict[str, Any]) -> None:
+def _add_listed(vocabulary: GgufVocabulary, folder: Folder, settings: dict[str, Any]) -> None:
     """The added tokens of the files beside the tokenizer, the newer file's winning."""
     named = {_text(settings.get(f"{role}_token")) for role in _USUAL}
     for key in ("additional_special_tokens", "extra_special_tokens"):
@@ -116,7 +116,7 @@ def _roles(
 
 
 def _additions(
-    vocabulary: Vocabulary, settings: dict[str, Any], roles: dict[str, int]
+    vocabulary: GgufVocabulary, settings: dict[str, Any], roles: dict[str, int]
 ) -> dict[str, bool]:
     """Whether every text starts with BOS and ends with EOS."""
     if vocabulary.around is None:

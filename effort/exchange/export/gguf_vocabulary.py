@@ -38,7 +38,7 @@ _CLASS_PATTERNS = {"GPT2Tokenizer": None, "Qwen2Tokenizer": _QWEN2}
 
 
 @dataclass
-class Vocabulary:
+class GgufVocabulary:
     """`model` and `pre` are llama.cpp's names. `pieces` is by id, and can have gaps."""
 
     model: str
@@ -59,7 +59,7 @@ class Vocabulary:
             self.pieces[number] = Piece(text, old.score, kind)
 
 
-def read(folder: Folder, found: TokenizerFiles) -> Vocabulary:
+def read(folder: Folder, found: TokenizerFiles) -> GgufVocabulary:
     sentencepiece = companions.sentencepiece_name(folder)
     described = _described(folder, found)
     steps = flatten(described.get("pre_tokenizer"), "pretokenizers")
@@ -133,7 +133,7 @@ def _step_name(step: dict[str, Any]) -> str | None:
     return json.dumps(step)
 
 
-def _byte_level(described: dict[str, Any], steps: list[dict[str, Any]]) -> Vocabulary:
+def _byte_level(described: dict[str, Any], steps: list[dict[str, Any]]) -> GgufVocabulary:
     model = _bpe_model(described)
     names = tuple(name for name in map(_step_name, steps) if name is not None)
     pre = _PRE_TOKENIZERS.get((names, model["ignore_merges"]))
@@ -144,7 +144,7 @@ def _byte_level(described: dict[str, Any], steps: list[dict[str, Any]]) -> Vocab
         )
     if not model["merges"]:
         raise EffortError("GGUF cannot express a BPE tokenizer that has no merges")
-    return Vocabulary(
+    return GgufVocabulary(
         "gpt2",
         {n: Piece(text, 0.0, TokenType.NORMAL) for text, n in model["vocab"].items()},
         pre,
@@ -175,13 +175,15 @@ def _from_merges(described: dict[str, Any], steps: list[dict[str, Any]]) -> spie
     return spiece.SentencePiece(pieces, "bpe", prefix, normalizes=False)
 
 
-def _scored(model: spiece.SentencePiece) -> Vocabulary:
+def _scored(model: spiece.SentencePiece) -> GgufVocabulary:
     if model.algorithm != "bpe":
         raise EffortError(f"GGUF cannot express a {model.algorithm} SentencePiece model, only BPE")
     if sum(piece.kind == TokenType.BYTE for piece in model.pieces) != 256:
         raise EffortError("GGUF cannot express a SentencePiece model without byte_fallback")
     pieces = dict(enumerate(model.pieces))
-    return Vocabulary("llama", pieces, space_prefix=model.space_prefix, normalizes=model.normalizes)
+    return GgufVocabulary(
+        "llama", pieces, space_prefix=model.space_prefix, normalizes=model.normalizes
+    )
 
 
 def _around(template: dict[str, Any]) -> tuple[list[int], list[int]]:

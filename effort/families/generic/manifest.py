@@ -19,7 +19,7 @@ MAX_LAYERS, MAX_EXPERTS, MAX_TENSORS = 1024, 4096, 1 << 18
 _NAME = re.compile(r"[\w.]{1,300}", re.ASCII)
 
 
-class Entry(NamedTuple):
+class TensorEntry(NamedTuple):
     """A dense parameter, or a linear layer. A stack of experts has three dimensions."""
 
     name: str
@@ -33,17 +33,17 @@ class Manifest(TypedDict):
     head: str | None  # None where the class multiplies by the embeddings' module
     ropes: list[Config | None]  # by layer: the settings of the rope that replaces mlx-lm's
     windows: list[int | None]  # by layer: a sliding window that the class does not apply itself
-    tensors: list[list[list[Any]]]  # by shard: each an `Entry`
+    tensors: list[list[list[Any]]]  # by shard: each an `TensorEntry`
 
 
 def of(config: Config) -> Manifest:
     return config[KEY]
 
 
-def entries(config: Config, layer: int | None = None) -> Iterator[Entry]:
+def entries(config: Config, layer: int | None = None) -> Iterator[TensorEntry]:
     shards = of(config)["tensors"]
     for shard in shards if layer is None else shards[layer : layer + 1]:
-        yield from (Entry(*entry) for entry in shard)
+        yield from (TensorEntry(*entry) for entry in shard)
 
 
 def check_counts(settings: object, where: str, depth: int = 0) -> None:

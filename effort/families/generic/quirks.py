@@ -21,6 +21,8 @@ def _at_most(limit: float) -> Callable[[Any], bool]:
 
 # "vision" lets only an image's tokens see ahead.
 _CAUSAL_FOR_TEXT = {"use_bidirectional_attention": _one_of(None, "vision")}
+# transformers divides the weights that it has loaded again, as if they were new.
+_NOT_RESCALED = {"rescale_prenorm_residual": _one_of(False)}
 
 # A setting, and the values at which the two agree. This overrules the table.
 AGREEING_VALUES: dict[str, dict[str, Callable[[Any], bool]]] = {
@@ -29,9 +31,10 @@ AGREEING_VALUES: dict[str, dict[str, Callable[[Any], bool]]] = {
     "glm4_moe_lite": {"rms_norm_eps": _at_most(1e-5)},  # it reaches two more norms
     "gpt_bigcode": {"multi_query": _one_of(True)},  # otherwise q, k and v are interleaved
     "jamba": {"num_experts": _one_of(1)},  # it rescales the chosen experts' weights
+    "mamba": _NOT_RESCALED,
     # In these two, a norm spans all the groups.
     "granitemoehybrid": {"mamba_n_groups": _one_of(1)},
-    "mamba2": {"n_groups": _one_of(1), "layer_norm_epsilon": _at_most(1e-5)},
+    "mamba2": {"n_groups": _one_of(1), "layer_norm_epsilon": _at_most(1e-5)} | _NOT_RESCALED,
     "recurrent_gemma": {"rms_norm_eps": _at_most(1e-5)},  # it misses the last norm
 }
 

@@ -138,7 +138,7 @@ def _place_ropes(graph: Any, ropes: Sequence[Config | None], module_name: str) -
             classes.replace(layer, path, Rope(Rotation(settings, size, _WHERE), traditional))
 
 
-def _entries(graph: Any, config: Config) -> list[manifest.Entry]:
+def _entries(graph: Any, config: Config) -> list[manifest.TensorEntry]:
     """The folder's tensors, but for those of spare modules, which an older folder may hold."""
     spare = set(classes.spare_modules(graph))
     return [e for e in manifest.entries(config) if e.name.removesuffix(".weight") not in spare]
