@@ -1,6 +1,6 @@
 """Converting each kind of quantized source to Planes, beside the same shapes in bf16.
 
-python benchmarks/sources.py [--layers 4] [--rounds 3] [KIND ...]
+python benchmarks/sources.py [--layers 2] [--rounds 3] [KIND ...]
 
 The shapes are Mistral-7B's, but for MXFP4, which has gpt-oss's experts. The weights are random
 codes with ordinary scales.
@@ -175,7 +175,7 @@ def converted(source: Path, out: Path) -> tuple[float, float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kinds", nargs="*", metavar="KIND", help=", ".join(KINDS))
-    parser.add_argument("--layers", type=int, default=4)
+    parser.add_argument("--layers", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     print(f"{args.layers} layers; {common.machine()}; median of {args.rounds}, each beside bf16")

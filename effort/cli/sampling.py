@@ -14,7 +14,7 @@ _FLAGS = {"temperature": "temp"} | {k: k for k in ("top_p", "top_k", "min_p", "r
 # As in transformers, for a file that asks for sampling.
 _WHEN_SAMPLING = {"temperature": 1.0, "top_k": 50}
 # Other settings that change a reply there, each with the value that does nothing.
-_NOT_FOLLOWED = {
+_NOT_FOLLOWED: dict[str, Any] = {
     "num_beams": 1, "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None,
     "no_repeat_ngram_size": 0, "presence_penalty": 0, "frequency_penalty": 0, "penalty_alpha": 0,
     "bad_words_ids": [], "suppress_tokens": [], "begin_suppress_tokens": [], "sequence_bias": [],

@@ -21,7 +21,7 @@ from effort.pipeline import plan, publish, resume, small, stream
 from effort.pipeline.plan import Output
 from effort.store.seal import CONFIG
 
-TokenizerCheck = Callable[[Folder, Config], None]
+TokenizerCheck = Callable[[Folder, Config], object]
 
 
 def run(

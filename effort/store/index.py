@@ -79,7 +79,7 @@ def shard_metadata(
 
 def ranked(matrices: Mapping[Slot, Format]) -> dict[str, int]:
     """The tensors that are stored in ranks of one length, and how many ranks each has."""
-    found = {}
+    found: dict[str, int] = {}
     for slot, fmt in matrices.items():
         ends = [fmt.prefix_length(n + 1, slot.shape[1]) for n in range(fmt.stored_ranks)]
         if all(end == ends[0] * (n + 1) for n, end in enumerate(ends)):

@@ -36,7 +36,7 @@ def clear(out: Path) -> None:
         recorded = records.read(folder)
         names = set(seal.SMALL_FILES)  # where no index can tell whose they are
         if recorded is not None:
-            names = {name for name in names if recorded.get(name, {}).get("written")}
+            names = {name for name in names if name in recorded and recorded[name]["written"]}
         for kind in filenames.kinds():
             names |= {filenames.index_name(kind), *shards_in(folder, kind)}
         halves = out.glob(f".{filenames.ANY}.????????.tmp")

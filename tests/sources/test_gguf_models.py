@@ -57,3 +57,12 @@ def test_a_file_from_the_quantizer(unquantized, tmp_path, out, kind):
     assert tokens == list(want_tokens)
     want = np.array(want)
     assert models.kl(want, logits) < 0.004 < models.kl(want, logits[::-1].copy())
+
+
+def test_a_converted_file_exports_with_its_own_tokens(tmp_path, out):
+    convert(SAMPLES / "qwen3.gguf", out, planes=True, quiet=True)
+    file = tmp_path / "again.gguf"
+    assert cli.main(["export", "--model", str(out), "--format", "gguf", "--out", str(file)]) == 0
+    assert (
+        llama_cpp.tokenize(file, PROMPTS[3]) == np.load(SAMPLES / "qwen3.npz")["tokens3"].tolist()
+    )

@@ -140,7 +140,7 @@ def test_what_does_not_fit_is_fitted_or_refused(capsys, tmp_path, monkeypatch):
     assert "fitting it" not in result.err
 
     monkeypatch.setattr(memory, "available", lambda: beside + model.memory_at(5))
-    result = run(capsys, "run", source, *ASK, "--backend", "reference")
+    result = run(capsys, "run", source, *ASK)
     assert result.code == 0 and result.err.index("time: roughly") < result.err.index("layer 1/2")
     assert store.open_store("wide").kind == "Fitted"
     assert 4.8 <= float(succeeds(capsys, "list").split()[-1]) <= 5

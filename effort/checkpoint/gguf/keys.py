@@ -46,7 +46,8 @@ class Keys:
             return float(value)
         if kind is list and isinstance(value, np.ndarray) and not value.size:
             return []
-        if kind is float or type(value) is not kind or (kind is int and not 0 <= value <= 2**31):
+        out_of_range = type(value) is int and not 0 <= value <= 2**31
+        if kind is float or type(value) is not kind or out_of_range:
             raise self.refusal(key, f"must be {_KINDS[kind]}")
         return value
 

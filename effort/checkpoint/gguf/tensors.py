@@ -81,7 +81,8 @@ def weights(
 
     Of the file's `blocks`, those past the model's layers only draft tokens.
     """
-    found, notes = {}, set()
+    found: dict[str, Weight] = {}
+    notes = set()
     for name, info in listed.items():
         layer = _IN_LAYER.fullmatch(name)
         if name.startswith(_OTHER_SENSES):

@@ -113,9 +113,10 @@ class TokenList:
             raise self._keys.refusal("pre", f"only {', '.join(_PRE_TOKENIZERS)} are supported")
         return _PRE_TOKENIZERS[name] | {"merges": self._listed_merges(ids)}
 
-    def _listed_merges(self, ids: dict[str, int]) -> list[list[str]]:
-        merges = [merge.split(" ") for merge in self._keys.get("merges", list)]
-        for pair in merges:
+    def _listed_merges(self, ids: dict[str, int]) -> list[str]:
+        """Left as texts: as pairs, half a million of them would take 150 MB more."""
+        merges = self._keys.get("merges", list)
+        for pair in (merge.split(" ") for merge in merges):
             if len(pair) != 2 or not (pair[0] in ids and pair[1] in ids and "".join(pair) in ids):
                 raise self._keys.refusal("merges", f"{' '.join(pair)!r:.60} is no pair of tokens")
         return merges
