@@ -38,3 +38,8 @@ def test_generate_holds_a_reply_to_a_schema(capsys, buckets, tmp_path):
     assert succeeds(capsys, *flags, saved) == reply
     assert "uniqueItems" in refuses(capsys, *flags, '{"type": "array", "uniqueItems": true}')
     assert "none.json" in refuses(capsys, *flags, tmp_path / "none.json")
+
+
+def test_kv_bits_says_when_it_acts(capsys, buckets):
+    flags = "--model", buckets, "--prompt", "Hi", "--max-tokens", 1, "--kv-bits", 8
+    assert "once a text has 5000 tokens" in run(capsys, "generate", *flags).err

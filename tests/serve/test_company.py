@@ -142,3 +142,16 @@ def test_a_cache_that_cannot_rewind_still_serves_the_system_prompt(tmp_path, fam
         cached = asked("Second?")
     assert cached.usage.prompt_tokens_details.cached_tokens > len(SYSTEM["content"])
     assert cached.choices == uncached.choices
+
+
+def test_longrope_gives_one_answer_cached_or_not(tmp_path):
+    """The reply passes the length at which the model changes its angles."""
+    factors = {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+    rope = {"rope_type": "longrope", "rope_theta": 1e4} | factors
+    settings = {"rope_parameters": rope, "original_max_position_embeddings": 32, "pad_token_id": 0}
+    convert(models.save(tmp_path, "phi3", **settings), tmp_path, planes=True, quiet=True)
+    with reciting(*effort.load(tmp_path, threads=1), prompt_cache=PromptCache(10**8, 16)) as served:
+        fields = {"effort": 0.5, "max_tokens": 12, "logprobs": 1, "logit_bias": NO_END}
+        first, again = (complete(served.client, [*range(40, 66)], **fields) for _ in range(2))
+    assert served.engine.model.rope_switch == 32 < first.usage.total_tokens
+    assert again.usage.prompt_tokens_details.cached_tokens and again.choices == first.choices

@@ -30,7 +30,7 @@ def read(name, reply, question="Time?", stops=(), **asked):
         parts += parser.finish()
         said = ["".join(p.text for p in parts if isinstance(p, kind)) for kind in (Thought, Text)]
         results.append((*said, [part for part in parts if isinstance(part, ToolCall)]))
-    assert results[0] == results[1]
+    assert results[0] == results[1], reply
     return results[0]
 
 

@@ -124,13 +124,13 @@ def test_the_key_and_the_origins(server, client):
 
 
 def test_the_prompt_cache_is_bounded(client):
-    """1 MB holds three of these prompts, with 256 places of 1 kB each at most."""
+    """1 MB holds more than one of these prompts, and fewer than ten."""
 
     def cached(token):
-        return complete(client, [token] * 20).usage.prompt_tokens_details.cached_tokens
+        return complete(client, [token] * 500).usage.prompt_tokens_details.cached_tokens
 
     assert [cached(token) for token in range(10, 20)] == [0] * 10
-    assert (cached(19), cached(18), cached(10)) == (19, 19, 0)
+    assert (cached(19), cached(18), cached(10)) == (499, 499, 0)
 
 
 @pytest.mark.parametrize("path", ["completions", "chat/completions", "responses", "messages"])
