@@ -18,8 +18,8 @@ from tests.metal.sweeps import sweep
 
 FORMATS = {**cases.FORMATS, "q8-no-outliers": Q8("row", 0), "fitted": Fitted()}
 # The CPU's kernels round to integers on the way. Planes sorts its columns by size before it rounds
-# them to bytes. Fitted cannot: a block's largest may be 6 times its mean, for 6 / 127 / sqrt(12).
-ON_CPU = {FP16: 2e-5, Q8: 2e-3, Planes: 8e-3, Fitted: 1.4e-2}
+# them to bytes. Fitted cannot: beside a block's one large input, 31 may each be off by 1 / 254.
+ON_CPU = {FP16: 2e-5, Q8: 2e-3, Planes: 8e-3, Fitted: 31**0.5 / 254}
 # Well within what the self-test allows, or a kernel could pass here and be switched off on a Mac.
 ON_METAL = TOLERANCE / 5
 each_format = sweep("fmt", FORMATS, ["fp16", "q8-row", "planes", "fitted"])

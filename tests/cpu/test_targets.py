@@ -107,6 +107,7 @@ def four_ways(total, fields, coefficients):
 
 
 @x86_only
+@pytest.mark.slow
 @pytest.mark.parametrize(("how", "width"), [(dots.NEON, 16), (dots.VNNI, 64)], ids=["neon", "vnni"])
 def test_the_lanes_of_another_cpu_with_its_dot_product_spelled_out(monkeypatch, how, width):
     monkeypatch.setattr(dots, "best", lambda: how._replace(add=four_ways))

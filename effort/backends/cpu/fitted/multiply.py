@@ -19,7 +19,7 @@ from effort.backends.cpu.simd import Vec
 from effort.formats.fitted import MAX_DEPTH
 
 _VECTORS = 64  # whose sums stay in the first-level cache
-_SPAN = 4 * BLOCK  # columns whose scales are worked out together, so that their waits overlap
+_SPAN = 4  # blocks whose coefficients are worked out together, so that their waits overlap
 _AHEAD = 4096  # bytes
 
 
@@ -31,6 +31,8 @@ class _BucketBlock(NamedTuple):
     steps: Pointer  # int16: the scales over their columns' norms
     unit: Vec  # of the steps
     masks: Pointer
+    x: panels.PanelInputs
+    coefficients: panels.PanelInputs  # if it is shallow. Their units include the weights'
 
     def registers(self, depth: int, left: Vec) -> list[Vec]:
         """Of each plane, for the outputs from `left`."""
@@ -40,12 +42,27 @@ class _BucketBlock(NamedTuple):
         return [(start + plane * PLANE).load(width) for plane in range(depth)]
 
 
-def _steps(scales: Pointer, inverse_norms: Pointer, unit: Vec, steps: Pointer) -> None:
-    parts = [
+def _prepare(
+    block: _BucketBlock, scales: Pointer, inverse_norms: Pointer, middles: Pointer
+) -> None:
+    """Work out its steps and its coefficients, and add the masks' share to `middles`."""
+    ratios = [
         bits.scale_of(simd.in_order((scales + at).load(8).to("i4"))) * (inverse_norms + at).load(8)
         for at in range(0, BLOCK, 8)
     ]
-    steps.store(simd.saturate(simd.nearest(simd.concatenate(parts), unit.like(1.0) / unit), "i2"))
+    one, x, rounded = block.unit.like(1.0), block.x, block.coefficients
+    steps = simd.saturate(simd.nearest(simd.concatenate(ratios), one / block.unit), "i2")
+    block.steps.store(steps)
+    with when(block.depth <= DEEPEST_IN_BYTES):
+        unit = block.unit * (flow.count(1 << 16) >> block.depth).to("f4")
+        for t in loop(x.count):
+            coefficients = dots.multiply_high(
+                (x.words + t * x.stride).view("i2").load(BLOCK), steps
+            )
+            (rounded.words + t * ROWS).store(as_quads(coefficients))
+            its_unit = rounded.units[t] = unit * x.units[t]
+            low, high = simd.parts(dots.pair_products(coefficients, block.masks.load(BLOCK)), ROWS)
+            panels.add_to_sums(middles + t * ROWS, low + high, its_unit)
 
 
 def _word(words: Pointer, number: int) -> Vec:
@@ -57,32 +74,10 @@ def _rows_at_once(depth: int) -> int:
     return ROWS // 2 if dots.best().ways == 2 and depth > 4 else ROWS
 
 
-def _coefficients(
-    block: _BucketBlock, x: panels.PanelInputs, unit: Vec, middles: Pointer
-) -> panels.PanelInputs:
-    words, steps, masks = (
-        stack(_VECTORS * ROWS, "i4"),
-        block.steps.load(BLOCK),
-        block.masks.load(BLOCK),
-    )
-    for t in loop(x.count):
-        coefficients = dots.multiply_high((x.words + t * x.stride).view("i2").load(BLOCK), steps)
-        (words + t * ROWS).store(as_quads(coefficients))
-        low, high = simd.parts(dots.pair_products(coefficients, masks), ROWS)
-        panels.add_to_sums(middles + t * ROWS, low + high, unit * x.units[t])
-    return x._replace(words=words, stride=ROWS)
-
-
-def _add_alone(
-    block: _BucketBlock, depth: int, x: panels.PanelInputs, unit: Vec, sums: Pointer
-) -> None:
-    """For one vector the codes go straight from memory to the multiplier. The sums are the same."""
-    how, words, at_once = (
-        panels.of_bytes(),
-        [_word(x.words, row) for row in range(ROWS)],
-        _rows_at_once(depth),
-    )
-    unit = unit * x.units[0]
+def _add_alone(block: _BucketBlock, depth: int, sums: Pointer) -> None:
+    """One vector's codes go straight from memory to the multiplier. The sums are the same."""
+    how, at_once, unit = panels.of_bytes(), _rows_at_once(depth), block.coefficients.units[0]
+    words = [_word(block.coefficients.words, row) for row in range(ROWS)]
     for left in loop(BUCKET, panels.lanes()):
         registers = block.registers(depth, left)
         for first in range(0, ROWS, at_once):
@@ -111,30 +106,61 @@ def _decode(block: _BucketBlock, depth: int, panel: Pointer) -> None:
                 (panel + pair * BUCKET + left).store(weights)
 
 
-def _add_block(
-    block: _BucketBlock, x: panels.PanelInputs, alone: Vec, sums: Pointer, middles: Pointer
-) -> None:
+def _add_block(block: _BucketBlock, alone: Vec, sums: Pointer) -> None:
     panel, shallow = stack(BLOCK // 2 * BUCKET, "i4"), range(1, DEEPEST_IN_BYTES + 1)
-    with when(block.depth <= DEEPEST_IN_BYTES):
-        unit = block.unit * (flow.count(1 << 16) >> block.depth).to("f4")
-        coefficients = _coefficients(block, x, unit, middles)
-        with when(alone):
-            for depth in flow.cases(block.depth, shallow):
-                _add_alone(block, depth, coefficients, unit, sums)
-        with when(alone ^ 1):
-            for depth in flow.cases(block.depth, shallow):
-                _decode(block, depth, panel)
-            for at_once in sorted(set(map(_rows_at_once, shallow))):
-                depths = [depth for depth in shallow if _rows_at_once(depth) == at_once]
-                with when((block.depth >= depths[0]) & (block.depth <= depths[-1])):
-                    for row in loop(ROWS, at_once):
-                        some = coefficients._replace(words=coefficients.words + row)
-                        rows, shape = panel + row * BUCKET, (at_once, BUCKET)
-                        panels.multiply(panels.of_bytes(), rows, shape, unit, some, sums)
-    with when(block.depth > DEEPEST_IN_BYTES):
-        for depth in flow.cases(block.depth, range(DEEPEST_IN_BYTES + 1, MAX_DEPTH + 1)):
+    in_bytes = block.depth <= DEEPEST_IN_BYTES
+    with when(in_bytes & alone):
+        for depth in flow.cases(block.depth, shallow):
+            _add_alone(block, depth, sums)
+    with when(in_bytes & alone ^ 1):
+        for depth in flow.cases(block.depth, range(1, MAX_DEPTH + 1)):
             _decode(block, depth, panel)
-        panels.multiply(panels.of_shorts(), panel, (BLOCK // 2, BUCKET), block.unit, x, sums)
+        for at_once in sorted(set(map(_rows_at_once, shallow))):
+            depths = [depth for depth in shallow if _rows_at_once(depth) == at_once]
+            with when((block.depth >= depths[0]) & (block.depth <= depths[-1])):
+                for row in loop(ROWS, at_once):
+                    x = block.coefficients._replace(words=block.coefficients.words + row)
+                    rows, shape, one = panel + row * BUCKET, (at_once, BUCKET), block.unit.like(1.0)
+                    panels.multiply(panels.of_bytes(), rows, shape, one, x, sums)
+        with when(in_bytes ^ 1):
+            shape = BLOCK // 2, BUCKET
+            panels.multiply(panels.of_shorts(), panel, shape, block.unit, block.x, sums)
+
+
+def _add_bucket(
+    matrix: Blocks, bucket: Vec, x: panels.PanelInputs, vectors: Vec, masks: Pointer, alone: Vec,
+    sums: Pointer, middles: Pointer,
+) -> None:  # fmt: skip
+    """`x` is for the first block, and the next block's comes `vectors` later."""
+    blocks, offset = matrix.columns // BLOCK, Variable(bucket * matrix.bucket_bytes)
+    steps, units = stack(_SPAN * BLOCK, "i2"), stack(_SPAN * _VECTORS, "f4")
+    words = stack(_SPAN * _VECTORS * ROWS, "i4")
+
+    def block_at(first: Vec, slot: Vec) -> _BucketBlock:
+        number, kept = first + slot, slot * x.count
+        return _BucketBlock(
+            matrix.codes + offset.value,
+            matrix.block_depths[number],
+            steps + slot * BLOCK,
+            matrix.step_units[bucket * blocks + number],
+            masks + number * BLOCK,
+            x._replace(
+                words=x.words + number * vectors * x.stride, units=x.units + number * vectors
+            ),
+            panels.PanelInputs(words + kept * ROWS, ROWS, units + kept, x.count),
+        )
+
+    for first in loop(blocks, _SPAN):
+        span = simd.minimum(blocks - first, _SPAN)
+        for slot in loop(span):
+            column = (first + slot) * BLOCK
+            scales = matrix.scales + bucket * matrix.columns + column
+            (scales + 8 * LINE).prefetch()
+            _prepare(block_at(first, slot), scales, matrix.inverse_norms + column, middles)
+        for slot in loop(span):
+            block = block_at(first, slot)
+            _add_block(block, alone, sums)
+            offset.value += block.depth * PLANE
 
 
 @Kernel
@@ -154,41 +180,21 @@ def multiply(
 ) -> None:
     """Tasks go by segment and run of `each` buckets. With a stride, each vector has its masks."""
     assignment, runs = Assignment.at(assigned, vectors), (buckets + each - 1) // each
-    (start, length, expert), left = (
-        assignment.segment(task.number // runs),
-        task.number % runs * each,
-    )
-    matrix, masked = Blocks.read(table, expert), masks_stride > 0
+    start, length, expert = assignment.segment(task.number // runs)
+    matrix, masked, left = Blocks.read(table, expert), masks_stride > 0, task.number % runs * each
     sums, middles = stack(_VECTORS * BUCKET, "f4"), stack(_VECTORS * ROWS, "f4")
-    steps = stack(_SPAN, "i2")
     at_once = simd.where(masked, flow.count(1), _VECTORS)
     for place in loop(start + length, at_once, start):
         count = simd.minimum(start + length - place, at_once)
+        x = panels.PanelInputs(
+            (packed + place * BLOCK).view("i4"), BLOCK // 2, units + place, count
+        )
         masks = flow.either(masked, own_masks + place * masks_stride, matrix.masks)
         for bucket in loop(simd.minimum(left + each, buckets), start=left):
             sums.clear(count * BUCKET)
             middles.clear(count * ROWS)
-            scales, offset = (
-                matrix.scales + bucket * matrix.columns,
-                Variable(bucket * matrix.bucket_bytes),
-            )
-            for first in loop(matrix.columns, _SPAN):
-                step_units = matrix.step_units + (bucket * matrix.columns + first) // BLOCK
-                span = simd.minimum(matrix.columns - first, _SPAN)
-                for at in loop(span, BLOCK):
-                    (scales + first + at + 4 * _SPAN).prefetch()
-                    inverses = matrix.inverse_norms + first + at
-                    _steps(scales + first + at, inverses, step_units[at // BLOCK], steps + at)
-                for at in loop(span, BLOCK):
-                    number = (first + at) // BLOCK
-                    depth, its = matrix.block_depths[number], number * vectors + place
-                    codes, unit = matrix.codes + offset.value, step_units[at // BLOCK]
-                    block = _BucketBlock(codes, depth, steps + at, unit, masks + first + at)
-                    x = panels.PanelInputs(
-                        (packed + its * BLOCK).view("i4"), BLOCK // 2, units + its, count
-                    )
-                    _add_block(block, x, count.equals(1) & (masked ^ 1), sums, middles)
-                    offset.value += depth * PLANE
+            alone = count.equals(1) & (masked ^ 1)
+            _add_bucket(matrix, bucket, x, vectors, masks, alone, sums, middles)
             for t in loop(count):
                 middle = simd.lane_sum((middles + t * ROWS).load(ROWS)) * 0.5
                 y = bits.turn_back((sums + t * BUCKET).load(BUCKET) - middle)
