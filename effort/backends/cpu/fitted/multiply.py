@@ -20,7 +20,7 @@ from effort.formats.fitted import MAX_DEPTH
 
 _VECTORS = 64  # whose sums stay in the first-level cache
 _SPAN = 4  # blocks whose coefficients are worked out together, so that their waits overlap
-_AHEAD = 4096  # bytes
+_AHEAD = 2048  # bytes
 
 
 class _BucketBlock(NamedTuple):
