@@ -44,7 +44,8 @@ router can send one token to another expert.
 ## From published configs
 
 The makers' `config.json`, with fewer layers and experts, narrower matrices and shorter windows.
-Every other setting is as published. Of {published}.
+Other settings are as published, but for a few that `tests/families/published.py` names.
+Of {published}.
 
 | Model | Family | Result | KL, or the cause |
 |---|---|---|---|
@@ -52,14 +53,15 @@ Every other setting is as published. Of {published}.
 
 ## From transformers' defaults
 
-Of {defaults}. These verdicts are on what transformers saves: a published checkpoint, in
+Of {defaults}.
+These verdicts are on what transformers saves: a published checkpoint, in
 the layout that mlx-lm's class was written for, may convert where this one does not.
 `tests/families/defaults.py` has the settings that some families need besides, such as one expert
 for `jamba` and one group for `mamba2`.
 
 Then each scale and switch that transformers reads is changed, and so are the rope and the tying of
-the head. Of {varied}. The last column names those refused,
-apart from the activation function, which most classes fix.
+the head. Of {varied}.
+The last column names those refused, apart from the activation function, which most classes fix.
 
 | Family | Result | KL, or the cause | Refused when changed |
 |---|---|---|---|

@@ -65,9 +65,12 @@ SETTINGS: dict[str, dict] = {
 
 
 def families():
+    """Gemma 3n's vision part needs the package timm. Its language model is `gemma3n_text`."""
     text = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     text = text | modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-    return sorted(kind for kind in text if kind in FAMILIES or table.find(kind))
+    return sorted(
+        kind for kind in text.keys() - {"gemma3n"} if kind in FAMILIES or table.find(kind)
+    )
 
 
 def config_of(family, **changes):

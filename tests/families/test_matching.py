@@ -19,7 +19,7 @@ QUICK = [
 REFUSED_BY_DEFAULT = {
     "bailing_hybrid", "bitnet", "ernie4_5_moe", "glm_moe_dsa", "kimi_k25", "kimi_linear", "lfm2_vl",
     "llama4_text", "mimo_v2_flash", "minimax", "minimax_m3_vl_text", "muse_spark", "nanochat",
-    "olmo", "olmo_hybrid",
+    "olmo_hybrid",
 }  # fmt: skip
 
 
@@ -55,9 +55,8 @@ def test_a_published_config(tmp_path, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", [kind for kind in defaults.families() if kind != "gemma3n"])
+@pytest.mark.parametrize("family", defaults.families())
 def test_transformers_defaults(tmp_path, family):
-    """Gemma 3n's vision part needs the package timm. Its language model is `gemma3n_text`."""
     verdict = judge(tmp_path, defaults.save(tmp_path, family, TOKENS))
     allowed = (MATCHES, REFUSED) if family in REFUSED_BY_DEFAULT else (MATCHES,)
     assert verdict.word in allowed, verdict.detail

@@ -38,7 +38,8 @@ def judge(folder, want, planes=True):
     except EffortError as error:
         return Verdict(REFUSED, str(error).replace(f"{folder}/config.json: ", ""))
     # A near tie in a random router moves one token by more than the bound allows them all.
-    worst = max(map(np.median, np.split(found, [TOKENS.shape[1]])))
+    _, at_once, cached = np.split(found, 3)
+    worst = max(np.median(found), np.median(cached - at_once))
     return Verdict(MATCHES if worst < BOUND else WRONG, f"{np.mean(found):.4f}")
 
 
