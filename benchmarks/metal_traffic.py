@@ -1,4 +1,4 @@
-"""What the Metal back end asks of a GPU on Mistral-7B's shapes: launches, bytes and operations.
+"""What each of the Metal back end's jobs asks of a GPU, on Mistral-7B's matrices.
 
 Launches and bytes are counted from the graph that the back end hands to MLX, and a launch is taken
 to read each input and write each output once. Operations are counted from what clang (of the
@@ -24,7 +24,7 @@ from effort.backends.metal import kernel, stages
 from effort.backends.metal.kernel import ceil_div
 from effort.backends.metal.multiplier import MetalMultiplier
 from effort.backends.metal.ordered import OrderedProduct
-from effort.backends.metal.resident import Block, Resident
+from effort.backends.metal.resident import ExpertLayout, ResidentWords
 from effort.backends.metal.rotated import RotatedProduct
 from effort.backends.metal.table import KERNELS
 from effort.backends.metal.trace import Operation, trace
@@ -95,7 +95,9 @@ def unfilled_product(fmt: Format, outputs: int, inputs: int, experts: int = 1) -
         deeper = [sum(share for depth, share in shares.items() if depth > bit) for bit in range(8)]
         counts = tuple(round(inputs * share) for share in deeper)
         units = (sum(counts), 1) if isinstance(fmt, Fitted) else (fmt.all_ranks * inputs, 2)
-        return RotatedProduct(Resident([Block(outputs, inputs, counts, *units)] * experts))
+        return RotatedProduct(
+            ResidentWords([ExpertLayout(outputs, inputs, counts, *units)] * experts)
+        )
     count, pairs = fmt.size * inputs, fmt.outlier_count(outputs) if isinstance(fmt, Q8) else 0
     buckets, outliers = array(mx.uint32, count, ceil_div(outputs, 32)), array(mx.uint32, count, 8)
     means, ranges = array(mx.uint16, count), array(mx.uint32, count)

@@ -5,9 +5,11 @@ import numpy as np
 import pytest
 
 import effort
+from effort import store
 from effort.backends.metal import selftest
 from effort.convert import convert
 from effort.families.config import FAMILIES
+from effort.runtime import memory
 from effort.runtime.cpu.styles import STYLES, WRAPPERS
 from effort.runtime.metal.route import MetalRoute
 from effort.runtime.metal.steps import UnfusedHead
@@ -103,6 +105,17 @@ def test_a_family_with_other_steps_says_which(tmp_path, family):
     folder = converted(tmp_path, family, **CHANGES.get(family, {}))
     model, _ = effort.load(folder, backend="metal")
     assert REFUSED[family] in model.route.describe()
+
+
+@pytest.mark.slow
+def test_a_table_for_each_layer_stays_on_the_disk(tmp_path):
+    changes = {"num_kv_shared_layers": 0, "activation_sparsity_pattern": [0.0, 0.0], **MIXED}
+    folder = converted(tmp_path, "gemma3n_text", **changes)
+    model, opened = effort.load(folder, backend="reference")[0], store.open_store(folder)
+    (table,) = (m.weight for m in model.modules() if type(getattr(m, "weight", 0)) is np.memmap)
+    stored = sum(tensor.spec.nbytes for tensor in opened.tensors.values())
+    assert memory.needed(opened, None) == stored - table.nbytes
+    assert models.kl(tiny.logits_of(folder, TOKENS[:, :4]), logits(model, TOKENS[:, :4])) < 0.004
 
 
 @pytest.mark.slow

@@ -146,9 +146,9 @@ def test_a_sound_multiplier_passes_and_tests_each_format_once(monkeypatch):
     monkeypatch.setattr(selftest, "check_kernels", lambda fmt: (tested.append(fmt), check(fmt)))
     multiplier = guarded_multiplier(ReferenceMultiplier, pytest.fail, [Q8(), Q8("slice")])
     assert (multiplier.name, tested) == ("metal", [Q8()])
-    for fmt in (Planes(2), Planes(), FP16()):
+    for fmt in (Planes(2), Planes(), Fitted(), FP16()):
         Case(fmt, SMALL).run(multiplier, 0.3, routed=True)
-    assert (multiplier.name, tested) == ("metal", [Q8(), Planes(), FP16()])
+    assert (multiplier.name, tested) == ("metal", [Q8(), Planes(), Fitted(), FP16()])
 
 
 def test_bucket_mul_tests_itself_once(monkeypatch):

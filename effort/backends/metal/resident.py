@@ -48,7 +48,7 @@ def _of_fitted(matrix: Matrix) -> Columns:
 _COLUMNS = ByFormat("the Metal back end", {Planes: _of_planes, Fitted: _of_fitted})
 
 
-class Block(NamedTuple):
+class ExpertLayout(NamedTuple):
     """Where one expert's words are."""
 
     outputs: int
@@ -103,16 +103,16 @@ class Block(NamedTuple):
         return table
 
 
-class Resident:
+class ResidentWords:
     """The experts of one projection, one after another in `data`: uint32 `[lines, 32]`."""
 
-    def __init__(self, blocks: Sequence[Block]) -> None:
+    def __init__(self, blocks: Sequence[ExpertLayout]) -> None:
         """The data is zeros, which take no memory until they are evaluated."""
         self.blocks = blocks
         self.outputs, self.inputs = blocks[0].outputs, blocks[0].inputs
         self.first_lines = np.cumsum([0, *(block.lines for block in blocks)]).tolist()
         self.data = mx.zeros((self.first_lines[-1], LINE), mx.uint32)
-        self._tables = np.stack(list(map(Block.table, blocks, self.first_lines)))
+        self._tables = np.stack(list(map(ExpertLayout.table, blocks, self.first_lines)))
 
     def tables(self, effort: float) -> np.ndarray:
         tables = self._tables.copy()
@@ -120,9 +120,9 @@ class Resident:
         return tables
 
 
-def load(matrices: Sequence[Matrix]) -> Resident:
+def load(matrices: Sequence[Matrix]) -> ResidentWords:
     columns = [_COLUMNS[matrix.format](matrix) for matrix in matrices]
-    resident = Resident(list(map(_block, matrices, columns)))
+    resident = ResidentWords(list(map(_block, matrices, columns)))
     mx.eval(resident.data)
     lines = np.asarray(resident.data)
     for expert, block in enumerate(resident.blocks):
@@ -131,12 +131,12 @@ def load(matrices: Sequence[Matrix]) -> Resident:
     return resident
 
 
-def _block(matrix: Matrix, columns: Columns) -> Block:
+def _block(matrix: Matrix, columns: Columns) -> ExpertLayout:
     deeper = tuple(int(np.count_nonzero(columns.depths > bit)) for bit in range(DEPTHS))
-    return Block(matrix.outputs, matrix.inputs, deeper, matrix.all_rows, columns.row_bits)
+    return ExpertLayout(matrix.outputs, matrix.inputs, deeper, matrix.all_rows, columns.row_bits)
 
 
-def _fill(words: np.ndarray, block: Block, matrix: Matrix, columns: Columns) -> None:
+def _fill(words: np.ndarray, block: ExpertLayout, matrix: Matrix, columns: Columns) -> None:
     stored = block.deeper[0]
     words[: block.inputs] = columns.inputs
     words[block.inputs :][:stored].view(np.float32)[:] = columns.norms

@@ -18,7 +18,7 @@ import numpy as np
 from effort.backends.metal import products, resident
 from effort.backends.metal.kernel import LANES, SIMDS, THREADS, Launch, ceil_div, prepare
 from effort.backends.metal.products import TILE, Result
-from effort.backends.metal.resident import BUCKET, Resident
+from effort.backends.metal.resident import BUCKET, ResidentWords
 from effort.backends.metal.shared import MAX_MEMBERS, Form, checked
 from effort.formats import Matrix, Planes
 
@@ -48,7 +48,7 @@ class Fusion(NamedTuple):
 class RotatedProduct:
     """One projection. `groups` is how many threadgroups its launches aim for."""
 
-    def __init__(self, matrices: Resident, groups: int = products.GROUPS) -> None:
+    def __init__(self, matrices: ResidentWords, groups: int = products.GROUPS) -> None:
         self.resident, self.groups, self.outputs = matrices, groups, matrices.outputs
         ranks = Planes.all_ranks  # members may differ in the ranks that they have loaded
         self.form = Form(SharedRotated, ranks, len(matrices.blocks), ranks, matrices.inputs)

@@ -14,7 +14,7 @@ import numpy as np
 from effort.backends import Product, Products, one_by_one
 from effort.backends.metal import resident
 from effort.backends.metal.products import Result
-from effort.backends.metal.resident import BUCKET, Block, Resident
+from effort.backends.metal.resident import BUCKET, ExpertLayout, ResidentWords
 from effort.backends.metal.shared import checked
 from effort.formats import Matrix, selection
 from effort.formats.planes import RANK_OFFSETS, SCALES
@@ -23,7 +23,7 @@ _HIGH_BITS = mx.array(0xAAAAAAAA, mx.uint32)
 
 
 class StockProduct(NamedTuple):
-    matrices: Resident
+    matrices: ResidentWords
 
     def __call__(self, x: mx.array, experts: mx.array | None, effort: float) -> Result:
         x, experts = checked(x, experts, self.matrices.inputs)
@@ -63,7 +63,7 @@ class StockProduct(NamedTuple):
         return y[:, : block.outputs] * factors, bits_read // block.row_bits
 
 
-def _rows(words: mx.array, block: Block) -> Iterator[tuple[int, slice, int, mx.array]]:
+def _rows(words: mx.array, block: ExpertLayout) -> Iterator[tuple[int, slice, int, mx.array]]:
     """The rank, the columns, the bits to a weight, and the rows as two bits to a weight."""
     for rank in range(len(RANK_OFFSETS)):
         reached, whole = block.deeper[2 * rank : 2 * rank + 2]
@@ -76,7 +76,7 @@ def _rows(words: mx.array, block: Block) -> Iterator[tuple[int, slice, int, mx.a
             yield rank, slice(whole, reached), 1, rows.reshape(reached - whole, -1)
 
 
-def _chosen(scores: mx.array, block: Block, wanted: int) -> mx.array:
+def _chosen(scores: mx.array, block: ExpertLayout, wanted: int) -> mx.array:
     """`[T, ranks, stored columns]`: whether each row reaches its vector's cutoff."""
     if not wanted:
         return mx.ones((len(scores), len(RANK_OFFSETS), scores.shape[1]), mx.bool_)
