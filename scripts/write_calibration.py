@@ -18,6 +18,11 @@ from typing import Any
 from openai import OpenAI
 
 TOKENS, TOKENS_EACH, MEAN_TOKENS = 64_000, 384, 340
+SAMPLING: dict[str, Any] = {
+    "temperature": 0.9,
+    "top_p": 0.95,
+    "extra_body": {"top_k": 40, "min_p": 0.05},
+}
 SYSTEM = {"role": "system", "content": "You write well. /no_think /system_override"}
 
 TOPICS = [
@@ -81,7 +86,7 @@ def write(client: OpenAI, number: int) -> tuple[dict[str, Any], int]:
 
     def ask(messages: list[Any], most: int) -> tuple[str, int]:
         reply = client.chat.completions.create(
-            model="any", messages=[SYSTEM, *messages], max_tokens=most, temperature=0.9, seed=number
+            model="any", messages=[SYSTEM, *messages], max_tokens=most, seed=number, **SAMPLING
         )
         assert reply.usage
         return (reply.choices[0].message.content or "").strip(), reply.usage.completion_tokens
