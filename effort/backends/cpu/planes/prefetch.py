@@ -2,6 +2,9 @@
 
 The chosen rows are short runs in no order, which the hardware cannot foresee. They are asked for
 at the pace of the arithmetic, so that memory is never idle and no request waits for room.
+
+A core has few requests of its own in flight, and its cache's prefetcher has many more. So several
+runs are begun at once: the hardware then carries each on, and our later requests find it there.
 """
 
 from effort.backends.cpu import dots, simd
@@ -12,7 +15,7 @@ from effort.backends.cpu.planes.layout import TILE_BUCKETS, Layout
 from effort.backends.cpu.simd import Vec
 from effort.formats import Planes
 
-_LANES = 16
+_RUNS = 8  # at once. With 32, the prefetcher of a Zen 3 loses track of them
 
 
 class Prefetcher:
@@ -20,24 +23,24 @@ class Prefetcher:
 
     def __init__(self, tile: Pointer, layout: Layout, choice: Selection, step: int) -> None:
         self._tile, self._layout, self._choice, self._step = tile, layout, choice, step
-        longest_run = Planes.all_ranks * TILE_BUCKETS * BUCKET_BYTES
-        self._offsets = stack(dots.best().group * longest_run // step + _LANES, "i4")
+        longest_run = Planes.all_ranks * TILE_BUCKETS * BUCKET_BYTES + 2 * step
+        self._offsets = stack(dots.best().group * longest_run // step + _RUNS, "i4")
         self._next, self._length = Variable(0), Variable(0)
 
     def aim_at(self, number: Vec) -> None:
-        """List a group's steps in the order of memory, and ask for its scales."""
+        """List a group's steps."""
         choice, layout = self._choice, self._layout
         self._next.value = self._length.value = count(0)
         with when(number < choice.group_count[0]):
-            steps = (choice.ranks[number] * layout.row + (self._step - 1)) // self._step
-            ramp = simd.constant(range(0, _LANES * self._step, self._step), "i4")
-            for place in loop(choice.starts[number + 1], start=choice.starts[number]):
-                record = choice.order[place] * layout.record
-                (self._tile + record).prefetch()
-                for first in loop(steps, _LANES):
-                    offsets = ramp + (record + layout.first_row + first * self._step)
-                    (self._offsets + self._length.value + first).store(offsets)
-                self._length.value += steps
+            run, end = (
+                layout.first_row + choice.ranks[number] * layout.row,
+                choice.starts[number + 1],
+            )
+            for place in loop(end, _RUNS, choice.starts[number]):
+                records = (choice.order + place).load(_RUNS) * layout.record
+                for offset in loop(run, self._step):
+                    (self._offsets + self._length.value).store(records + offset)
+                    self._length.value += simd.minimum(end - place, _RUNS)
 
     def advance(self) -> None:
         with when(self._next.value < self._length.value):
