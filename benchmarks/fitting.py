@@ -12,12 +12,15 @@ import itertools
 import json
 import math
 import os
+import re
 import statistics
+import subprocess
 import time
 from pathlib import Path
 from unittest import mock
 
 import common
+import gguf
 import judging
 import numpy as np
 import peers
@@ -37,6 +40,7 @@ KINDS = ("IQ4_XS", "IQ3_XXS", "Q4_K_M", "Q3_K_M", "IQ2_M")
 TEXTS = ("WikiText", "code", "chat")
 CHATS = Path(__file__).with_name("chats.jsonl")  # model-written, and not by the calibration's model
 WINDOW = 512
+PLANNED = re.compile(r"(\S+)\.weight +- \[([\d, ]+)\].* -> .*\((\w+)\)")
 
 parser = argparse.ArgumentParser(description=__doc__)
 peers.add_arguments(parser)
@@ -104,11 +108,11 @@ def kept(name: str, make) -> Path:
     return folder / name
 
 
-def peer(kind: str) -> judging.GgufFile:
-    sixteen_bits()  # outside the time of either step
-    matrix = kept("importance.gguf", importance)
+def peer(matrix: Path, kind: str) -> judging.GgufFile:
     path = kept(f"{kind}.gguf", lambda into: quantize(matrix, kind, into))
-    return judging.GgufFile(path, source, args.llama_cpp)
+    file = judging.GgufFile(path, source, args.llama_cpp)
+    assert bits_of(sum(map(file.nbytes, sizes.matrices))) == planned_bits(matrix, kind)
+    return file
 
 
 def fit_together(requests: list[fitting.Request]) -> None:
@@ -128,9 +132,21 @@ def fit_together(requests: list[fitting.Request]) -> None:
         record("seconds.json", f"of which coding {name}", round(spent, 1))
 
 
-def bits_of(file: judging.GgufFile) -> float:
-    """Of its layers and head, rounded down."""
-    return math.floor(8000 * sum(map(file.nbytes, sizes.matrices)) / sizes.weights) / 1000
+def bits_of(size: int) -> float:
+    return math.floor(8000 * size / sizes.weights) / 1000
+
+
+def planned_bits(matrix: Path, kind: str) -> float:
+    """Of the layers and head that llama.cpp would write, which for some kinds takes long."""
+    given = "--dry-run", "--imatrix", matrix, sixteen_bits(), kind
+    plan = subprocess.run([args.llama_cpp / "llama-quantize", *given], capture_output=True)
+    found = {}
+    for name, shape, stored in PLANNED.findall(
+        (plan.stdout + plan.stderr).decode(errors="replace")
+    ):
+        weights, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[stored.upper()]]
+        found[name] = math.prod(map(int, shape.split(","))) // weights * size
+    return bits_of(sum(found.values()) - found["token_embd"] * ("output" in found))
 
 
 def measuring_windows() -> np.ndarray:
@@ -152,7 +168,7 @@ def time_both() -> None:
     with common.workspace() as scratch:
         steps = [importance(scratch / "matrix.gguf")]
         steps.append(quantize(scratch / "matrix.gguf", kind, scratch / "peer.gguf"))
-        bits = bits_of(judging.GgufFile(scratch / "peer.gguf", source, args.llama_cpp))
+        bits = planned_bits(scratch / "matrix.gguf", kind)
         flags = "--bits", bits, "--calibration-tokens", tokens, "--out", scratch / "fit"
         ours = run(*EFFORT, "convert", "--model", made.source, *flags)
         run(*EFFORT, "verify", scratch / "fit")
@@ -176,14 +192,16 @@ def compare() -> None:
         found = {"bits": bits, "memory": sizes.memory_at(bits), "kl": kl, **by_text}
         record(figures, name, found | {"windows": each.round(5).tolist()})
 
-    bits, results = {kind: bits_of(peer(kind)) for kind in args.kinds}, recorded(figures)
+    sixteen_bits()  # outside the time of any step
+    matrix, results = kept("importance.gguf", importance), recorded(figures)
+    bits = {kind: planned_bits(matrix, kind) for kind in args.kinds}
     wanted = [k for k in args.kinds if f"fit {k}" not in results and args.only != "llama.cpp"]
     requests = {kind: fitting.Request(folder / f"fit {kind}", bits[kind]) for kind in wanted}
     if unmade := [r for r in requests.values() if not any(r.out.glob("*.index.json"))]:
         fit_together(unmade)
     for kind in args.kinds:
         if f"llama.cpp {kind}" not in results and args.only != "fit":
-            measure(f"llama.cpp {kind}", bits[kind], peer(kind))
+            measure(f"llama.cpp {kind}", bits[kind], peer(matrix, kind))
         if kind in requests:
             measure(f"fit {kind}", bits[kind], judging.in_buckets(requests[kind].out))
 

@@ -18,6 +18,7 @@ from tests.running import succeeds
 
 SAMPLES = Path(__file__).parent / "samples"
 INDEXES = [str(path.relative_to(SAMPLES)) for path in sorted(SAMPLES.glob("*/*.index.json"))]
+ON_CPU = {"v1": 2e-3, "v2": 0.02, "v3": 0.05}  # Fitted's products round inputs to bytes
 TOKENS = [[1, 5, 0, 2, 7, 3]]
 
 
@@ -29,7 +30,7 @@ def pinned(index, level):
 @pytest.mark.parametrize("index", INDEXES)
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
 def test_a_sample_verifies_and_gives_its_logits(capsys, index, backend):
-    tolerance = 1e-5 if backend == "reference" else 2e-3 if index.startswith("v1") else 0.02
+    tolerance = 1e-5 if backend == "reference" else ON_CPU[index[:2]]
     assert "1 of 1 checksummed" in succeeds(capsys, "verify", SAMPLES / index)
     model = loading.load_buckets(store.open_store(SAMPLES / index), None, backend)
     for model.effort in (1.0, 0.5):

@@ -88,10 +88,13 @@ class Fit:
         windows: np.ndarray,
         budgets: Sequence[int],
         arithmetic: PlainArithmetic,
+        scratch: Path,
     ) -> None:
         self.checkpoint, self.arithmetic, self._windows = checkpoint, arithmetic, windows
         self.source = SourceMatrices(checkpoint, arithmetic)
-        self._stages = Stages(checkpoint, mx.cpu)  # a GPU's fused kernels may have no gradient
+        self._scratch = scratch
+        # On the CPU at first, since a GPU's fused kernels may have no gradient.
+        self._stages = Stages(checkpoint, mx.cpu, scratch)
         self._waiting = list(self._stages.stacks)
         slots = [slot for stack in self._waiting for slot in stack]
         self._rooms = np.array(budgets) - sum(map(fixed_bytes, slots))
@@ -101,10 +104,10 @@ class Fit:
         step = max(BATCH_TOKENS // windows.shape[1], 1)
         self._batches = [Batch(windows[n : n + step]) for n in range(0, len(windows), step)]
 
-    def weigh(self, scratch: Path, advanced: Callable[[], None]) -> None:
+    def weigh(self, advanced: Callable[[], None]) -> None:
         """Find what each matrix is worth. `advanced` is called twice for each stage."""
         windows = sensitivity.sample(self._windows)
-        measured = sensitivity.measure(self._stages, self.source, windows, scratch, advanced)
+        measured = sensitivity.measure(self._stages, self.source, windows, self._scratch, advanced)
         for stack, found in measured.items():
             if not found.outputs.any():  # it does nothing on this text, but may on another
                 self._rooms -= len(stack) * self._average_share(stack[0])
@@ -116,7 +119,7 @@ class Fit:
             self._forecast.expect(stack[0], len(stack), Offers(stack[0], costs))
         if self.arithmetic.device != mx.cpu:
             del self._stages
-            self._stages = Stages(self.checkpoint, self.arithmetic.device)
+            self._stages = Stages(self.checkpoint, self.arithmetic.device, self._scratch)
 
     def stage(self, number: int) -> Iterator[Result]:
         """The matrices of a layer. Those outside the layers come when the model first uses them."""

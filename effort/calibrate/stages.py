@@ -8,8 +8,11 @@ the stage's own ends the run. The last stage, after the layers, is the head.
 from __future__ import annotations
 
 import contextlib
+import math
+import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
@@ -29,6 +32,8 @@ from effort.runtime.model.meter import Cost
 Stack = tuple[Slot, ...]  # one projection's matrices: one, or one for each expert
 # What stands in for a projection: from its stack, `x[T, in]` and each vector's expert, `y[T, out]`.
 Tap = Callable[[Stack, mx.array, np.ndarray], mx.array]
+
+_MAPPED_WEIGHTS = 1 << 24
 
 
 class EndOfStage(Exception):
@@ -61,8 +66,10 @@ class Gate:
 
 
 class Stages:
-    def __init__(self, checkpoint: Checkpoint, device: mx.DeviceType) -> None:
-        self._checkpoint, self._device = checkpoint, device
+    def __init__(
+        self, checkpoint: Checkpoint, device: mx.DeviceType, scratch: Path | None = None
+    ) -> None:
+        self._checkpoint, self._device, self._scratch = checkpoint, device, scratch
         self.stacks: list[Stack] = []
         slots = layout.with_head_matrix(layout.layer_slots(checkpoint.config, 0))
         head = next(slot for slot in slots if slot.name == layout.HEAD_MATRIX)
@@ -131,18 +138,17 @@ class Stages:
                     value[:] = [gates.get(id(item), item) for item in value]
 
     def dense(self, slot: Slot) -> np.ndarray:
-        """As a bucket folder stores it."""
+        """As a bucket folder stores it. A large table is mapped from a file: few rows are read."""
         weight = self._checkpoint.weights[slot.name]
         if slot.dtype != F16:
             return weight.read()
-        halves, start = np.empty(slot.shape, F16), 0
-        for piece in weight.scan():
-            with np.errstate(over="ignore"):
-                halves[start : start + len(piece)] = part = to_float32(piece).astype(F16)
-            if not np.isfinite(part).all():
-                raise NonFiniteError(weight.source_name)
-            start += len(piece)
-        return halves
+        if math.prod(slot.shape) < _MAPPED_WEIGHTS:
+            return _halves(weight.read(), weight.source_name).reshape(slot.shape)
+        with tempfile.TemporaryFile(dir=self._scratch) as file:
+            for piece in weight.scan():
+                file.write(_halves(piece, weight.source_name).tobytes())
+            file.flush()
+            return np.memmap(file, F16, "r", shape=slot.shape)
 
     def _project(self, slots: Sequence[Slot]) -> Projection:
         stack = tuple(slots)
@@ -155,7 +161,15 @@ class Stages:
             return self._tap(stack, x, chosen), mx.ones(len(x), mx.uint32)
 
         shape = (len(stack),) * (len(stack) > 1) + stack[0].shape
-        return Projection(product, Cost(1, 1, 0, 0, 0), shape=shape)
+        return Projection(product, Cost(1, 1, 0, 0, 0), shape=shape, is_fitted=True)
+
+
+def _halves(values: np.ndarray, name: str) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        halves = to_float32(values).astype(F16)
+    if not np.isfinite(halves).all():
+        raise NonFiniteError(name)
+    return halves
 
 
 def _is_array(value: object) -> bool:

@@ -229,10 +229,11 @@ def _fit(
         for header in () if survey.target.index_path.exists() else _other_fits(survey.target):
             header.path.unlink()
 
-    fit = Fit(checkpoint, windows, [t.budget for t in targets], arithmetic_for(encoder.name))
+    budgets, arithmetic = [target.budget for target in targets], arithmetic_for(encoder.name)
+    fit = Fit(checkpoint, windows, budgets, arithmetic, targets[0].folder)
     progress.say("measuring what each matrix is worth")
     with progress.working(2 * (count + 1), "layer"):
-        fit.weigh(targets[0].folder, lambda: progress.advance(1))
+        fit.weigh(lambda: progress.advance(1))
 
     def write(layer: int, shards: Sequence[WaitingShard]) -> None:
         for survey, shard in zip(surveys, shards, strict=True):

@@ -14,7 +14,7 @@ from effort.backends import Multiplier, Product, choose_multiplier
 from effort.backends.cpu.workspace import Workspace
 from effort.checkpoint import open_checkpoint
 from effort.errors import EffortError
-from effort.formats import Format, Matrix, selection
+from effort.formats import Fitted, Format, Matrix, selection
 from effort.formats.base import check_count
 from effort.io import sources
 from effort.io.folders import PathLike
@@ -111,8 +111,9 @@ def _cost(*experts: Matrix) -> Cost:
 
 def _as_head(multiplier: Multiplier, matrix: Matrix) -> Projection:
     cost = _cost(matrix)._replace(in_head=True)
-    shape = matrix.outputs, matrix.inputs
-    return Projection(multiplier.place([matrix]), cost, matrix.format.head_effort_bonus, shape)
+    fmt, shape = matrix.format, (matrix.outputs, matrix.inputs)
+    product = multiplier.place([matrix])
+    return Projection(product, cost, fmt.head_effort_bonus, shape, isinstance(fmt, Fitted))
 
 
 def _project(multiplier: Multiplier, matrices: Sequence[Matrix]) -> Projection:

@@ -4,6 +4,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+import effort
 from effort.calibrate.arithmetic import PlainArithmetic
 from effort.calibrate.stages import Batch, Stages, by_expert
 from effort.calibrate.weights import SourceMatrices
@@ -42,7 +43,8 @@ def in_stages(checkpoint, tokens):
 @pytest.mark.parametrize(
     "family", QUICK + [pytest.param(f, marks=pytest.mark.slow) for f in OTHERS]
 )
-def test_a_family_runs_in_stages_and_fits(family, tmp_path, out):
+def test_a_family_runs_in_stages_and_fits(family, tmp_path, out, monkeypatch):
+    monkeypatch.setattr("effort.calibrate.stages._MAPPED_WEIGHTS", 10_000)  # the embeddings
     source, tokens = tmp_path / "source", np.random.default_rng(0).integers(3, 320, (1, 24))
     tiny.build(tiny.config_of(family, **SETTINGS.get(family, {}))).save_pretrained(source)
     models.save_tokenizer(source)
@@ -54,3 +56,18 @@ def test_a_family_runs_in_stages_and_fits(family, tmp_path, out):
     assert 6.93 < matrix_bits(out) <= 7
     fitted = np.array(loading.load(out, backend="reference")[0](mx.array(tokens)))
     assert np.median(np.abs(fitted - want)) < 0.1 * want.std()
+
+
+def test_a_fitted_head_stands_alone_where_planes_needs_the_embeddings(tmp_path, out):
+    """Columns that shift every logit alike, as GPT-2's do, take no memory beside the fit."""
+    source, model = tmp_path / "source", tiny.build(tiny.config_of("gpt2"))
+    model.get_input_embeddings().weight.data[:, :2] += 1
+    model.transformer.ln_f.bias.data[:2] += 30
+    model.save_pretrained(source)
+    models.save_tokenizer(source)
+    tokens = np.random.default_rng(0).integers(3, 320, (1, 24))
+    fit(source, out, bits=6, calibration_tokens=256)
+    fitted, head = loading.load(out, backend="reference")[0], effort.load_matrix(out, "output")
+    assert fitted._head.projection.cost.resident_bytes == head.traffic.resident_bytes
+    assert head.tensors["depths"][:2].min() > np.median(head.tensors["depths"])
+    assert models.kl(models.logits_of(source, tokens), np.array(fitted(mx.array(tokens)))) < 0.05

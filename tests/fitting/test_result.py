@@ -15,7 +15,8 @@ from tests import models
 from tests.running import run, succeeds
 from tests.runtime.test_mlx_lm import TOKENS, save_adapter
 
-BACKENDS = ["reference", "cpu"]
+# From the true logits. The CPU rounds a product's inputs to bytes, and the errors of layers add up.
+BACKENDS = {"reference": 0.003, "cpu": 0.04}
 
 
 def logits(folder, **options):
@@ -37,7 +38,7 @@ def test_the_dial_trades_bits_for_error(fitted, whole, backend):
     distances = []
     for model.effort in (1.0, 0.85, 0.6):
         distances.append(distance(np.array(model(TOKENS)), whole))
-    assert distances[0] < 0.02 and distances[0] < distances[1] < distances[2] < 1
+    assert distances[0] < BACKENDS[backend] and distances[0] < distances[1] < distances[2] < 1
 
 
 @pytest.mark.parametrize("ranks", [None, 2])
@@ -45,7 +46,7 @@ def test_an_export_is_the_model_that_runs(capsys, fitted, whole, out, ranks):
     flags = ("--ranks", ranks) if ranks else ()
     succeeds(capsys, "export", "--model", fitted, "--format", "hf", "--out", out, *flags)
     exported = models.logits_of(out, np.array(TOKENS))
-    for backend, tolerance in zip(BACKENDS, (0.003, 0.02), strict=True):
+    for backend, tolerance in BACKENDS.items():
         assert distance(logits(fitted, ranks=ranks, backend=backend), exported) < tolerance
     assert (distance(exported, whole) > 0.05) == bool(ranks)
 
@@ -57,9 +58,13 @@ def test_one_rank_warns(capsys, fitted):
     assert "poor" in one.err and "poor" not in two.err
 
 
-def test_an_adapter_moves_a_fit_as_it_moves_the_source(fitted, saved_mistral, whole, tmp_path):
-    before, after = save_adapter(saved_mistral, tmp_path / "adapter")
-    assert distance(logits(fitted, adapter_path=tmp_path / "adapter") - whole, after - before) < 0.5
+def test_an_adapter_moves_a_fit_as_it_moves_its_export(capsys, fitted, out, tmp_path):
+    succeeds(capsys, "export", "--model", fitted, "--format", "hf", "--out", out)
+    before, after = save_adapter(out, tmp_path / "adapter")
+    assert distance(before, after) > 0.1
+    for backend, tolerance in BACKENDS.items():
+        got = logits(fitted, adapter_path=tmp_path / "adapter", backend=backend)
+        assert distance(got, after) < tolerance
 
 
 def test_verify_measures_each_matrix_and_finds_damage(capsys, fitted, saved_mistral, out):

@@ -67,8 +67,10 @@ class GenericModel(Model):
         table = _table(embeddings)
         logits: Any
         if head is not None:
-            tied = layout.HEAD not in slots
-            logits = _BucketHead(with_exact_offsets(head, embeddings) if tied else head, self.dial)
+            mended = layout.HEAD not in slots and not head.is_fitted
+            logits = _BucketHead(
+                with_exact_offsets(head, embeddings) if mended else head, self.dial
+            )
         elif layout.HEAD in slots:
             logits = _DenseHead(dense(slots[layout.HEAD]))
         else:

@@ -49,6 +49,7 @@ class Projection:
     cost: Cost
     effort_bonus: float = 0.0  # the head is more sensitive than the layers
     shape: tuple[int, ...] = ()  # [out, in], or [experts, out, in]
+    is_fitted: bool = False  # of a head: its bits already follow its inputs' sizes
 
 
 class BucketLinear(nn.Module):

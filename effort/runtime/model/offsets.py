@@ -2,7 +2,8 @@
 
 A model such as GPT-2 uses them to shift all its logits at once, with inputs in the hundreds. The
 shift changes no prediction, but a bucket's error is in proportion to it, and does. The embeddings
-are in memory anyway, so these few columns are taken from them.
+are in memory anyway, so these few columns are taken from them. A fit needs none of this: it gives
+such columns more bits, and passes on their errors.
 """
 
 import dataclasses
