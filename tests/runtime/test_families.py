@@ -131,10 +131,11 @@ def test_fused_experts_and_a_wrappers_prefix_give_the_same_bytes(moe, tmp_path):
 def test_a_token_reads_only_the_experts_that_it_chose(moe, changed):
     """With the other experts' weights ruined, the token's logits stay the same."""
     model, _ = effort.load(moe / "out")
+    before = logits(model, [[7]])  # on its own route, which a replaced module changes
     model.dial.meter, block, chosen = Meter(), model.layers[1].mlp, []
     experts = block.switch_mlp
     block.switch_mlp = lambda x, indices: (chosen.extend(indices.flatten()), experts(x, indices))[1]
-    before = logits(model, [[7]])
+    logits(model, [[7]])
     chosen = {int(expert) for expert in chosen}
     opened = store.open_store(moe / "out")
     read = [s for s in opened.formats if s != opened.head and not s.name.endswith((".2", ".3"))]
