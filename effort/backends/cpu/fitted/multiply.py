@@ -47,7 +47,7 @@ def _prepare(
 ) -> None:
     """Work out its steps and its coefficients, and add the masks' share to `middles`."""
     ratios = [
-        bits.scale_of(simd.in_order((scales + at).load(8).to("i4"))) * (inverse_norms + at).load(8)
+        bits.scale_of((scales + at).load(8)) * (inverse_norms + at).load(8)
         for at in range(0, BLOCK, 8)
     ]
     one, x, rounded = block.unit.like(1.0), block.x, block.coefficients

@@ -3,6 +3,7 @@
 A file keeps a rank's rows together, so that the first ranks can be loaded alone. A product wants
 the opposite: all that it reads of a column in one run. So the outputs are cut into tiles, whose
 sums fit the first-level cache, and a tile has one record per column: its scales, then its ranks.
+The scales of a narrow tile would push its short rows off their cache lines, so they all come first.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from effort.backends.cpu.flow import LINE, Pointer
 from effort.backends.cpu.planes.bits import BUCKET, BUCKET_BYTES
@@ -28,18 +30,25 @@ class Layout(NamedTuple):
     ranks: Any
     tiles: Any
     buckets: Any  # in a tile
-    first_row: Any  # its offset in a record
-    record: Any  # in bytes
+    first_row: Any  # its offset in a tile, and likewise in bytes from here on
+    record: Any  # from one column's rows to the next's
+    scales_stride: Any
+    size: Any  # of a tile
 
     @classmethod
     def of(cls, matrix: Matrix) -> Layout:
         n = matrix.tensors["scales"].shape[1]
         tiles = -(-n // TILE_BUCKETS)
         buckets = n if tiles == 1 else -(-n // (4 * tiles)) * 4
-        # Rows of whole cache lines are worth starting on one.
-        first_row = LINE if buckets % 4 == 0 and buckets >= 16 else -(-buckets // 16) * 16
-        record = first_row + matrix.ranks * buckets * BUCKET_BYTES
-        return cls(matrix.inputs, matrix.ranks, -(-n // buckets), buckets, first_row, record)
+        rows = matrix.ranks * buckets * BUCKET_BYTES
+        if buckets < 16:
+            first_row, record, stride = -(-matrix.inputs * buckets // LINE) * LINE, rows, buckets
+        else:  # rows of whole cache lines are worth starting on one
+            first_row = LINE if buckets % 4 == 0 else -(-buckets // 16) * 16
+            record = stride = first_row + rows
+        size = first_row + (matrix.inputs - 1) * record + rows
+        counts = matrix.inputs, matrix.ranks, -(-n // buckets), buckets
+        return cls(*counts, first_row, record, stride, size)
 
     @classmethod
     def read(cls, words: Pointer) -> Layout:
@@ -55,7 +64,7 @@ class Layout(NamedTuple):
         return self.tiles * self.buckets + 3 & -4
 
     def tile(self, records: Pointer, expert: Any, number: Any) -> Pointer:
-        return records + (expert * self.tiles + number) * self.inputs * self.record
+        return records + (expert * self.tiles + number) * self.size
 
     def norms(self, all_norms: Pointer, expert: Any) -> Pointer:
         return all_norms + expert * (self.inputs + NORMS_PADDING)
@@ -64,13 +73,12 @@ class Layout(NamedTuple):
         return all_factors + expert * self.tiles * self.buckets * BUCKET
 
     def arrange(self, matrices: Sequence[Matrix]) -> np.ndarray:
-        records = aligned((len(matrices), self.tiles, self.inputs, self.record), np.uint8)
+        records = aligned((len(matrices), self.tiles, self.size), np.uint8)
         for matrix, tiles in zip(matrices, records, strict=True):
             by_column = matrix.tensors["planes"].reshape(self.ranks, self.inputs, -1).swapaxes(0, 1)
             for number, tile in enumerate(tiles):
                 scales = matrix.tensors["scales"][:, number * self.buckets :][:, : self.buckets]
                 rows = by_column[..., number * self.row :][..., : self.row]
-                tile[:, : scales.shape[1]] = scales
-                places = tile[:, self.first_row :].reshape(self.inputs, self.ranks, self.row)
-                places[..., : rows.shape[2]] = rows
+                as_strided(tile, scales.shape, (self.scales_stride, 1))[:] = scales
+                as_strided(tile[self.first_row :], rows.shape, (self.record, self.row, 1))[:] = rows
         return records

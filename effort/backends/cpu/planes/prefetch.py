@@ -26,19 +26,20 @@ class Prefetcher:
         longest_run = Planes.all_ranks * TILE_BUCKETS * BUCKET_BYTES + 2 * step
         self._offsets = stack(dots.best().group * longest_run // step + _RUNS, "i4")
         self._next, self._length = Variable(0), Variable(0)
+        for line in loop(layout.first_row, LINE):  # a narrow tile's scales
+            (tile + line).prefetch()
 
     def aim_at(self, number: Vec) -> None:
         """List a group's steps."""
         choice, layout = self._choice, self._layout
         self._next.value = self._length.value = count(0)
         with when(number < choice.group_count[0]):
-            run, end = (
-                layout.first_row + choice.ranks[number] * layout.row,
-                choice.starts[number + 1],
-            )
+            own_scales, end = layout.scales_stride.equals(layout.record), choice.starts[number + 1]
+            start = simd.where(own_scales, count(0), layout.first_row)
+            stop = layout.first_row + choice.ranks[number] * layout.row
             for place in loop(end, _RUNS, choice.starts[number]):
                 records = (choice.order + place).load(_RUNS) * layout.record
-                for offset in loop(run, self._step):
+                for offset in loop(stop, self._step, start):
                     (self._offsets + self._length.value).store(records + offset)
                     self._length.value += simd.minimum(end - place, _RUNS)
 

@@ -32,6 +32,7 @@ _JOINED_ZERO = 8
 
 class _Group(NamedTuple):
     offsets: Pointer  # of its columns' records, padded to whole turns with repeats
+    scale_offsets: Pointer
     length: Vec  # with the padding
     ranks: Vec
 
@@ -44,11 +45,13 @@ class _Coefficients(NamedTuple):
 
 def _stage(choice: Selection, number: Vec, layout: Layout, x: Pointer, factors: Pointer) -> _Group:
     start, end = choice.starts[number], choice.starts[number + 1]
-    offsets, length = stack(dots.best().group, "i8"), end - start + 3 & -_ROWS_AT_ONCE
+    offsets, scale_offsets = (stack(dots.best().group, "i8") for _ in range(2))
+    length = end - start + 3 & -_ROWS_AT_ONCE
     for j in loop(length):
         column = choice.order[simd.minimum(start + j, end - 1)]
-        offsets[j], factors[j] = column * layout.record, simd.where(start + j < end, x[column], 0.0)
-    return _Group(offsets, length, choice.ranks[number])
+        offsets[j], scale_offsets[j] = column * layout.record, column * layout.scales_stride
+        factors[j] = simd.where(start + j < end, x[column], 0.0)
+    return _Group(offsets, scale_offsets, length, choice.ranks[number])
 
 
 def _quantize(
@@ -72,7 +75,9 @@ def _quantize(
         for four in loop(group.length, _ROWS_AT_ONCE):
             ahead.advance()
             for j in (four + i for i in range(_ROWS_AT_ONCE)):
-                value = bits.scale_of((tile + group.offsets[j] + bucket).load(lanes)) * factors[j]
+                value = (
+                    bits.scale_of((tile + group.scale_offsets[j] + bucket).load(lanes)) * factors[j]
+                )
                 (values + j * lanes).store(value)
                 # As integers, so that a NaN is the largest and reaches the result.
                 peak.value = simd.maximum(peak.value, abs(value).view("i4"))

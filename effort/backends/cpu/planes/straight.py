@@ -79,9 +79,9 @@ class _Strip(NamedTuple):
     bucket: Vec
     depth: int
 
-    def record(self, column: Vec) -> Vec:
-        """Its offset in the tile. Columns past the last repeat it, and their steps are zero."""
-        return simd.minimum(self.first + column, self.layout.inputs - 1) * self.layout.record
+    def column(self, number: Vec) -> Vec:
+        """Those past the last repeat it, and their steps are zero."""
+        return simd.minimum(self.first + number, self.layout.inputs - 1)
 
 
 def _steps(strip: _Strip) -> tuple[Pointer, Vec]:
@@ -90,7 +90,8 @@ def _steps(strip: _Strip) -> tuple[Pointer, Vec]:
     length = strip.depth * side
     scale_bytes, ratios, steps = stack(length, "u1"), stack(length, "f4"), stack(length, "i2")
     for i in loop(strip.depth, 2):
-        a, b = ((strip.tile + strip.record(i + n) + strip.bucket).load(side) for n in (0, 1))
+        places = [strip.column(i + n) * strip.layout.scales_stride for n in (0, 1)]
+        a, b = ((strip.tile + at + strip.bucket).load(side) for at in places)
         (scale_bytes + i * side).store(
             a.shuffle(b, [n // 2 + n % 2 * side for n in range(2 * side)])
         )
@@ -124,7 +125,7 @@ def _decode(strip: _Strip, decoded: Pointer, prefetch: Callable[[Pointer], None]
     top = strip.tile + layout.first_row + strip.bucket * BUCKET_BYTES
     low_bytes = simd.full(width, layout.ranks.equals(4).to("i8") * 0x80, "u1")
     for pair in loop(strip.depth // 2):
-        records = [strip.record(pair * 2 + n) for n in (0, 1)]
+        records = [strip.column(pair * 2 + n) * layout.record for n in (0, 1)]
         prefetch(top + records[0])
         rows = [[(top + at).load(width) ^ 0xAA for at in records]]  # which makes the codes signed
         rows += [[(row + (at & moves)).load(width) for at in records] for row, moves in sources]
@@ -203,15 +204,15 @@ def sweep(
         # The next group's records are asked for in the order of memory, at the pace of the work.
         lines = 8 * simd.register_bytes() // LINE + 1
         step = (layout.record * 2 + strips * lines - 1) // (strips * lines)
-        ahead = Variable(0)
+        ahead, rows = Variable(0), tile + (layout.first_row - LINE)
 
         def prefetch(_: Pointer) -> None:
             for _line in range(lines):
-                (tile + ahead.value).prefetch()
+                (rows + ahead.value).prefetch()
                 ahead.value += step
 
         for line in loop((start + 1) * depth * layout.record, LINE, start * depth * layout.record):
-            (tile + line).prefetch()
+            (rows + line).prefetch()
         for group in loop(stop, start=start):
             x = _inputs(packed, units, group * vectors + place, count, depth)
             ahead.value = simd.minimum(group + 1, stop - 1) * depth * layout.record
