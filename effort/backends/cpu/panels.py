@@ -65,10 +65,10 @@ def quantize(values: Vec, limit: Any = INPUT_RANGE) -> tuple[Vec, Vec]:
 class PanelInputs(NamedTuple):
     """The vectors that meet a panel."""
 
-    words: Pointer  # `[count, stride]`
+    words: Pointer  # `[vectors, stride]`
     stride: int
     units: Pointer  # one for each vector
-    count: Vec
+    vectors: Vec
 
 
 def add_to_sums(sums: Pointer, total: Vec, unit: Vec) -> None:
@@ -83,12 +83,12 @@ def multiply(
     x: PanelInputs,
     sums: Pointer,
 ) -> None:
-    """Add the products with a panel of `shape`, rows by outputs, to `sums[count, outputs]`.
+    """Add the products with a panel of `shape`, rows by outputs, to `sums[vectors, outputs]`.
 
     `unit` is that of the weights: a scalar, or one for each of a register's lanes.
     """
-    whole = x.count & -_VECTORS
-    for size, start, stop in ((_VECTORS, 0, whole), (1, whole, x.count)):
+    whole = x.vectors & -_VECTORS
+    for size, start, stop in ((_VECTORS, 0, whole), (1, whole, x.vectors)):
         for first in loop(stop, size, start):
             some = x._replace(words=x.words + first * x.stride, units=x.units + first)
             _multiply_some(how, panel, shape, unit, some, size, sums + first * shape[1])

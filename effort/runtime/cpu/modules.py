@@ -91,7 +91,9 @@ def _linear(module: Any) -> Linear:
     else:
         raise NoProgram(f"the CPU's program has no step for a {type(module).__name__}")
     bias = module.get("bias", module.get("biases_by_expert"))
-    return Linear(*shape[-2:], weights, None if bias is None else _padded(mx.atleast_2d(bias), 1))
+    return Linear(
+        shape[-2], shape[-1], weights, None if bias is None else _padded(mx.atleast_2d(bias), 1)
+    )
 
 
 def _norm(module: Any, width: int, style: Style) -> Norm:
@@ -201,7 +203,7 @@ def _windows(model: Any, body: Any) -> list[int | None]:
     return found
 
 
-def _head(language_model: Any, table: Any) -> Callable[[np.ndarray], Any]:
+def _head(language_model: Any, table: Any) -> Callable[[Any], Any]:
     head = language_model.get("lm_head", table.get("head"))
     if isinstance(head, BucketLinear | Embeddings):
         return head

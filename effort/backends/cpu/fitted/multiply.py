@@ -55,7 +55,7 @@ def _prepare(
     block.steps.store(steps)
     with when(block.depth <= DEEPEST_IN_BYTES):
         unit = block.unit * (flow.count(1 << 16) >> block.depth).to("f4")
-        for t in loop(x.count):
+        for t in loop(x.vectors):
             coefficients = dots.multiply_high(
                 (x.words + t * x.stride).view("i2").load(BLOCK), steps
             )
@@ -137,7 +137,7 @@ def _add_bucket(
     words = stack(_SPAN * _VECTORS * ROWS, "i4")
 
     def block_at(first: Vec, slot: Vec) -> _BucketBlock:
-        number, kept = first + slot, slot * x.count
+        number, kept = first + slot, slot * x.vectors
         return _BucketBlock(
             matrix.codes + offset.value,
             matrix.block_depths[number],
@@ -147,7 +147,7 @@ def _add_bucket(
             x._replace(
                 words=x.words + number * vectors * x.stride, units=x.units + number * vectors
             ),
-            panels.PanelInputs(words + kept * ROWS, ROWS, units + kept, x.count),
+            panels.PanelInputs(words + kept * ROWS, ROWS, units + kept, x.vectors),
         )
 
     for first in loop(blocks, _SPAN):
