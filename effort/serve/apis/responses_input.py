@@ -99,7 +99,8 @@ class ResponsesRequest(GenerationFields):
         """Each as the model is told of it, and with the names that a call of it bears here."""
         found = []
         for given in self.tools:
-            members, group = [given], {}
+            members: Any = [given]
+            group = {}
             if given.get("type") == "namespace":
                 members, group = given.get("tools"), {"namespace": given.get("name")}
                 if not (isinstance(members, list) and isinstance(given.get("name"), str)):
