@@ -110,13 +110,14 @@ def share_out(model: Any, for_prompts: int | None, for_replies: int | None) -> t
     None takes what the loaded model leaves, and one conversation comes before any cached prompt. On
     a GPU, sizes that do not fit are refused.
     """
-    held = mx.get_active_memory() + scratch(model.config) if on_gpu() else peak()
-    left = max(available() - held, 0)
+    with mx.stream(model.device):
+        gpu, usable = on_gpu(), available()
+    left = max(usable - (mx.get_active_memory() + gpu_scratch(model.config) if gpu else peak()), 0)
     one_reply = min(model.route.cache_bytes(_conversation(model.config)), left)
     replies = one_reply if for_replies is None else for_replies
     if for_prompts is None:
-        for_prompts = max(min(int(available() * PROMPT_CACHE_SHARE), left - replies), 0)
-    if on_gpu() and for_prompts + replies > left:
+        for_prompts = max(min(int(usable * PROMPT_CACHE_SHARE), left - replies), 0)
+    if gpu and for_prompts + replies > left:
         raise EffortError(
             f"the model leaves {size_text(left)} of GPU memory, and the prompt cache "
             f"({size_text(for_prompts)}) and the replies' KV caches ({size_text(replies)}) need "

@@ -7,6 +7,7 @@ import pytest
 import effort
 from effort import store
 from effort.backends.metal import selftest
+from effort.backends.metal.trace import trace
 from effort.convert import convert
 from effort.families.config import FAMILIES
 from effort.runtime import memory
@@ -17,6 +18,7 @@ from effort.runtime.model import layers
 from effort.runtime.model.meter import Meter
 from effort.runtime.model.route import Feed
 from tests import models, tiny
+from tests.metal.rig import REAL_METAL_KERNEL
 from tests.metal.sweeps import sweep
 from tests.runtime.test_families import TOKENS, large_gemma, logits, planes
 
@@ -98,6 +100,24 @@ def test_a_head_with_exact_columns(tmp_path):
 
     folder = converted(tmp_path, "smollm3", shift, tie_word_embeddings=True)
     assert type(assert_as_the_graph(folder)._spans[-1].following) is UnfusedHead
+
+
+@sweep("family", ["granitemoe", "gemma3_text"], ["granitemoe"])
+def test_a_family_s_steps_compile(tmp_path, monkeypatch, family):
+    """The rig cannot run a compiled graph, and a trace runs nothing."""
+    monkeypatch.setattr(mx.fast, "metal_kernel", REAL_METAL_KERNEL)
+    mx.enable_compile()
+    folder = converted(tmp_path, family, **CHANGES[family])
+    route, token = effort.load(folder, backend="metal")[0].route, mx.array([[5]])
+
+    def step(traced):
+        results = route.reply([Feed(token, route.new_cache()) for _ in range(2)], 0.5)
+        assert [each.shape for each in results] == [(1, 320)] * 2
+        return traced
+
+    for _ in range(2):
+        trace(step, mx.array([[0]]))
+    assert route._compiled.cache_info().hits == 1
 
 
 @sweep("family", list(REFUSED), ["qwen2_moe"])

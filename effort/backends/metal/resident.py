@@ -21,7 +21,9 @@ TABLE = 24
 FIRST_LINE, WANTED, LOADED, ROW_BITS, FACTORS, SCALES, DEEPER, STARTS = 0, 1, 2, 3, 4, 5, 8, 16
 
 # Each 16 bits, moved to the even bits of a word.
-_SPREAD = sum((np.arange(1 << 16, dtype=np.uint32) >> k & 1) << 2 * k for k in range(16))
+_SPREAD = np.bitwise_or.reduce(
+    [(np.arange(1 << 16, dtype=np.uint32) >> k & 1) << 2 * k for k in range(16)]
+)
 
 
 class Columns(NamedTuple):

@@ -268,11 +268,11 @@ class SharedRotated:
             # Left free, MLX could widen every piece before it multiplies by the first.
             (due,) = mx.depends([tables], [pieces[-1]])
             wide = self.widen(due, expert_count, first, min(count, self.buckets - first))
+            codes, steps, biases = wide if experts is not None else (a.squeeze(0) for a in wide)
             if experts is None:
-                wide = [each.squeeze(0) for each in wide]
-                pieces.append(mx.quantized_matmul(x, *wide, **as_widened))
+                pieces.append(mx.quantized_matmul(x, codes, steps, biases, **as_widened))
             else:
                 routing: dict[str, Any] = {"rhs_indices": experts, "sorted_indices": True}
-                pieces.append(mx.gather_qmm(x, *wide, **routing, **as_widened))
+                pieces.append(mx.gather_qmm(x, codes, steps, biases, **routing, **as_widened))
         sums = mx.concatenate(pieces[1:], axis=-1)
         return sums if experts is None else sums[mx.argsort(order)], rows_read.astype(mx.int32)

@@ -107,7 +107,7 @@ class MetalRoute(GraphRoute):
         for layer, (attention, span) in enumerate(zip(self._attentions, spans, strict=True)):
             parts = zip(rows.apart(y), segments, masks[self._windows[layer]], strict=True)
             mixed = [
-                attention.attend(qkv, *tokens.shape, caches[layer], mask)
+                attention.attend(qkv, tokens.shape, caches[layer], mask)
                 for qkv, (tokens, caches, _), mask in parts
             ]
             h, y, *read = span(joined(mixed), h)
@@ -120,7 +120,7 @@ def _times(x: mx.array, scale: float) -> mx.array:
 
 
 def _bound(spans: Sequence[Span], rows: Rows) -> list[Callable[..., list[mx.array]]]:
-    return [functools.partial(span, rows) for span in spans]
+    return [functools.partial(span.run, rows) for span in spans]
 
 
 def _compile(spans: Sequence[Span], rows: Rows) -> list[Callable[..., list[mx.array]]]:

@@ -32,7 +32,7 @@ class Rows(NamedTuple):
     steady: bool  # whether a row must get the very bits that it would alone
 
     def apart(self, rows: mx.array) -> list[mx.array]:
-        return mx.split(rows, self.edges[1:-1]) if len(self.edges) > 2 else [rows]
+        return list(mx.split(rows, self.edges[1:-1])) if len(self.edges) > 2 else [rows]
 
 
 def joined(parts: Sequence[mx.array]) -> mx.array:
@@ -132,8 +132,9 @@ class FusedAttention(NamedTuple):
     rope: Callable[[mx.array, Any], mx.array]
     growing: GrowingAttention | None
 
-    def attend(self, qkv: mx.array, batch: int, length: int, cache: Any, mask: Any) -> mx.array:
+    def attend(self, qkv: mx.array, shape: Sequence[int], cache: Any, mask: Any) -> mx.array:
         """From a sequence's rows of `qkv` to `[rows, heads, 1, size]`."""
+        batch, length = shape
         offset, heads = 0 if cache is None else cache.offset, self.heads
         if length == 1:
             qkv = qkv.reshape(batch, -1, 1, self.size)
@@ -216,7 +217,7 @@ class Span(NamedTuple):
     def products(self) -> list[FusedProduct | UnfusedHead]:
         return [self.output, self.feed_forward.up, self.feed_forward.down, self.following]
 
-    def __call__(self, rows: Rows, mixed: mx.array, h: mx.array) -> list[mx.array]:
+    def run(self, rows: Rows, mixed: mx.array, h: mx.array) -> list[mx.array]:
         """The residual, the last product's result, and the rows that each product read."""
         h, read_first = self.output(rows, mixed, h)
         h, *read_between = self.feed_forward(rows, h, h)
