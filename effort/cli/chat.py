@@ -7,7 +7,7 @@ from effort.errors import EffortError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_generation(parser, max_tokens=None)
+    options.add_generation(parser, max_tokens=512)
     options.add_conversation(parser)
 
 
