@@ -25,11 +25,10 @@ if [ ! -e "$home/installed" ]; then
   touch "$home/installed"
 fi
 
-plugin=()
-[ "$system" = linux ] || plugin=(-p tests.cpu.as_apple)
-# An ARM with the dot product, as Apple's and today's servers are.
+cpu=neoverse-n1 plugin=()
+[ "$system" = linux ] || cpu=max,sve=off,pauth=off plugin=(-p tests.cpu.as_apple)
 PYTHONPATH="$home/site:$PWD" PYTHONPYCACHEPREFIX="$home/pyc" XDG_CACHE_HOME="$home/cache" \
-  exec "$home/qemu/usr/bin/qemu-aarch64-static" -cpu neoverse-n1 \
+  exec "$home/qemu/usr/bin/qemu-aarch64-static" -cpu "$cpu" \
   -L "$home/python/aarch64-conda-linux-gnu/sysroot" -E "LD_LIBRARY_PATH=$home/python/lib" \
   "$home/python/bin/python" -m pytest "${plugin[@]}" -m "not metal and not slow" \
   tests/conformance/test_multipliers.py tests/cpu/test_arm.py "$@"
