@@ -17,8 +17,8 @@ from effort.backends.cpu.pool import POOL
 from effort.convert import convert
 from effort.families.config import FULL, SLIDING
 from effort.runtime import loading
-from effort.runtime.cpu import styles
 from effort.runtime.cpu.route import ProgramRoute
+from effort.runtime.model import styles
 from effort.runtime.model.graph_route import GraphRoute
 from effort.runtime.model.meter import Meter
 from effort.runtime.model.route import Feed

@@ -11,12 +11,12 @@ from effort.backends.metal.trace import trace
 from effort.convert import convert
 from effort.families.config import FAMILIES
 from effort.runtime import memory
-from effort.runtime.cpu.styles import STYLES, WRAPPERS
 from effort.runtime.metal.route import MetalRoute
 from effort.runtime.metal.steps import UnfusedHead
 from effort.runtime.model import layers
 from effort.runtime.model.meter import Meter
 from effort.runtime.model.route import Feed
+from effort.runtime.model.styles import STYLES, WRAPPERS
 from tests import models, tiny
 from tests.metal.rig import REAL_METAL_KERNEL
 from tests.metal.sweeps import sweep

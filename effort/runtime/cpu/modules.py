@@ -26,11 +26,11 @@ from effort.runtime.cpu.decoder import (
     Norm,
     Positions,
 )
-from effort.runtime.cpu.styles import STYLES, WRAPPERS, Style
 from effort.runtime.model.embeddings import Embeddings
 from effort.runtime.model.layers import BucketLinear
 from effort.runtime.model.lora import refuse_gradient
 from effort.runtime.model.rope import GrowingAttention, Rope
+from effort.runtime.model.styles import STYLES, WRAPPERS, Style
 
 
 class NoProgram(Exception):

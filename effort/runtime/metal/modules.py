@@ -10,7 +10,6 @@ from mlx_lm.models.cache import RotatingKVCache, make_prompt_cache
 
 from effort.backends.metal.rotated import RotatedProduct
 from effort.families.config import is_generic
-from effort.runtime.cpu.styles import STYLES, WRAPPERS, Style
 from effort.runtime.metal.steps import (
     CannotFuse,
     FusedAttention,
@@ -24,6 +23,7 @@ from effort.runtime.metal.steps import (
 )
 from effort.runtime.model.layers import BucketLinear
 from effort.runtime.model.rope import GrowingAttention
+from effort.runtime.model.styles import STYLES, WRAPPERS, Style
 
 _ACTIVATIONS = {"silu": nn.silu, "gelu": nn.gelu, "gelu_tanh": nn.gelu_approx}
 

@@ -1,4 +1,4 @@
-"""The families whose layers the CPU's program knows, by the name of mlx-lm's module.
+"""The families whose layers the fast routes know, by the name of mlx-lm's module.
 
 A style says what a family's code does that its modules do not show. The tests run each one beside
 mlx-lm's own graph.
