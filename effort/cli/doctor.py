@@ -127,6 +127,7 @@ def _model_checks(opened: Store, args: argparse.Namespace, metal: bool) -> Itera
     import mlx.core as mx
 
     from effort.quality import model_speed
+    from effort.runtime.engine import Engine
     from effort.runtime.loading import load_buckets
 
     loaded: list[Any] = []
@@ -156,7 +157,7 @@ def _model_checks(opened: Store, args: argparse.Namespace, metal: bool) -> Itera
 
     yield "loading", load
     if loaded:
-        yield "route", lambda: loaded[0].route.describe()
+        yield "route", lambda: Engine(loaded[0]).route.describe()
         yield "KL from mlx-lm's graph", lambda: f"{model_speed.check_route(loaded[0]):.2g}"
         for effort in MODEL_EFFORTS:
             yield f"reply effort {effort:g}", partial(timed, effort)

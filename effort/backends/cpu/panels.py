@@ -95,8 +95,8 @@ def multiply(
 
 
 def _multiply_some(
-    how: WordProduct, panel: Pointer, shape: tuple[int, int], unit: Vec, x: PanelInputs, vectors: int,
-    sums: Pointer,
+    how: WordProduct, panel: Pointer, shape: tuple[int, int], unit: Vec, x: PanelInputs,
+    vectors: int, sums: Pointer,
 ) -> None:  # fmt: skip
     (rows, width), n = shape, lanes()
     room = simd.register_count() // 2 * simd.register_bytes()

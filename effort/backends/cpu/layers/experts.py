@@ -25,11 +25,13 @@ def choose(
 ) -> None:
     """A token's best experts, with their softmax: `of_all` the experts, or of the chosen.
 
-    It uses up the logits. Whatever they hold, even a NaN, it names experts that exist.
+    It uses up the logits. Whatever they hold, even a NaN, it names different experts: the
+    products have room for each expert once a token.
     """
     logits, first = all_logits + task.number * stride, task.number * per_token
     peak, total, chosen_total = (Variable(logits[0].like(v)) for v in (functions.LOWEST, 0.0, 0.0))
     for expert in loop(count):
+        logits[expert] = simd.maximum(logits[expert], functions.LOWEST)
         peak.value = simd.maximum(peak.value, logits[expert])
     for expert in loop(count * of_all):
         total.value += _exp(logits[expert] - peak.value)
