@@ -47,20 +47,21 @@ class _OrderedMatrix:
         if wanted >= self._loaded and len(x) > BRIEF_TOKENS:  # decoding once, for BLAS, is faster
             return self._every_row(x), np.full(len(x), self._loaded, np.uint32)
         y, counts = np.empty((len(x), matrix.outputs), np.float32), np.empty(len(x), np.uint32)
+        brief = len(x) <= BRIEF_TOKENS
         for start in range(0, len(x), BRIEF_TOKENS):
             some = slice(start, start + BRIEF_TOKENS)
             with self._work.lock:
-                program, (inputs, goal, rows_read, parts) = self._program(len(x[some]))
+                program, (inputs, goal, rows_read, parts) = self._program(len(x[some]), brief)
                 inputs[:], goal[0] = x[some], wanted
                 self._work.start(program)
                 y[some], counts[some] = parts.sum(axis=1), rows_read
         return y, counts
 
-    def _program(self, vectors: int) -> tuple[Program, list[np.ndarray]]:
-        if vectors == 1 and self._single:
+    def _program(self, vectors: int, brief: bool) -> tuple[Program, list[np.ndarray]]:
+        if vectors == 1 and brief and self._single:
             return self._single
         scratch, matrix, loaded = self._work.scratch, self._matrix, self._loaded
-        parts = min(max(loaded // _ROWS_PER_PART, 2), _MOST_PARTS)
+        parts = min(max(loaded // _ROWS_PER_PART, 2), _MOST_PARTS) if brief else 1
         x, wanted = scratch("x", (vectors, matrix.inputs), "f4"), np.zeros(1, np.int64)
         counts, y = (
             np.zeros(vectors, np.uint32),
@@ -75,8 +76,8 @@ class _OrderedMatrix:
         sums = scratch("sums", (self._work.threads, matrix.outputs + multiply.SUMS_SLACK), "f4")
         choose = multiply.choose(self._arrays[1], x, matrix.inputs, loaded, wanted, *chosen)
         add = multiply.add_rows(*self._arrays, matrix.outputs, *chosen, parts, sums, y)
-        program = Program([[(choose, vectors)], [(add, vectors * parts)]], brief=vectors == 1)
-        if vectors == 1:
+        program = Program([[(choose, vectors)], [(add, vectors * parts)]], brief)
+        if vectors == 1 and brief:
             self._single = program, [x, wanted, counts, y]
         return program, [x, wanted, counts, y]
 

@@ -17,7 +17,7 @@ _SCALE_BIAS = (int(SCALES[1].view(np.int32)) >> 20) - 1
 
 def scale_of(scale_bytes: Vec) -> Vec:
     wide = scale_bytes.to("i4")
-    if wide.lanes and wide.lanes * 4 <= simd.register_bytes():
+    if 32 <= wide.lanes * 4 <= simd.register_bytes():
         wide = simd.in_order(wide)  # or LLVM compares the bytes, and widens them twice
     return simd.where(wide > 0, wide + _SCALE_BIAS << 20, 0).view("f4")
 
