@@ -49,6 +49,7 @@ add("--code", type=Path, nargs="+", required=True, metavar="FILE", help="source 
 add("--kinds", nargs="*", default=KINDS, help="llama.cpp's, each of which a fit is matched to")
 add("--windows", type=int, default=4, help="of each text: at most 4")
 add("--window", type=int, default=256, help="tokens in each: at most 512")
+add("--system", help="for the measured chats, where a template's own would fill their windows")
 add("--calibration-tokens", type=int, help="default: as many as a fit takes")
 add("--gguf", type=Path, help="the model in 16 bits, if `effort export` does not know its family")
 add("--only", choices=("llama.cpp", "fit"), help="measure one side alone")
@@ -157,7 +158,8 @@ def measuring_windows() -> np.ndarray:
         starts = np.linspace(0, len(ids) - args.window, args.windows + 2).astype(int)[1:-1]
         return [ids[start : start + args.window] for start in starts]
 
-    chats = [text.encode(chat, tokenizer)[: args.window] for chat in text.read(CHATS)]
+    system = [{"role": "system", "content": args.system}] if args.system else []
+    chats = [text.encode(system + chat, tokenizer)[: args.window] for chat in text.read(CHATS)]
     prose, code = files.read_text(args.text), "\n".join(map(files.read_text, args.code))
     length = min(map(len, chats))
     return np.array([w[:length] for w in spread(prose) + spread(code) + chats[: args.windows]])

@@ -1,6 +1,6 @@
-"""The plots of KL, from what fitting.py, quality.py and generation.py left in the work folder.
+"""The plots of KL, from what fitting.py and quality.py left in the work folder.
 
-python benchmarks/pictures.py --title TEXT [--fits FILE] [--quality FILE [--speed FILE]]
+python benchmarks/pictures.py --title TEXT [--fits FILE] [--quality FILE]
 """
 
 import argparse
@@ -23,7 +23,7 @@ SERIES = (
 )
 
 parser = argparse.ArgumentParser(description=__doc__)
-for flag in ("--fits", "--quality", "--speed"):
+for flag in ("--fits", "--quality"):
     parser.add_argument(flag, type=lambda path: json.loads(Path(path).read_text()), metavar="FILE")
 parser.add_argument("--title", required=True)
 parser.add_argument("--out", type=Path, default=Path("docs/images"))
@@ -54,6 +54,3 @@ if args.fits:
 if args.quality:
     bits = {name: row["bits_read"] for name, row in args.quality.items()}
     draw("quality.png", args.quality, bits, "bits read per weight")
-if args.quality and args.speed:
-    speeds = {name: row["reply"] for name, row in args.speed.items()}
-    draw("speed.png", args.quality, speeds, "tokens per second of a reply, CPU")

@@ -8,21 +8,16 @@ Results gather in the work folder's quality.json, and a run that is stopped carr
 import argparse
 import dataclasses
 import functools
-import itertools
 import json
 import math
 import re
 from unittest import mock
 
 import gguf
-import mlx.core as mx
 import numpy as np
 import peers
 
-from effort import reference, store
-from effort.backends.cpu.decoder import decode
-from effort.backends.cpu.planes import resident
-from effort.backends.plain import ReferenceMultiplier
+from effort import store
 from effort.checkpoint import open_checkpoint
 from effort.convert import convert
 from effort.families import layout
@@ -95,28 +90,6 @@ def without_gains(effort, ranks=None):
     return model
 
 
-def without_rounding(effort):
-    """Planes in fp32 from the reference's rows: what the integer kernels are held against."""
-
-    def place(_, matrices):
-        (matrix,) = matrices
-        upto = [decode(matrix.first_ranks(n + 1)) for n in range(matrix.ranks)]
-        ranks = [upto[0], *(b - a for a, b in itertools.pairwise(upto))]
-
-        def product(x, experts, effort):
-            x, read = np.asarray(x), np.zeros((len(x), len(ranks) * matrix.inputs), bool)
-            for chosen, vector in zip(read, x, strict=True):
-                chosen[reference.select_rows(matrix, vector, effort)] = True
-            masks = np.split(read, len(ranks), axis=1)
-            y = sum((x * mask) @ rank.T for mask, rank in zip(masks, ranks, strict=True))
-            return mx.array(y), mx.array(read.sum(axis=1))
-
-        return product
-
-    with mock.patch.object(ReferenceMultiplier, "place", place):
-        return buckets("Planes", effort, backend="reference")
-
-
 def through_mlx(bits):
     return decoded_once(functools.partial(dense.through_mlx, bits=bits))
 
@@ -126,13 +99,11 @@ rows = {"source": row(decoded_once, dense.on_disk), "MLX 4-bit": row(through_mlx
 rows |= {f"Planes, effort {e:g}": row(buckets, "Planes", e) for e in EFFORTS}
 for n, e in ((3, 1.0), (3, 0.5), (2, 1.0), (2, 0.375)):
     rows[f"Planes, {n} ranks, effort {e:g}"] = row(buckets, "Planes", e, n)
-rows["Token by token, effort 1"] = row(buckets, "Planes", 1.0)
 rows |= {f"llama.cpp {kind}": row(from_gguf, kind) for kind in (*peers.K_QUANTS, "Q8_0")}
 rows |= {f"MLX {bits}-bit": row(through_mlx, bits) for bits in (8, 6, 3)}
 rows |= {f"Q8, effort {e:g}": row(buckets, "Q8", e) for e in (1.0, 0.5)}
 rows["No gains, effort 0.5"] = row(without_gains, 0.5)
 rows["No gains, 2 ranks, effort 1"] = row(without_gains, 1.0, 2)
-rows |= {f"In fp32, effort {e:g}": row(without_rounding, e) for e in (1.0, 0.5, 0.375)}
 
 tokenizer = load_tokenizer(source.folder, source.config)
 windows = evaluation.token_windows(tokenizer, files.read_text(args.text), args.windows, 512)
@@ -151,10 +122,7 @@ print(f"{'':34}{'read':>6}{'resident':>9}{'head':>6}{'KL':>9}{'x MLX 4':>9}{'top
 for name, model in rows.items():
     needed = name == "source" or any(re.fullmatch(pattern, name) for pattern in args.only)
     if needed and name not in results:
-        # A reply's kernel rounds more coarsely than a prompt's, which a window at effort 1 takes.
-        least = math.inf if name.startswith("Token by token") else resident.PROMPT_VECTORS
-        with mock.patch.object(resident, "PROMPT_VECTORS", least):
-            score = dataclasses.asdict(judge.score(model(), name, None))
+        score = dataclasses.asdict(judge.score(model(), name, None))
         results = gathered() | {name: score}  # another run may be measuring other rows
         path.write_bytes(files.json_bytes(results))
     if r := results.get(name):

@@ -70,7 +70,7 @@ def convert(
         if given := [name for name, value in others.items() if value is not None]:
             raise EffortError(f"--{given[0]} does not go with --bits or --memory")
         size, text = (bits, memory, context), (calibration, calibration_tokens)
-        running = {"force": force, "dry_run": dry_run}
+        running: dict[str, Any] = {"force": force, "dry_run": dry_run}
         return _fit(model, out, *size, *text, Progress(quiet), backend, revision, **running)
     if calibration is not None or calibration_tokens is not None:
         raise EffortError("a calibration text applies to a fit: add --bits or --memory")

@@ -114,7 +114,9 @@ class CpuArithmetic(PlainArithmetic):
 
     def hold(self, weights: np.ndarray) -> Multiply:
         tensors = self._encoder.encode(weights, Planes())
-        product = self._multiplier.place([Matrix(Planes(), *weights.shape, tensors)])
+        product = self._multiplier.place(
+            [Matrix(Planes(), len(weights), weights.shape[1], tensors)]
+        )
         return lambda x: np.asarray(product(mx.array(x), None, 1.0)[0])
 
     def narrow(self, x: np.ndarray) -> Block:
@@ -125,7 +127,7 @@ class CpuArithmetic(PlainArithmetic):
             return gram.gram(self._work, blocks, order)
         return super().gram(blocks, order)
 
-    def code_block(self, *arrays: np.ndarray) -> None:  # type: ignore[override]
+    def code_block(self, *arrays: np.ndarray) -> None:
         code.code_block(self._work, *arrays)
 
 

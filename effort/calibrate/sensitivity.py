@@ -45,7 +45,9 @@ def measure(
     advanced: Callable[[], None],
 ) -> dict[Stack, Sensitivity]:
     """`advanced` hears of each stage, forward and back. The layers' inputs wait in `scratch`."""
-    found = {s: Sensitivity(*(np.zeros(n) for n in s[0].shape)) for s in stages.stacks}
+    found = {
+        s: Sensitivity(np.zeros(s[0].shape[0]), np.zeros(s[0].shape[1])) for s in stages.stacks
+    }
 
     def tap(stack: Stack, x: mx.array, experts: np.ndarray) -> mx.array:
         @mx.custom_function

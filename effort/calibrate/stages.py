@@ -82,7 +82,8 @@ class Stages:
         # What each layer returns beside its output, and the layers whose extras a later one takes.
         self._extras: dict[int, tuple[Any, ...] | None] = {}
         self._sharing: set[int] = set()
-        self._pass, self._tap = self._survey, _zeros
+        self._pass = self._survey
+        self._tap: Tap = _zeros
         with mx.stream(device):
             self._model.logits(mx.zeros((1, 2), mx.int32), None)
 
@@ -112,14 +113,12 @@ class Stages:
         output = self.run(stage, batch, batch.hidden, tap)
         if output is not None:
             batch.hidden = output
-            mx.eval(
-                output, [a for _, a in tree_flatten(list(batch.shared.values())) if _is_array(a)]
-            )
+            mx.eval(output, _arrays_in(list(batch.shared.values())))
 
     def _survey(self, number: int, layer: Any, *args: Any, **options: Any) -> Any:
-        given = {id(leaf) for _, leaf in tree_flatten([args[1:], options]) if _is_array(leaf)}
+        given = set(map(id, _arrays_in([args[1:], options])))
         for earlier, extras in self._extras.items():
-            if any(id(leaf) in given for _, leaf in tree_flatten(extras or ())):
+            if given.intersection(map(id, _arrays_in(extras or ()))):
                 self._sharing.add(earlier)
         output = layer(*args, **options)
         self._extras[number] = tuple(output[1:]) if isinstance(output, tuple) else None
@@ -172,8 +171,8 @@ def _halves(values: np.ndarray, name: str) -> np.ndarray:
     return halves
 
 
-def _is_array(value: object) -> bool:
-    return isinstance(value, mx.array)
+def _arrays_in(tree: Any) -> list[mx.array]:
+    return [leaf for leaf in dict(tree_flatten(tree)).values() if isinstance(leaf, mx.array)]
 
 
 def _zeros(stack: Stack, x: mx.array, experts: np.ndarray) -> mx.array:

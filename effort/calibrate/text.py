@@ -27,6 +27,7 @@ _CONTENT_KEYS = ("content", "value", "text", "parts")
 _PAIRS = (("prompt", "completion"), ("prompt", "response"), ("instruction", "output"))
 _ROLES = {"human": "user", "developer": "system"}
 _ROLES |= dict.fromkeys(("gpt", "model", "bot", "ai"), "assistant")
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _SPACE = re.compile(r"\s*")
 _PIECE = 4000  # characters of a long text at once: a sample of a book need not tokenize it all
 _DAY = datetime.date(2025, 1, 1)  # some templates print the date, and a fit must be repeatable
@@ -195,8 +196,12 @@ def encode(document: Document, tokenizer: Any) -> list[int]:
         return [*tokenizer.encode(_whole_characters(document)), *gap]
     if not tokenizer.has_chat_template:
         return encode(_plain(document), tokenizer)
-    dated = (
-        {"strftime_now": _DAY.strftime} if "strftime_now" in str(tokenizer.chat_template) else {}
-    )
     chat = [message | {"content": _whole_characters(message["content"])} for message in document]
-    return list(tokenizer.apply_chat_template(chat, **dated))
+    return list(tokenizer.apply_chat_template(chat, **_dated(tokenizer.chat_template)))
+
+
+def _dated(template: Any) -> dict[str, str]:
+    """The day goes into the template's text, since transformers passes it no function of ours."""
+    if not isinstance(template, str) or not _TODAY.search(template):
+        return {}
+    return {"chat_template": _TODAY.sub(lambda call: json.dumps(_DAY.strftime(call[2])), template)}

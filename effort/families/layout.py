@@ -11,6 +11,7 @@ from effort.io.arrays import F16, Shape
 from effort.io.tensorfile import DTYPES
 
 EMBEDDINGS, HEAD, FINAL_NORM = "tok_embeddings.core", "output.core", "model.norm"
+PER_LAYER_TABLE = "embed_tokens_per_layer.weight"  # Gemma 3n's: it can outweigh all the buckets
 HEAD_MATRIX = "output"  # the head, in a format that stores it as buckets
 
 

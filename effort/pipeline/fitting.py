@@ -69,7 +69,7 @@ class FitOutput(Output):
         return 8 * self.budget / self.weights
 
     @property
-    def ranked(self) -> dict[str, int]:  # type: ignore[override]
+    def ranked(self) -> dict[str, int]:
         return {}
 
     def shard_size(self, layer: int) -> int:
@@ -133,8 +133,8 @@ def _budget(model: Sizes, request: Request, progress: Progress) -> int:
     if request.memory != "auto":
         memory = None if request.memory is None else sizes.parse_memory(request.memory)
         return model.budget(request.bits, memory)
-    longest = model.config["max_position_embeddings"] or math.inf
-    context = min(request.context or sizes.DEFAULT_CONTEXT, longest)
+    context = request.context or sizes.DEFAULT_CONTEXT
+    context = min(context, model.config["max_position_embeddings"] or context)
     what = f"this machine's room beside a context of {context} tokens"
     memory = sizes.memory_here(model.config, context)
     budget = model.budget(None, memory, what)

@@ -16,7 +16,7 @@ from effort.families.config import Config, is_generic
 from effort.families.generic import manifest
 from effort.families.layout import Slot
 from effort.formats import Planes
-from effort.io.arrays import Spec
+from effort.io.arrays import F16, Spec
 from effort.io.files import size_text
 
 LEAST_BITS, MOST_BITS = 2, 8
@@ -58,7 +58,10 @@ class Sizes:
     def of(cls, config: Config) -> Sizes:
         slots = layout.with_head_matrix(layout.slots(config))
         sizes = {s.name: Spec(s.dtype, s.shape).nbytes for s in slots if not s.bucketed}
-        embeddings = sizes.pop(layout.EMBEDDINGS, 0)
+        tables = (layout.EMBEDDINGS, layout.PER_LAYER_TABLE)
+        embeddings = sum(
+            sizes.pop(s.name) for s in slots if s.name.endswith(tables) and s.dtype == F16
+        )
         return cls(config, tuple(s for s in slots if s.bucketed), sum(sizes.values()), embeddings)
 
     @property

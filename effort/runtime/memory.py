@@ -29,7 +29,6 @@ CPU_SCRATCH_BYTES = 256 << 20
 # MLX frees nothing of a command buffer until it has run, and sends one off at 50 Mi items.
 QUEUED_BYTES = 4 * 50 << 20
 PROMPT_CACHE_SHARE = 1 / 8  # of the memory, at most, unless the user sets a size
-_PER_LAYER_TABLE = "embed_tokens_per_layer.weight"  # Gemma 3n's: it can outweigh all the buckets
 
 
 def stays_on_disk(store: Store, slot: layout.Slot) -> bool:
@@ -37,7 +36,7 @@ def stays_on_disk(store: Store, slot: layout.Slot) -> bool:
     if slot.name == layout.EMBEDDINGS:
         wanted = store.head is not None and isinstance(store.format(store.head), Fitted)
     else:
-        wanted = slot.name.endswith(_PER_LAYER_TABLE)
+        wanted = slot.name.endswith(layout.PER_LAYER_TABLE)
     return wanted and slot.dtype == F16
 
 

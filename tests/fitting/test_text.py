@@ -92,9 +92,18 @@ def test_a_long_chat_is_sampled_from_all_over(tmp_path, tokenizer):
     assert set(tokenizer.decode(windows.ravel().tolist())) & set("3456789")
 
 
+def with_template(source, template):
+    (source / "chat_template.jinja").write_text(template)
+    return load_tokenizer(Folder(source), json.loads((source / "config.json").read_text()))
+
+
+def test_a_template_that_prints_the_date_always_gets_the_same(source):
+    dated = with_template(source, "{{ 'On ' + strftime_now('%B %d, %Y') + messages[1].content }}")
+    assert dated.decode(text.encode(CHAT, dated)) == "On January 01, 2025Here."
+
+
 def test_a_chat_that_the_template_refuses_is_read_as_text(tmp_path, source):
-    (source / "chat_template.jinja").write_text("{{ raise_exception('roles must alternate') }}")
-    strict = load_tokenizer(Folder(source), json.loads((source / "config.json").read_text()))
+    strict = with_template(source, "{{ raise_exception('roles must alternate') }}")
     path, warnings = saved(tmp_path, json.dumps([CHAT] * 400)), []
     assert "Here." in strict.decode(
         text.windows(path, strict, 2048, 256, warnings.append)[0].tolist()

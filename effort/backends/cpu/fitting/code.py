@@ -90,6 +90,6 @@ def code_block(
 ) -> None:
     """As `calibrate.arithmetic.PlainArithmetic.code_block`. Only `feedback` may have a stride."""
     assert len(weights) <= MOST_COLUMNS
-    shape = feedback.strides[0] // feedback.itemsize, depths, *scales.shape
-    job = _code(weights, carried, feedback, *shape, codes, scales, losses)
+    stride = feedback.strides[0] // feedback.itemsize
+    job = _code(weights, carried, feedback, stride, depths, *scales.shape, codes, scales, losses)
     work.run([(job, scales.shape[1])])
