@@ -166,14 +166,14 @@ def measuring_windows() -> np.ndarray:
 
 
 def time_both() -> None:
-    kind = args.kinds[0]
-    with common.workspace() as scratch:
-        steps = [importance(scratch / "matrix.gguf")]
-        steps.append(quantize(scratch / "matrix.gguf", kind, scratch / "peer.gguf"))
-        bits = planned_bits(scratch / "matrix.gguf", kind)
-        flags = "--bits", bits, "--calibration-tokens", tokens, "--out", scratch / "fit"
-        ours = run(*EFFORT, "convert", "--model", made.source, *flags)
-        run(*EFFORT, "verify", scratch / "fit")
+    """What it makes is kept for the comparison of quality."""
+    kind, matrix = args.kinds[0], folder / "importance.gguf"
+    sixteen_bits()  # outside the time of any step
+    steps = [importance(matrix), quantize(matrix, kind, folder / f"{kind}.gguf")]
+    bits, out = planned_bits(matrix, kind), folder / f"fit {kind}"
+    flags = "--bits", bits, "--calibration-tokens", tokens, "--out", out, "--force"
+    ours = run(*EFFORT, "convert", "--model", made.source, *flags)
+    run(*EFFORT, "verify", out)
     print(f"{args.model}, {calibration.size} tokens, {bits} bits, on {common.machine()}")
     for name, done in zip(
         ("llama-imatrix", f"llama-quantize {kind}", "fit"), (*steps, ours), strict=True

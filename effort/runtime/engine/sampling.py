@@ -122,9 +122,11 @@ class Sampler:
             likely = weights > settings.xtc_threshold * weights.sum()
             last_likely = xp.where(likely, logits, math.inf).min()
             logits = xp.where((logits <= last_likely) | self._spared, logits, -math.inf)
-        if 0 < settings.top_k < len(logits):
-            cut = len(logits) - settings.top_k
-            logits = xp.where(logits >= xp.partition(logits, cut)[cut], logits, -math.inf)
+        if settings.top_k > 0:
+            # NumPy's partition is slow among many equal values, as the filters above leave.
+            left = logits if self.lazy else logits[logits > -math.inf]
+            if (cut := len(left) - settings.top_k) > 0:
+                logits = xp.where(logits >= xp.partition(left, cut)[cut], logits, -math.inf)
         return logits
 
 
