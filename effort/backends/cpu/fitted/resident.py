@@ -35,7 +35,7 @@ class FittedResident(PhasedResident):
             scratch(("units", given.lane), vectors * columns // BLOCK, "f4"),
             scratch(("masks", given.lane), vectors * masks_stride, "i2"),
         )
-        values = scratch("values", threads * columns, "f4")
+        values = scratch(("values", given.lane), threads * columns, "f4")
         assigned, each = (
             (self._table, given.assignment, vectors),
             1 if given.brief else BRIEF_TOKENS,
