@@ -13,6 +13,7 @@ import json
 import math
 import os
 import re
+import shutil
 import statistics
 import subprocess
 import time
@@ -171,7 +172,8 @@ def time_both() -> None:
     sixteen_bits()  # outside the time of any step
     steps = [importance(matrix), quantize(matrix, kind, folder / f"{kind}.gguf")]
     bits, out = planned_bits(matrix, kind), folder / f"fit {kind}"
-    flags = "--bits", bits, "--calibration-tokens", tokens, "--out", out, "--force"
+    flags = "--bits", bits, "--calibration-tokens", tokens, "--out", out
+    shutil.rmtree(out, ignore_errors=True)  # or its layers would be kept
     ours = run(*EFFORT, "convert", "--model", made.source, *flags)
     run(*EFFORT, "verify", out)
     print(f"{args.model}, {calibration.size} tokens, {bits} bits, on {common.machine()}")

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.linalg import blas
 
 from effort.backends.cpu.encoder import CpuEncoder
-from effort.backends.cpu.fitting import code, gram
+from effort.backends.cpu.fitting import code, gram, products
 from effort.backends.cpu.multiplier import CpuMultiplier
 from effort.backends.cpu.workspace import Workspace
 from effort.formats import Fitted, Matrix, Planes
@@ -104,7 +104,7 @@ def _best_scales(buckets: np.ndarray, depth: int) -> np.ndarray:
 
 
 class CpuArithmetic(PlainArithmetic):
-    """Products go through all four ranks of Planes, whose error is far below any fit's."""
+    """Products are in bytes, or in all four ranks of Planes: the error is far below any fit's."""
 
     name = "cpu"
     held_bytes = 1
@@ -113,6 +113,8 @@ class CpuArithmetic(PlainArithmetic):
         self._work, self._encoder, self._multiplier = Workspace(), CpuEncoder(), CpuMultiplier()
 
     def hold(self, weights: np.ndarray) -> Multiply:
+        if products.runs_here():
+            return products.BytesProduct(self._work, weights)
         tensors = self._encoder.encode(weights, Planes())
         product = self._multiplier.place(
             [Matrix(Planes(), len(weights), weights.shape[1], tensors)]

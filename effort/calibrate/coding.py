@@ -18,6 +18,7 @@ from effort.io.arrays import U8, Tensors, to_float32
 
 BUCKET = Fitted.size
 BLOCK_COLUMNS = 128  # between blocks, errors are passed on by one matrix product
+RUN_COLUMNS = 4 * BLOCK_COLUMNS  # BLAS is faster with a run of blocks than with each alone
 EVEN_WORTH = 0.5  # of the mean, added to each output's measured worth, which is from few tokens
 
 _ROTATION = (planes.SIGNS[:, None] * hadamard(BUCKET) / 8).astype(np.float32)
@@ -112,9 +113,13 @@ def _code_band(
     """The codes, scales and squared misses. `weights` turn into errors, from the last column."""
     shape = len(weights), weights.shape[1] // BUCKET
     results = np.zeros(weights.shape, U8), np.zeros(shape, U8), np.empty(shape, np.float32)
-    for stop in range(len(weights), 0, -BLOCK_COLUMNS):
-        block = slice(max(stop - BLOCK_COLUMNS, 0), stop)
-        carried = feedback[block, stop:] @ weights[stop:]
-        given = weights[block], carried, feedback[block, block], depths[block]
-        arithmetic.code_block(*given, *(result[block] for result in results))
+    for end in range(len(weights), 0, -RUN_COLUMNS):
+        start = max(end - RUN_COLUMNS, 0)
+        from_later_runs = feedback[start:end, end:] @ weights[end:]
+        for stop in range(end, start, -BLOCK_COLUMNS):
+            block = slice(max(stop - BLOCK_COLUMNS, start), stop)
+            carried = feedback[block, stop:end] @ weights[stop:end]
+            carried += from_later_runs[block.start - start : stop - start]
+            given = weights[block], carried, feedback[block, block], depths[block]
+            arithmetic.code_block(*given, *(result[block] for result in results))
     return results

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -23,6 +24,7 @@ from effort.formats import Matrix
 
 BATCH_TOKENS = 2048
 _SAMPLED_EXPERTS = 2  # of a projection, for the forecast
+_CACHED_BYTES = 256 << 20
 
 
 class Result(NamedTuple):
@@ -32,6 +34,18 @@ class Result(NamedTuple):
     matrices: list[Matrix]
     errors: list[float]  # of its outputs on the calibration text, relative to their size
     shift: float  # with its size, all that the rest of the fit needs to know of it
+
+
+@contextlib.contextmanager
+def _reusing_memory() -> Iterator[None]:
+    """On a CPU, MLX keeps too little for a batch's arrays, and new pages are ten times slower."""
+    limit = mx.set_cache_limit(_CACHED_BYTES)
+    mx.set_cache_limit(max(limit, _CACHED_BYTES))
+    try:
+        yield
+    finally:
+        mx.set_cache_limit(limit)
+        mx.clear_cache()
 
 
 class Recording:
@@ -107,7 +121,10 @@ class Fit:
     def weigh(self, advanced: Callable[[], None]) -> None:
         """Find what each matrix is worth. `advanced` is called twice for each stage."""
         windows = sensitivity.sample(self._windows)
-        measured = sensitivity.measure(self._stages, self.source, windows, self._scratch, advanced)
+        with _reusing_memory():
+            measured = sensitivity.measure(
+                self._stages, self.source, windows, self._scratch, advanced
+            )
         for stack, found in measured.items():
             if not found.outputs.any():  # it does nothing on this text, but may on another
                 self._rooms -= len(stack) * self._average_share(stack[0])
@@ -154,11 +171,11 @@ class Fit:
 
     def _run(self, number: int, wanted: set[Stack]) -> Recording:
         recording = Recording(self, wanted)
-        for batch in self._batches:
-            self._stages.advance(number, batch, recording.tap)
-            recording.end_batch()
+        with _reusing_memory():
+            for batch in self._batches:
+                self._stages.advance(number, batch, recording.tap)
+                recording.end_batch()
         self.source.release()
-        mx.clear_cache()
         return recording
 
     def _average_share(self, slot: Slot) -> np.ndarray:

@@ -4,9 +4,11 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from effort.calibrate import attention
+from effort.backends.cpu.fitting import products
+from effort.calibrate import attention, coding
 from effort.calibrate.arithmetic import CpuArithmetic, MlxArithmetic, PlainArithmetic
 from effort.calibrate.moments import Inputs
+from effort.errors import NonFiniteError
 from effort.formats.fitted import ERROR_AT_DEPTH
 from tests import cases
 
@@ -45,6 +47,36 @@ def test_products(arithmetic, dtype):
     assert np.linalg.norm(arithmetic.hold(weights)(x) - want) < 0.01 * np.linalg.norm(want)
 
 
+@pytest.fixture(params=["bytes", "planes"])
+def on_cpu(request, monkeypatch):
+    if request.param == "planes":
+        monkeypatch.setattr(products, "runs_here", lambda: False)
+    elif not products.runs_here():
+        pytest.skip("this CPU has no VNNI")
+    return CpuArithmetic()
+
+
+def test_a_loud_input_with_small_weights_drowns_no_other(on_cpu):
+    weights, x = cases.weights("random", (130, 300), "fp32").copy(), correlated(101, 300)
+    weights[:, 7] /= 1000
+    x[:, 7] *= 1000
+    weights[:, 9] = weights[5] = x[3] = 0
+    got, want = on_cpu.hold(weights)(x), x @ weights.T
+    assert np.linalg.norm(got - want) < 0.01 * np.linalg.norm(want)
+    assert not got[3].any()
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_products_hide_nothing_that_is_not_finite(on_cpu, bad):
+    weights, x = cases.weights("random", (64, 200), "fp32").copy(), correlated(20, 200)
+    x[4, 70] = bad
+    finite = np.isfinite(on_cpu.hold(weights)(x))
+    assert not finite[4].any() and np.delete(finite, 4, axis=0).all()
+    weights[3, 199] = bad
+    with pytest.raises(NonFiniteError):
+        on_cpu.hold(weights)
+
+
 def coded(arithmetic, weights, feedback, depths):
     errors, shape = weights.copy(), (len(weights), weights.shape[1] // 64)
     results = np.zeros(weights.shape, "u1"), np.zeros(shape, "u1"), np.empty(shape, "f4")
@@ -61,6 +93,15 @@ def test_the_coding_kernel_is_its_twin():
     got, want = (coded(a, weights, feedback, depths) for a in (CpuArithmetic(), PLAIN))
     for ours, twin in zip(got, want, strict=True):
         np.testing.assert_allclose(ours, twin, rtol=1e-3, atol=1e-6)
+
+
+def test_each_column_hears_of_every_later_error_across_blocks_and_runs():
+    rng, columns = np.random.default_rng(0), coding.RUN_COLUMNS + coding.BLOCK_COLUMNS + 9
+    weights = rng.normal(size=(columns, 64)).astype("f4")
+    feedback = rng.normal(0, 0.1, (columns, columns)).astype("f4")
+    *_, losses = coding._code_band(weights.copy(), np.zeros(columns, "u1"), feedback, PLAIN)
+    targets = weights + np.triu(feedback, 1) @ weights  # at no bits, an error is the weight itself
+    np.testing.assert_allclose(losses[:, 0], np.square(targets).sum(axis=1), rtol=1e-4)
 
 
 def test_the_table_of_errors_is_what_coding_gives():
