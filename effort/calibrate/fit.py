@@ -115,6 +115,7 @@ class Fit:
         self._rates = self._rooms / sum(math.prod(slot.shape) for slot in slots)
         self._forecast = Forecast()
         self._worth: dict[Stack, np.ndarray] = {}
+        self._sinks: dict[Stack, np.ndarray | None] = {}
         step = max(BATCH_TOKENS // windows.shape[1], 1)
         self._batches = [Batch(windows[n : n + step]) for n in range(0, len(windows), step)]
 
@@ -129,7 +130,7 @@ class Fit:
             if not found.outputs.any():  # it does nothing on this text, but may on another
                 self._rooms -= len(stack) * self._average_share(stack[0])
                 continue
-            self._worth[stack] = found.outputs
+            self._worth[stack], self._sinks[stack] = found.outputs, found.sinks
             sampled = stack[:_SAMPLED_EXPERTS]
             energies = [coding.level(self.source, slot, found.outputs).energies for slot in sampled]
             costs = np.mean(energies, axis=0) * found.inputs / found.vectors / len(stack)
@@ -149,12 +150,9 @@ class Fit:
         while recording.groups:
             inputs, stacks = recording.groups.pop(next(iter(recording.groups)))
             self._waiting = [stack for stack in self._waiting if stack not in stacks]
-            for expert in range(len(stacks[0])):
-                factor = inputs.factor(expert)
-                for stack in stacks:
-                    power = recording.powers.get(stack, 0) / max(inputs.counts.sum(), 1)
-                    yield self._fit(stack, expert, factor, inputs.share(expert), power)
-                del factor
+            plain = [stack for stack in stacks if self._sinks.get(stack) is None]
+            for sharing in filter(None, [plain, *([s] for s in stacks if s not in plain)]):
+                yield from self._fit_together(sharing, inputs, recording.powers)
 
     def replay(self, number: int, sizes: Sequence[int], shifts: Mapping[str, float]) -> None:
         """Pass a layer that an earlier run fitted, given its matrices' bytes and their shifts."""
@@ -180,6 +178,17 @@ class Fit:
 
     def _average_share(self, slot: Slot) -> np.ndarray:
         return (self._rates * math.prod(slot.shape)).astype(int)
+
+    def _fit_together(
+        self, stacks: Sequence[Stack], inputs: Inputs, powers: Mapping[Stack, float]
+    ) -> Iterator[Result]:
+        """Projections that share a factor."""
+        for expert in range(len(stacks[0])):
+            factor = inputs.factor(expert, self._sinks.get(stacks[0]))
+            for stack in stacks:
+                power = powers.get(stack, 0) / max(inputs.counts.sum(), 1)
+                yield self._fit(stack, expert, factor, inputs.share(expert), power)
+            del factor
 
     def _fit(self, stack: Stack, expert: int, factor: Factor, share: float, power: float) -> Result:
         slot = stack[expert]

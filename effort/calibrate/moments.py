@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -59,12 +60,16 @@ class Inputs:
         """Of the vectors, but halfway to an even share: other text may favour other experts."""
         return (self.counts[expert] / max(self.counts.sum(), 1) + 1 / len(self.counts)) / 2
 
-    def factor(self, expert: int) -> Factor:
+    def factor(self, expert: int, sinks: np.ndarray | None = None) -> Factor:
+        """The outer products of `sinks` are added to the mean of the inputs' own."""
         count, prior = self.counts[expert], PRIOR_TOKENS * (len(self.counts) > 1)
         pooled = self._squares.sum(axis=0) / max(self.counts.sum(), 1)
-        squares = self._squares[expert] + prior * pooled
+        squares, blocks = self._squares[expert] + prior * pooled, self._blocks[expert]
+        if sinks is not None:
+            squares = squares + count * np.square(sinks).sum(axis=0)
+            blocks = [*blocks, self._arithmetic.narrow(sinks * math.sqrt(count))]
         order = np.argsort(squares, kind="stable")
-        moment = self._arithmetic.gram(self._blocks[expert], order)
+        moment = self._arithmetic.gram(blocks, order)
         if prior and self._is_shared:
             moment += (prior * self._pooled_moment).take(order, axis=0).take(order, axis=1)
         damping = DAMPING + DAMPING_PER_INPUT * min(self._width / max(count + prior, 1), 2)

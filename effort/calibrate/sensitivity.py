@@ -8,6 +8,7 @@ is noise with the covariance of the model's own prediction.
 from __future__ import annotations
 
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,7 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 
+from effort.calibrate.sinks import Candidates
 from effort.calibrate.stages import Batch, Stack, Stages, by_expert
 from effort.calibrate.weights import SourceMatrices
 from effort.errors import EffortError
@@ -29,6 +31,7 @@ class Sensitivity:
     outputs: np.ndarray  # the KL of a unit of squared error in each output
     inputs: np.ndarray  # the sum of each input's squares, over `vectors`
     vectors: int = 0
+    sinks: np.ndarray | None = None  # their inputs, whose share `outputs` leaves out
 
 
 def sample(windows: np.ndarray) -> np.ndarray:
@@ -49,6 +52,8 @@ def measure(
         s: Sensitivity(np.zeros(s[0].shape[0]), np.zeros(s[0].shape[1])) for s in stages.stacks
     }
 
+    candidates: dict[Stack, Candidates] = defaultdict(Candidates)  # of one stage
+
     def tap(stack: Stack, x: mx.array, experts: np.ndarray) -> mx.array:
         @mx.custom_function
         def product(x: mx.array) -> mx.array:
@@ -57,9 +62,11 @@ def measure(
         @product.vjp
         def _(x: mx.array, cotangent: mx.array, _: mx.array) -> mx.array:
             gradient, vectors = np.asarray(cotangent), np.asarray(x)
-            found[stack].outputs += np.einsum("to,to->o", gradient, gradient) / (2 * windows.size)
+            found[stack].outputs += np.einsum("to,to->o", gradient, gradient)
             found[stack].inputs += np.einsum("ti,ti->i", vectors, vectors)
             found[stack].vectors += len(vectors)
+            if len(stack) == 1:
+                candidates[stack].add(vectors, gradient)
             return mx.array(by_expert(stack, gradient, experts, source.backward))
 
         return product(x)  # type: ignore[return-value]
@@ -90,10 +97,15 @@ def measure(
 
                 gradients[n] = mx.grad(weighed)(hidden)
                 mx.eval(gradients[n])
+            while candidates:
+                stack, heavy = candidates.popitem()
+                found[stack].outputs, found[stack].sinks = heavy.split(found[stack].outputs)
             source.release()
             advanced()
     if not all(np.isfinite(each.outputs).all() for each in found.values()):
         raise EffortError("the model's activations are not finite on the calibration text")
+    for each in found.values():
+        each.outputs /= 2 * windows.size
     return found
 
 

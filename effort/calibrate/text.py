@@ -140,7 +140,9 @@ def windows(
     opening = tokenizer.encode("")[:1] if tokenizer.bos_token_id is not None else []
     opening = [token for token in opening if token == tokenizer.bos_token_id]
     length, stream, refusals = min(WINDOW, context or WINDOW, tokens), [], []
+    chat_starts = []
     for piece in pieces:
+        chat_starts += [len(stream)] * (not isinstance(piece, str))
         try:
             stream += encode(piece, tokenizer)
         except EffortError as error:  # such as two of the user's messages in a row
@@ -163,6 +165,10 @@ def windows(
     body = length - len(opening)
     count = min(len(stream) // body, tokens // length)
     found = np.array(stream[: count * body], np.int32).reshape(count, body)
+    # In use, a chat's first token is the model's first, which it treats like no other.
+    firsts = dict(divmod(start, body) for start in reversed(chat_starts))
+    for number, window in enumerate(() if opening else found):
+        window[:] = np.roll(window, -firsts.get(number, 0))
     return np.hstack([np.full((count, len(opening)), opening, np.int32), found])
 
 

@@ -1,0 +1,44 @@
+"""Attention sinks: the few tokens, such as the first, that every later one attends to.
+
+They can hold nineteen twentieths of a matrix's Fisher information, and so make all its columns seem
+precious. But they have nearly the same input in every text, and feedback can cancel the error in
+one direction for next to nothing. So they count as part of the moment, and not of the worth.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+_EACH_WINDOW = 2
+_HEAVY = 16  # times the median token's squared gradient
+_ALIKE = 0.8  # the cosine with an input from another window: a token that does not recur is no sink
+_LEAST_SHARE = 0.25  # of the information, to be worth a moment of its own
+
+
+class Candidates:
+    """Of one projection: the tokens with the largest gradients."""
+
+    def __init__(self) -> None:
+        self._windows: list[tuple[np.ndarray, np.ndarray]] = []
+
+    def add(self, inputs: np.ndarray, gradients: np.ndarray) -> None:
+        """Those of one window."""
+        sizes = np.einsum("to,to->t", gradients, gradients)
+        top = np.argsort(sizes, kind="stable")[-_EACH_WINDOW:]
+        top = top[sizes[top] > _HEAVY * np.median(sizes)]
+        self._windows.append((inputs[top], np.square(gradients[top], dtype=np.float64)))
+
+    def split(self, total: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+        """From each output's sum of squared gradients: the others' sums, and the sinks' inputs.
+
+        Those are scaled so that their outer products add to a moment that is a mean.
+        """
+        inputs, squares = (np.concatenate(part) for part in zip(*self._windows, strict=True))
+        window = np.arange(len(self._windows)).repeat([len(x) for x, _ in self._windows])
+        directions = inputs / (np.linalg.norm(inputs, axis=1, keepdims=True) + 1e-30)
+        alike = (directions @ directions.T > _ALIKE) & (window != window[:, None])
+        inputs, squares = inputs[alike.any(axis=1)], squares[alike.any(axis=1)]
+        rest = np.maximum(total - squares.sum(axis=0), 0)
+        if squares.sum() <= _LEAST_SHARE * total.sum() or not rest.any():
+            return total, None
+        return rest, (inputs * np.sqrt(squares.sum(axis=1) / rest.sum())[:, None]).astype("f4")
