@@ -19,7 +19,7 @@ import mlx.core as mx
 import numpy as np
 from mlx.utils import tree_flatten
 
-from effort.calibrate import attention
+from effort.calibrate import attention, swiglu
 from effort.checkpoint import Checkpoint
 from effort.errors import NonFiniteError
 from effort.families import layout
@@ -100,9 +100,10 @@ class Stages:
             raise EndOfStage(output if extras is None else output[0])
 
         self._pass, self._tap = through, tap
-        on_cpu = attention.in_numpy() if self._device == mx.cpu else contextlib.nullcontext()
         try:
-            with mx.stream(self._device), on_cpu:
+            with mx.stream(self._device), contextlib.ExitStack() as faster:
+                for step in (attention, swiglu) if self._device == mx.cpu else ():
+                    faster.enter_context(step.in_numpy())
                 return self._model.logits(mx.array(batch.tokens), None)
         except EndOfStage as end:
             return end.output

@@ -139,8 +139,8 @@ def windows(
         pieces = [pieces[n] for n in np.random.default_rng(0).permutation(len(pieces))]
     opening = tokenizer.encode("")[:1] if tokenizer.bos_token_id is not None else []
     opening = [token for token in opening if token == tokenizer.bos_token_id]
-    length, stream, refusals = min(WINDOW, context or WINDOW, tokens), [], []
-    chat_starts = []
+    length, refusals, chat_starts = min(WINDOW, context or WINDOW, tokens), [], []
+    stream: list[int] = []
     for piece in pieces:
         chat_starts += [len(stream)] * (not isinstance(piece, str))
         try:

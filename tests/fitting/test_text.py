@@ -111,6 +111,13 @@ def test_a_chat_that_the_template_refuses_is_read_as_text(tmp_path, source):
     assert len(warnings) == 1 and "plain text" in warnings[0] and "alternate" in warnings[0]
 
 
+def test_a_window_begins_at_a_chat_if_the_model_has_no_opening_token(tmp_path, source):
+    marked = with_template(source, "{{ '@' + messages[0].content + messages[1].content }}")
+    marked._tokenizer.bos_token = None
+    windows = text.windows(saved(tmp_path, json.dumps([CHAT] * 900)), marked, 2048, 101, print)
+    assert all(marked.decode(window.tolist()).startswith("@") for window in windows)
+
+
 def test_the_shipped_text_has_chats_that_go_through_the_template(tokenizer):
     windows = text.windows(None, tokenizer, 8192, None, print)
     assert windows.shape == (16, 512)
