@@ -50,6 +50,7 @@ class Batch:
     tokens: np.ndarray
     hidden: mx.array = field(default_factory=lambda: mx.array(0.0))  # at first, added to the input
     shared: dict[int, tuple[Any, ...]] = field(default_factory=dict)  # by layer, for later layers
+    lent: dict[int, Any] = field(default_factory=dict)  # likewise, the states of their caches
 
 
 class Gate:
@@ -82,6 +83,9 @@ class Stages:
         # What each layer returns beside its output, and the layers whose extras a later one takes.
         self._extras: dict[int, tuple[Any, ...] | None] = {}
         self._sharing: set[int] = set()
+        # The first layer to take each cache, and the layers whose cache a later one reads.
+        self._owners: dict[int, int] = {}
+        self._lending: set[int] = set()
         self._pass = self._survey
         self._tap: Tap = _zeros
         with mx.stream(device):
@@ -92,11 +96,16 @@ class Stages:
 
         def through(number: int, layer: Any, x: mx.array, *args: Any, **options: Any) -> Any:
             extras = batch.shared.get(number, self._extras[number])
+            lent = _caches_in([args, options]) if number in self._lending else []
             if number < stage:
+                for cache in lent:
+                    cache.state = batch.lent[number]
                 return hidden if extras is None else (hidden, *extras)
             output = layer(x if stage else x + hidden, *args, **options)
             if number in self._sharing:
                 batch.shared[number] = tuple(output[1:])
+            for cache in lent:
+                batch.lent[number] = cache.state
             raise EndOfStage(output if extras is None else output[0])
 
         self._pass, self._tap = through, tap
@@ -114,13 +123,15 @@ class Stages:
         output = self.run(stage, batch, batch.hidden, tap)
         if output is not None:
             batch.hidden = output
-            mx.eval(output, _arrays_in(list(batch.shared.values())))
+            mx.eval(output, _arrays_in([*batch.shared.values(), *batch.lent.values()]))
 
     def _survey(self, number: int, layer: Any, *args: Any, **options: Any) -> Any:
         given = set(map(id, _arrays_in([args[1:], options])))
         for earlier, extras in self._extras.items():
             if given.intersection(map(id, _arrays_in(extras or ()))):
                 self._sharing.add(earlier)
+        owners = {self._owners.setdefault(id(c), number) for c in _caches_in([args, options])}
+        self._lending |= owners - {number}
         output = layer(*args, **options)
         self._extras[number] = tuple(output[1:]) if isinstance(output, tuple) else None
         return output
@@ -174,6 +185,10 @@ def _halves(values: np.ndarray, name: str) -> np.ndarray:
 
 def _arrays_in(tree: Any) -> list[mx.array]:
     return [leaf for leaf in dict(tree_flatten(tree)).values() if isinstance(leaf, mx.array)]
+
+
+def _caches_in(tree: Any) -> list[Any]:
+    return [leaf for leaf in dict(tree_flatten(tree)).values() if hasattr(leaf, "update_and_fetch")]
 
 
 def _zeros(stack: Stack, x: mx.array, experts: np.ndarray) -> mx.array:

@@ -16,11 +16,11 @@ from tests.families.defaults import SETTINGS
 from tests.fitting.conftest import fit
 from tests.fitting.test_command import matrix_bits
 
-QUICK = ["mixtral", "gemma4_text"]
+QUICK = ["mixtral", "gemma4_text", "gemma3n_text"]  # the last two share keys between layers
 # One of each kind of block, mask, state or mixture that the generic families have.
 OTHERS = [
     "afmoe", "apertus", "cohere2", "dbrx", "deepseek_v2", "deepseek_v3", "deepseek_v32", "dots1",
-    "exaone4", "falcon_h1", "gemma2", "gemma3_text", "gemma3n_text", "glm4_moe", "glm4_moe_lite",
+    "exaone4", "falcon_h1", "gemma2", "gemma3_text", "glm4_moe", "glm4_moe_lite",
     "gpt2", "gpt_neox", "gpt_oss", "granitemoe", "granitemoehybrid", "jamba", "lfm2", "lfm2_moe",
     "llama4", "longcat_flash", "mamba", "mamba2", "minimax_m2", "mistral3", "nemotron_h", "olmoe",
     "phi3", "phimoe", "qwen2_moe", "qwen3", "qwen3_5", "qwen3_moe", "qwen3_next",
