@@ -49,12 +49,13 @@ def test_products(arithmetic, dtype):
     assert np.linalg.norm(arithmetic.hold(weights)(x) - want) < 0.01 * np.linalg.norm(want)
 
 
-@pytest.fixture(params=["bytes", "planes"])
+needs_vnni = pytest.mark.skipif(not products.runs_here(), reason="it runs code for AVX-512 VNNI")
+
+
+@pytest.fixture(params=[pytest.param("bytes", marks=needs_vnni), "planes"])
 def on_cpu(request, monkeypatch):
     if request.param == "planes":
         monkeypatch.setattr(products, "runs_here", lambda: False)
-    elif not products.runs_here():
-        pytest.skip("this CPU has no VNNI")
     return CpuArithmetic()
 
 
