@@ -8,7 +8,7 @@ import json
 import re
 from pathlib import Path
 
-from matplotlib.ticker import NullFormatter
+from matplotlib.ticker import LogLocator, NullFormatter
 
 from effort.cli import plots
 
@@ -42,9 +42,10 @@ def draw(name, rows, across, x_label):
                 style = {"textcoords": "offset points", "fontsize": "small", "color": colour}
                 axes.annotate(label, (x, kl), offset, **style)
         axes.set_yscale("log")
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         axes.yaxis.set_major_formatter("{x:g}")
         axes.yaxis.set_minor_formatter(NullFormatter())
-        axes.margins(0.1)
+        axes.margins(0.12)
         plots.label(axes, args.title, x_label, "KL from the unchanged model (lower is better)")
 
 
