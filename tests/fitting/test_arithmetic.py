@@ -4,15 +4,19 @@ import mlx.core as mx
 import numpy as np
 import pytest
 from mlx_lm.models import activations, llama
+from scipy.linalg import hadamard
 
+from effort.backends.cpu import dots, native
 from effort.backends.cpu.fitting import products
 from effort.calibrate import attention, coding, swiglu
 from effort.calibrate.arithmetic import CpuArithmetic, MlxArithmetic, PlainArithmetic
 from effort.calibrate.moments import Inputs
 from effort.calibrate.sinks import Candidates
 from effort.errors import NonFiniteError
+from effort.formats import planes
 from effort.formats.fitted import ERROR_AT_DEPTH
 from tests import cases
+from tests.cpu.test_targets import four_ways, pretend
 
 PLAIN = PlainArithmetic()
 each_tuned = pytest.mark.parametrize(
@@ -41,43 +45,66 @@ def test_moments_are_those_of_the_inputs(arithmetic, inputs):
     assert np.abs(np.triu((got - true) / scale)).max() < 5e-3
 
 
-@each_tuned
-@pytest.mark.parametrize("dtype", cases.DTYPES)
-def test_products(arithmetic, dtype):
-    weights, x = cases.weights("random", (70, 50), dtype), correlated(20, 50)
-    want = PLAIN.hold(weights)(x)
-    assert np.linalg.norm(arithmetic.hold(weights)(x) - want) < 0.01 * np.linalg.norm(want)
+needs_avx2 = pytest.mark.skipif(not native.target().has("avx2"), reason="it runs AVX2 code")
 
 
-needs_vnni = pytest.mark.skipif(not products.runs_here(), reason="it runs code for AVX-512 VNNI")
-
-
-@pytest.fixture(params=[pytest.param("bytes", marks=needs_vnni), "planes"])
-def on_cpu(request, monkeypatch):
+@pytest.fixture(params=[*(pytest.param(k, marks=needs_avx2) for k in ("vnni", "avx2")), "planes"])
+def kernel(request, monkeypatch):
     if request.param == "planes":
         monkeypatch.setattr(products, "runs_here", lambda: False)
-    return CpuArithmetic()
+    elif request.param == "avx2":
+        pretend(monkeypatch, "haswell")
+    elif not native.target().has_vnni:  # its one instruction is spelled out
+        spelled = products.VNNI._replace(dots=dots.VNNI._replace(add=four_ways))
+        monkeypatch.setattr(products, "_tiling", lambda: spelled)
+        own = native.target()._replace(cpu="x86-64-v3")  # compiled code is kept by its target
+        monkeypatch.setattr(native, "target", lambda: own)
+    return request.param
 
 
-def test_a_loud_input_with_small_weights_drowns_no_other(on_cpu):
+def assert_near(got, want, kernel):
+    """AVX2's weights have 7 bits, where the others' have 8."""
+    tolerance = 0.02 if kernel == "avx2" else 0.01
+    assert np.linalg.norm(got - want) < tolerance * np.linalg.norm(want)
+
+
+@pytest.mark.parametrize("dtype", cases.DTYPES)
+def test_products(kernel, dtype):
+    weights, x = cases.weights("random", (70, 50), dtype), correlated(20, 50)
+    want = PLAIN.hold(weights)(x)
+    assert_near(CpuArithmetic().hold(weights)(x), want, kernel)
+    assert_near(MlxArithmetic(mx.cpu).hold(weights)(x), want, "mlx")
+
+
+def test_no_sum_overflows_where_an_input_is_parallel_to_the_weights(kernel):
+    """Rotated, the first rows are flat, or all in one lane of a 16-bit total."""
+    lane = np.arange(64) % 4 < 2
+    weights = np.vstack([np.ones(64), lane, -1.0 * ~lane, np.eye(64)[:1]]) * 64
+    weights = (weights * planes.SIGNS @ hadamard(64)).astype("f4")
+    weights = np.vstack([weights, np.abs(weights).sum(axis=0).max() - np.abs(weights).sum(axis=0)])
+    got, want = CpuArithmetic().hold(weights)(weights), weights @ weights.T
+    assert_near(got[:4, :4], want[:4, :4], kernel)
+
+
+def test_a_loud_input_with_small_weights_drowns_no_other(kernel):
     weights, x = cases.weights("random", (130, 300), "fp32").copy(), correlated(101, 300)
     weights[:, 7] /= 1000
     x[:, 7] *= 1000
     weights[:, 9] = weights[5] = x[3] = 0
-    got, want = on_cpu.hold(weights)(x), x @ weights.T
-    assert np.linalg.norm(got - want) < 0.01 * np.linalg.norm(want)
+    got = CpuArithmetic().hold(weights)(x)
+    assert_near(got, x @ weights.T, kernel)
     assert not got[3].any()
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
-def test_products_hide_nothing_that_is_not_finite(on_cpu, bad):
+def test_products_hide_nothing_that_is_not_finite(kernel, bad):
     weights, x = cases.weights("random", (64, 200), "fp32").copy(), correlated(20, 200)
     x[4, 70] = bad
-    finite = np.isfinite(on_cpu.hold(weights)(x))
+    finite = np.isfinite(CpuArithmetic().hold(weights)(x))
     assert not finite[4].any() and np.delete(finite, 4, axis=0).all()
     weights[3, 199] = bad
     with pytest.raises(NonFiniteError):
-        on_cpu.hold(weights)
+        CpuArithmetic().hold(weights)
 
 
 def coded(arithmetic, weights, feedback, depths):

@@ -60,7 +60,7 @@ PAIRS = Dots(2, 32, _SHIFTED, _pairs, joins_ranks=True)
 
 
 def has_vnni() -> bool:
-    return has_feature("avx512bw") and has_feature("avx512vnni")
+    return current.target.has_vnni
 
 
 def best() -> Dots:

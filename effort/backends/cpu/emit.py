@@ -23,6 +23,11 @@ class Target(NamedTuple):
         is_arm = self.triple.startswith(("aarch64", "arm64"))
         return is_arm if feature == "neon" else f"+{feature}" in self.features.split(",")
 
+    @property
+    def has_vnni(self) -> bool:
+        """AVX-512's dot product of bytes."""
+        return self.has("avx512bw") and self.has("avx512vnni")
+
 
 class _Emitting:
     """Kernels are compiled under a lock, so there is one at a time."""

@@ -61,7 +61,7 @@ def has_dot_products() -> bool:
 
 
 def _in_bytes() -> bool:
-    return native.target().has("avx512bw") and native.target().has("avx512vnni")
+    return native.target().has_vnni
 
 
 def _panel() -> int:
