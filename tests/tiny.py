@@ -56,9 +56,8 @@ def _shrunk(config, layers):
     found = {}
     for key, value in config.to_dict().items():
         size = next((size for pattern, size in SIZES.items() if re.fullmatch(pattern, key)), None)
-        if size and ((type(value) is int and value > 0) or (value is None and key in _NEEDED)):
-            found[key] = size
-        elif size and key == "intermediate_size" and isinstance(value, list):  # one for each layer
+        is_set = (type(value) is int and value > 0) or (value and key == "intermediate_size")
+        if size and (is_set or (value is None and key in _NEEDED)):
             found[key] = size
         elif key in ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "depth"):
             found[key] = layers
