@@ -20,7 +20,10 @@ from effort.io.arrays import U8
 
 _THRESHOLDS = np.arange(-100, 40, 0.125)  # as powers of two, like every saving and shift here
 _PRICES = HALF_ROW_BYTES + (np.arange(MAX_DEPTH) == 0)  # of each bit, per bucket: with the scale
-_SAVINGS = np.log2(-np.diff(ERROR_AT_DEPTH) / _PRICES)
+# Fisher information prices small errors. A large one also shrinks its column, and flips attention
+# that was too sharp to have a gradient. Without this term, such a matrix can get almost no bits.
+_LARGE_ERRORS = 8
+_SAVINGS = np.log2(-np.diff(ERROR_AT_DEPTH + _LARGE_ERRORS * ERROR_AT_DEPTH**2) / _PRICES)
 _USUAL_SHIFT = -0.5  # feedback leaves about so much of a column's cost
 
 

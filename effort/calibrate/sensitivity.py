@@ -7,8 +7,8 @@ is noise with the covariance of the model's own prediction.
 
 from __future__ import annotations
 
+import functools
 import tempfile
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +22,7 @@ from effort.calibrate.weights import SourceMatrices
 from effort.errors import EffortError
 
 WINDOWS, WINDOW_TOKENS = 8, 192
+_MOST_OF_A_WINDOW = 2  # times the median window's information
 
 
 @dataclass
@@ -40,6 +41,33 @@ def sample(windows: np.ndarray) -> np.ndarray:
     return windows[chosen, :WINDOW_TOKENS]
 
 
+class Gradients:
+    """At one projection's outputs, in one stage."""
+
+    def __init__(self, stack: Stack, windows: int) -> None:
+        self._squares = np.zeros((windows, stack[0].shape[0]))
+        self._candidates = Candidates() if len(stack) == 1 else None
+
+    def add(self, window: int, inputs: np.ndarray, gradients: np.ndarray) -> None:
+        self._squares[window] += np.einsum("to,to->o", gradients, gradients)
+        if not np.isfinite(self._squares[window]).all():
+            raise EffortError("the model's activations are not finite on the calibration text")
+        if self._candidates:
+            self._candidates.add(window, inputs, gradients)
+
+    def summed(self) -> tuple[np.ndarray, np.ndarray | None]:
+        """Each output's squares, and the inputs of the sinks that those leave out.
+
+        One window, such as a text that the model knows by heart, can outweigh all the others. It
+        would draw the bits to the layers that it needs, so its share is capped.
+        """
+        sizes = self._squares.sum(axis=1)
+        most = _MOST_OF_A_WINDOW * np.median(sizes[sizes > 0]) if sizes.any() else 1
+        weights = most / np.maximum(sizes, most)
+        total = weights @ self._squares
+        return self._candidates.split(total, weights) if self._candidates else (total, None)
+
+
 def measure(
     stages: Stages,
     source: SourceMatrices,
@@ -51,10 +79,9 @@ def measure(
     found = {
         s: Sensitivity(np.zeros(s[0].shape[0]), np.zeros(s[0].shape[1])) for s in stages.stacks
     }
+    of_stage: dict[Stack, Gradients] = {}
 
-    candidates: dict[Stack, Candidates] = defaultdict(Candidates)  # of one stage
-
-    def tap(stack: Stack, x: mx.array, experts: np.ndarray) -> mx.array:
+    def tap(stack: Stack, x: mx.array, experts: np.ndarray, window: int = 0) -> mx.array:
         @mx.custom_function
         def product(x: mx.array) -> mx.array:
             return mx.array(by_expert(stack, np.asarray(x), experts, source.forward))
@@ -62,11 +89,11 @@ def measure(
         @product.vjp
         def _(x: mx.array, cotangent: mx.array, _: mx.array) -> mx.array:
             gradient, vectors = np.asarray(cotangent), np.asarray(x)
-            found[stack].outputs += np.einsum("to,to->o", gradient, gradient)
             found[stack].inputs += np.einsum("ti,ti->i", vectors, vectors)
             found[stack].vectors += len(vectors)
-            if len(stack) == 1:
-                candidates[stack].add(vectors, gradient)
+            if stack not in of_stage:
+                of_stage[stack] = Gradients(stack, len(windows))
+            of_stage[stack].add(window, vectors, gradient)
             return mx.array(by_expert(stack, gradient, experts, source.backward))
 
         return product(x)  # type: ignore[return-value]
@@ -89,7 +116,8 @@ def measure(
                 hidden = mx.array(np.load(file))
 
                 def weighed(h: mx.array, stage: int = stage, n: int = n) -> mx.array:
-                    output, gradient = stages.run(stage, batches[n], h, tap), gradients[n]
+                    output = stages.run(stage, batches[n], h, functools.partial(tap, window=n))
+                    gradient = gradients[n]
                     assert output is not None
                     if gradient is None:
                         gradient = mx.array(_noise(np.asarray(output), seed=n))
@@ -97,13 +125,12 @@ def measure(
 
                 gradients[n] = mx.grad(weighed)(hidden)
                 mx.eval(gradients[n])
-            while candidates:
-                stack, heavy = candidates.popitem()
-                found[stack].outputs, found[stack].sinks = heavy.split(found[stack].outputs)
+            while of_stage:
+                stack, its = of_stage.popitem()
+                outputs, found[stack].sinks = its.summed()
+                found[stack].outputs += outputs
             source.release()
             advanced()
-    if not all(np.isfinite(each.outputs).all() for each in found.values()):
-        raise EffortError("the model's activations are not finite on the calibration text")
     for each in found.values():
         each.outputs /= 2 * windows.size
     return found

@@ -19,22 +19,23 @@ class Candidates:
     """Of one projection: the tokens with the largest gradients."""
 
     def __init__(self) -> None:
-        self._windows: list[tuple[np.ndarray, np.ndarray]] = []
+        self._found: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
 
-    def add(self, inputs: np.ndarray, gradients: np.ndarray) -> None:
-        """Those of one window."""
+    def add(self, window: int, inputs: np.ndarray, gradients: np.ndarray) -> None:
         sizes = np.einsum("to,to->t", gradients, gradients)
         top = np.argsort(sizes, kind="stable")[-_EACH_WINDOW:]
         top = top[sizes[top] > _HEAVY * np.median(sizes)]
-        self._windows.append((inputs[top], np.square(gradients[top], dtype=np.float64)))
+        squares = np.square(gradients[top], dtype=np.float64)
+        self._found.append((np.full(len(top), window), inputs[top], squares))
 
-    def split(self, total: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
-        """From each output's sum of squared gradients: the others' sums, and the sinks' inputs.
+    def split(self, total: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+        """From each output's squared gradients, summed with the windows' `weights`: the other
+        tokens' sums, and the sinks' inputs.
 
         Those are scaled so that their outer products add to a moment that is a mean.
         """
-        inputs, squares = (np.concatenate(part) for part in zip(*self._windows, strict=True))
-        window = np.arange(len(self._windows)).repeat([len(x) for x, _ in self._windows])
+        window, inputs, squares = map(np.concatenate, zip(*self._found, strict=True))
+        squares *= weights[window, None]
         directions = inputs / (np.linalg.norm(inputs, axis=1, keepdims=True) + 1e-30)
         alike = (directions @ directions.T > _ALIKE) & (window != window[:, None])
         inputs, squares = inputs[alike.any(axis=1)], squares[alike.any(axis=1)]
