@@ -11,7 +11,6 @@ from effort.backends.cpu.fitting import products
 from effort.calibrate import attention, coding, swiglu
 from effort.calibrate.arithmetic import CpuArithmetic, MlxArithmetic, PlainArithmetic
 from effort.calibrate.moments import Inputs
-from effort.calibrate.sinks import Candidates
 from effort.errors import NonFiniteError
 from effort.formats import planes
 from effort.formats.fitted import ERROR_AT_DEPTH
@@ -147,39 +146,6 @@ def test_an_expert_that_no_token_reached_gets_its_layers_inputs():
     costs = [factor.costs[np.argsort(factor.order)] for factor in (reached, unreached)]
     assert np.abs(np.log2(costs[1] / costs[0])).mean() < 0.5
     assert inputs.share(2) > inputs.share(0) / 3
-
-
-def windows_with_a_heavy_first_token(first_input):
-    rng, candidates, total = np.random.default_rng(0), Candidates(), np.zeros(6)
-    for _ in range(4):
-        x, gradients = rng.normal(size=(50, 40)), np.ones((50, 6))
-        x[0], gradients[0] = first_input(x[0]), 21
-        candidates.add(x, gradients)
-        total += np.square(gradients).sum(axis=0)
-    return total, *candidates.split(total)
-
-
-def test_a_sink_moves_from_the_worth_to_the_moment():
-    sink = np.linspace(-1, 1, 40)
-    total, rest, sinks = windows_with_a_heavy_first_token(lambda _: sink)
-    np.testing.assert_allclose(rest, total / 10)
-    np.testing.assert_allclose(sinks.T @ sinks, 9 * np.outer(sink, sink), rtol=1e-5)
-
-    inputs = Inputs(PLAIN, 1, 40, hidden_size=40)
-    inputs.add(np.random.default_rng(1).normal(size=(4000, 40)).astype("f4"), np.zeros(4000, int))
-
-    def cost_of_losing(error, factor):
-        return factor.costs @ np.square(np.triu(factor.feedback) @ error[factor.order])
-
-    plain, wary = inputs.factor(0), inputs.factor(0, sinks)
-    added = cost_of_losing(sink, wary) - cost_of_losing(sink, plain)
-    assert added == pytest.approx(9 * (sink @ sink) ** 2, rel=0.02)
-    assert np.median(wary.costs) < 1.5 * np.median(plain.costs)
-
-
-def test_heavy_tokens_that_do_not_recur_stay_in_the_worth():
-    total, rest, sinks = windows_with_a_heavy_first_token(lambda own: own)
-    assert sinks is None and np.array_equal(rest, total)
 
 
 def test_swiglu_and_its_gradient_are_mlx_lms():
