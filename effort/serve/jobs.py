@@ -65,6 +65,8 @@ class Dispatcher:
         self._engine = engine
         self._inbox: queue.SimpleQueue[Job] = queue.SimpleQueue()
         self._lock, self._closed = threading.Lock(), False
+        # The model's thread never changes this, so Ctrl-C cannot catch a job between two places.
+        self._awaited: set[Job] = set()
         self._owners: dict[Sequence, Job] = {}
         # One request with many choices leaves places for the others.
         self._choices_at_once = max(engine.max_sequences // 2, 1)
@@ -73,9 +75,13 @@ class Dispatcher:
         with self._lock:
             if self._closed:
                 raise _stopping()
+            self._awaited.add(job)
             self._inbox.put(job)
 
     def abandon(self, job: Job) -> None:
+        """Due for every job, done or not, once nobody waits for it."""
+        with self._lock:
+            self._awaited.discard(job)
         if not job.done:
             job.abandoned = True
             self._inbox.put(job)
@@ -158,8 +164,5 @@ class Dispatcher:
     def close(self) -> None:
         with self._lock:
             self._closed = True
-        unfinished = set(self._owners.values())
-        while not self._inbox.empty():
-            unfinished.add(self._inbox.get())
-        for job in unfinished:
-            job.end(_stopping())
+            for job in self._awaited:
+                job.end(job.error if job.done else _stopping())
