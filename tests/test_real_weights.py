@@ -28,7 +28,7 @@ def folder(tmp_path_factory):
 @pytest.mark.parametrize(
     ("kind", "error", "divergences"),
     [
-        ("FP16", 0.006, [0.00083, 0.14]),
+        pytest.param("FP16", 0.006, [0.00083, 0.14], marks=pytest.mark.slow),
         ("Q8", 0.026, [0.0165, 0.174]),
         ("Planes", 0.007, [0.0024, 0.025]),
     ],
