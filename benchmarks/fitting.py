@@ -28,13 +28,13 @@ import peers
 from common import EFFORT, run
 
 from effort.backends import choose_encoder
-from effort.calibrate import coding, text
 from effort.checkpoint import open_checkpoint
 from effort.io import files, sources
 from effort.io.progress import Progress
 from effort.io.tensorfile import Digest
 from effort.pipeline import fitting
 from effort.pipeline.sizes import Sizes
+from effort.quantize import coding, text
 from effort.text.tokenizer import load_tokenizer
 
 KINDS = ("IQ4_XS", "IQ3_XXS", "Q4_K_M", "Q3_K_M", "IQ2_M")

@@ -11,12 +11,12 @@ import mlx.core as mx
 import numpy as np
 
 from effort import store
-from effort.calibrate.stages import Batch, Stages, by_expert
 from effort.checkpoint import Checkpoint
 from effort.families import layout
 from effort.families.layout import Slot
 from effort.io.arrays import F16, to_float32
 from effort.quality import evaluation
+from effort.quantize.layers import Batch, Stages, by_expert
 
 # A matrix or the embeddings in fp32, as one set of files stores them.
 Stored = Callable[[Slot], np.ndarray]

@@ -1,6 +1,6 @@
 """Have a model write the calibration text that effort ships.
 
-    python scripts/write_calibration.py http://127.0.0.1:8080/v1 effort/calibrate/text.jsonl
+    python scripts/write_calibration.py http://127.0.0.1:8080/v1 effort/quantize/text.jsonl
 
 The server is any that has OpenAI's chat API, running HuggingFaceTB/SmolLM3-3B. Each line of the
 result is a document or a chat. The kinds take turns, so any leading part of the file is as varied

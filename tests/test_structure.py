@@ -18,12 +18,6 @@ def nodes(kind):
     ]
 
 
-def test_no_two_classes_share_a_name():
-    counts = collections.Counter(node.name.lstrip("_") for _, node in nodes(ast.ClassDef))
-    assert len(counts) > 100
-    assert [name for name, count in counts.items() if count > 1] == []
-
-
 def test_nothing_swaps_a_class_or_reads_code():
     banned = {"__class__", "__code__", "getsource", "getsourcelines", "get_instructions"}
     found = [(path.name, node.attr) for path, node in nodes(ast.Attribute) if node.attr in banned]

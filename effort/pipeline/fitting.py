@@ -14,9 +14,6 @@ from typing import IO, Any
 import numpy as np
 
 from effort.backends import Encoder
-from effort.calibrate import text
-from effort.calibrate.arithmetic import arithmetic_for
-from effort.calibrate.fit import Fit, Result
 from effort.checkpoint import Checkpoint
 from effort.errors import EffortError, NonFiniteError
 from effort.families import companions
@@ -29,6 +26,9 @@ from effort.io.tensorfile import Digest, Header, Writer
 from effort.pipeline import Conversion, TokenizerCheck, plan, resume, sizes, stream
 from effort.pipeline.plan import Output
 from effort.pipeline.sizes import Sizes
+from effort.quantize import text
+from effort.quantize.arithmetic import arithmetic_for
+from effort.quantize.fit import Fit, Result
 from effort.text.tokenizer import load_tokenizer
 
 _SHIFTS = "shifts"  # in a shard's header: what a resumed fit needs to know of its matrices

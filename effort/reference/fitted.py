@@ -1,4 +1,4 @@
-"""Fitted: Planes with a depth for each column. `effort.calibrate` chooses the depths and codes."""
+"""Fitted: Planes with a depth for each column. `effort.quantize` chooses the depths and codes."""
 
 import numpy as np
 

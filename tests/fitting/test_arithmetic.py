@@ -8,12 +8,12 @@ from scipy.linalg import hadamard
 
 from effort.backends.cpu import dots, native
 from effort.backends.cpu.fitting import products
-from effort.calibrate import attention, coding, swiglu
-from effort.calibrate.arithmetic import CpuArithmetic, MlxArithmetic, PlainArithmetic
-from effort.calibrate.moments import Inputs
 from effort.errors import NonFiniteError
 from effort.formats import planes
 from effort.formats.fitted import ERROR_AT_DEPTH
+from effort.quantize import attention, coding, swiglu
+from effort.quantize.arithmetic import CpuArithmetic, MlxArithmetic, PlainArithmetic
+from effort.quantize.hessian import Inputs
 from tests import cases
 from tests.cpu.test_targets import four_ways, pretend
 

@@ -9,8 +9,8 @@ import pytest
 
 import effort
 from effort import store
-from effort.calibrate.fit import Fit
 from effort.pipeline import sizes
+from effort.quantize.fit import Fit
 from effort.runtime import memory
 from tests import models
 from tests.fitting.conftest import TOKENS, fit

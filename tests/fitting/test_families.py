@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 import effort
-from effort.calibrate.arithmetic import PlainArithmetic
-from effort.calibrate.stages import Batch, Stages, by_expert
-from effort.calibrate.weights import SourceMatrices
 from effort.checkpoint import open_checkpoint
 from effort.io import sources
+from effort.quantize.arithmetic import PlainArithmetic
+from effort.quantize.layers import Batch, Stages, by_expert
+from effort.quantize.weights import SourceMatrices
 from effort.runtime import loading
 from tests import models, tiny
 from tests.families.defaults import SETTINGS
@@ -44,7 +44,7 @@ def in_stages(checkpoint, tokens):
     "family", QUICK + [pytest.param(f, marks=pytest.mark.slow) for f in OTHERS]
 )
 def test_a_family_runs_in_stages_and_fits(family, tmp_path, out, monkeypatch):
-    monkeypatch.setattr("effort.calibrate.stages._MAPPED_WEIGHTS", 10_000)  # the embeddings
+    monkeypatch.setattr("effort.quantize.layers._MAPPED_WEIGHTS", 10_000)  # the embeddings
     source, tokens = tmp_path / "source", np.random.default_rng(0).integers(3, 320, (1, 24))
     tiny.build(tiny.config_of(family, **SETTINGS.get(family, {}))).save_pretrained(source)
     models.save_tokenizer(source)

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from effort import EffortError
-from effort.calibrate import text
 from effort.io.folders import Folder
+from effort.quantize import text
 from effort.text.tokenizer import load_tokenizer
 
 CHAT = [{"role": "user", "content": "Où?"}, {"role": "assistant", "content": "Here."}]

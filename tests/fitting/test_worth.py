@@ -5,11 +5,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from effort.calibrate.arithmetic import PlainArithmetic
-from effort.calibrate.budget import Offers
-from effort.calibrate.moments import Inputs
-from effort.calibrate.sensitivity import Gradients
 from effort.errors import EffortError
+from effort.quantize.allocate import Offers
+from effort.quantize.arithmetic import PlainArithmetic
+from effort.quantize.fisher import Gradients
+from effort.quantize.hessian import Inputs
 
 
 def summed(gradients, first_input=lambda own: own):

@@ -16,10 +16,10 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 
-from effort.calibrate.sinks import Candidates
-from effort.calibrate.stages import Batch, Stack, Stages, by_expert
-from effort.calibrate.weights import SourceMatrices
 from effort.errors import EffortError
+from effort.quantize.layers import Batch, Stack, Stages, by_expert
+from effort.quantize.sinks import Candidates
+from effort.quantize.weights import SourceMatrices
 
 WINDOWS, WINDOW_TOKENS = 8, 192
 _MOST_OF_A_WINDOW = 2  # times the median window's information
@@ -81,7 +81,7 @@ def measure(
     }
     of_stage: dict[Stack, Gradients] = {}
 
-    def tap(stack: Stack, x: mx.array, experts: np.ndarray, window: int = 0) -> mx.array:
+    def hook(stack: Stack, x: mx.array, experts: np.ndarray, window: int = 0) -> mx.array:
         @mx.custom_function
         def product(x: mx.array) -> mx.array:
             return mx.array(by_expert(stack, np.asarray(x), experts, source.forward))
@@ -106,7 +106,7 @@ def measure(
             for batch in batches:
                 np.save(file, np.asarray(batch.hidden))
                 if stage < stages.layers:
-                    stages.advance(stage, batch, tap)
+                    stages.advance(stage, batch, hook)
             source.release()
             advanced()
         gradients: list[mx.array | None] = [None] * len(batches)
@@ -116,7 +116,7 @@ def measure(
                 hidden = mx.array(np.load(file))
 
                 def weighed(h: mx.array, stage: int = stage, n: int = n) -> mx.array:
-                    output = stages.run(stage, batches[n], h, functools.partial(tap, window=n))
+                    output = stages.run(stage, batches[n], h, functools.partial(hook, window=n))
                     gradient = gradients[n]
                     assert output is not None
                     if gradient is None:

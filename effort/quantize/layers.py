@@ -19,25 +19,25 @@ import mlx.core as mx
 import numpy as np
 from mlx.utils import tree_flatten
 
-from effort.calibrate import attention, swiglu
 from effort.checkpoint import Checkpoint
 from effort.errors import NonFiniteError
 from effort.families import layout
 from effort.families.layout import Slot
 from effort.io.arrays import F16, to_float32
+from effort.quantize import attention, swiglu
 from effort.runtime.model import graphs
 from effort.runtime.model.layers import Projection
 from effort.runtime.model.meter import Cost
 
 Stack = tuple[Slot, ...]  # one projection's matrices: one, or one for each expert
 # What stands in for a projection: from its stack, `x[T, in]` and each vector's expert, `y[T, out]`.
-Tap = Callable[[Stack, mx.array, np.ndarray], mx.array]
+Hook = Callable[[Stack, mx.array, np.ndarray], mx.array]
 
 _MAPPED_WEIGHTS = 1 << 24
 
 
 class EndOfStage(Exception):
-    """Raised by a gate, or by a tap that needs nothing more."""
+    """Raised by a gate, or by a hook that needs nothing more."""
 
     def __init__(self, output: mx.array | None = None) -> None:
         self.output = output
@@ -51,6 +51,7 @@ class Batch:
     hidden: mx.array = field(default_factory=lambda: mx.array(0.0))  # at first, added to the input
     shared: dict[int, tuple[Any, ...]] = field(default_factory=dict)  # by layer, for later layers
     lent: dict[int, Any] = field(default_factory=dict)  # likewise, the states of their caches
+    input_power: float = 0.0  # the mean square of the first layer's input
 
 
 class Gate:
@@ -87,12 +88,12 @@ class Stages:
         self._owners: dict[int, int] = {}
         self._lending: set[int] = set()
         self._pass = self._survey
-        self._tap: Tap = _zeros
+        self._hook: Hook = _zeros
         with mx.stream(device):
             self._model.logits(mx.zeros((1, 2), mx.int32), None)
 
-    def run(self, stage: int, batch: Batch, hidden: mx.array, tap: Tap) -> mx.array | None:
-        """The stage's output for its input `hidden`: logits for the last. None if `tap` ends it."""
+    def run(self, stage: int, batch: Batch, hidden: mx.array, hook: Hook) -> mx.array | None:
+        """The stage's output for the input `hidden`: logits for the last, or None if cut short."""
 
         def through(number: int, layer: Any, x: mx.array, *args: Any, **options: Any) -> Any:
             extras = batch.shared.get(number, self._extras[number])
@@ -101,6 +102,8 @@ class Stages:
                 for cache in lent:
                     cache.state = batch.lent[number]
                 return hidden if extras is None else (hidden, *extras)
+            if not stage:
+                batch.input_power = float(mx.stop_gradient(x).square().mean())
             output = layer(x if stage else x + hidden, *args, **options)
             if number in self._sharing:
                 batch.shared[number] = tuple(output[1:])
@@ -108,7 +111,7 @@ class Stages:
                 batch.lent[number] = cache.state
             raise EndOfStage(output if extras is None else output[0])
 
-        self._pass, self._tap = through, tap
+        self._pass, self._hook = through, hook
         try:
             with mx.stream(self._device), contextlib.ExitStack() as faster:
                 for step in (attention, swiglu) if self._device == mx.cpu else ():
@@ -117,10 +120,10 @@ class Stages:
         except EndOfStage as end:
             return end.output
         finally:
-            self._pass, self._tap = self._survey, _zeros  # or they would keep the batch alive
+            self._pass, self._hook = self._survey, _zeros  # or they would keep the batch alive
 
-    def advance(self, stage: int, batch: Batch, tap: Tap) -> None:
-        output = self.run(stage, batch, batch.hidden, tap)
+    def advance(self, stage: int, batch: Batch, hook: Hook) -> None:
+        output = self.run(stage, batch, batch.hidden, hook)
         if output is not None:
             batch.hidden = output
             mx.eval(output, _arrays_in([*batch.shared.values(), *batch.lent.values()]))
@@ -169,7 +172,7 @@ class Stages:
             x: mx.array, experts: mx.array | None, effort: float
         ) -> tuple[mx.array, mx.array]:
             chosen = np.zeros(len(x), int) if experts is None else np.asarray(experts)
-            return self._tap(stack, x, chosen), mx.ones(len(x), mx.uint32)
+            return self._hook(stack, x, chosen), mx.ones(len(x), mx.uint32)
 
         shape = (len(stack),) * (len(stack) > 1) + stack[0].shape
         return Projection(product, Cost(1, 1, 0, 0, 0), shape=shape, is_fitted=True)

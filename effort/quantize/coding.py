@@ -8,13 +8,13 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import hadamard
 
-from effort.calibrate.arithmetic import PlainArithmetic
-from effort.calibrate.moments import Factor
-from effort.calibrate.weights import SourceMatrices
 from effort.errors import NonFiniteError
 from effort.families.layout import Slot
 from effort.formats import Fitted, Matrix, fitted, planes
 from effort.io.arrays import U8, Tensors, to_float32
+from effort.quantize.arithmetic import PlainArithmetic
+from effort.quantize.hessian import Factor
+from effort.quantize.weights import SourceMatrices
 
 BUCKET = Fitted.size
 BLOCK_COLUMNS = 128  # between blocks, errors are passed on by one matrix product

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import lapack
 
-from effort.calibrate.arithmetic import Block, PlainArithmetic
 from effort.errors import EffortError
+from effort.quantize.arithmetic import Block, PlainArithmetic
 
 BLOCK_TOKENS = 512
 

@@ -11,16 +11,16 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from effort.calibrate import coding, sensitivity
-from effort.calibrate.arithmetic import PlainArithmetic
-from effort.calibrate.budget import Forecast, Offers, fixed_bytes
-from effort.calibrate.moments import Factor, Inputs
-from effort.calibrate.stages import Batch, EndOfStage, Stack, Stages, by_expert
-from effort.calibrate.weights import SourceMatrices
 from effort.checkpoint import Checkpoint
 from effort.families import layout
 from effort.families.layout import Slot
 from effort.formats import Matrix
+from effort.quantize import coding, fisher
+from effort.quantize.allocate import Forecast, Offers, fixed_bytes
+from effort.quantize.arithmetic import PlainArithmetic
+from effort.quantize.hessian import Factor, Inputs
+from effort.quantize.layers import Batch, EndOfStage, Stack, Stages, by_expert
+from effort.quantize.weights import SourceMatrices
 
 BATCH_TOKENS = 2048
 _SAMPLED_EXPERTS = 2  # of a projection, for the forecast
@@ -48,7 +48,7 @@ def _reusing_memory() -> Iterator[None]:
         mx.clear_cache()
 
 
-class Recording:
+class Capture:
     """The inputs of the projections that one stage calls, and the size of their outputs."""
 
     def __init__(self, fit: Fit, wanted: set[Stack]) -> None:
@@ -57,7 +57,7 @@ class Recording:
         self.powers: dict[Stack, float] = {}
         self._last: tuple[Stack, np.ndarray, np.ndarray] | None = None
 
-    def tap(self, stack: Stack, x: mx.array, experts: np.ndarray) -> mx.array:
+    def hook(self, stack: Stack, x: mx.array, experts: np.ndarray) -> mx.array:
         vectors = np.asarray(x)
         if stack in self._wanted:
             self._record(stack, vectors, experts)
@@ -121,11 +121,9 @@ class Fit:
 
     def weigh(self, advanced: Callable[[], None]) -> None:
         """Find what each matrix is worth. `advanced` is called twice for each stage."""
-        windows = sensitivity.sample(self._windows)
+        windows = fisher.sample(self._windows)
         with _reusing_memory():
-            measured = sensitivity.measure(
-                self._stages, self.source, windows, self._scratch, advanced
-            )
+            measured = fisher.measure(self._stages, self.source, windows, self._scratch, advanced)
         for stack, found in measured.items():
             if not found.outputs.any():  # it does nothing on this text, but may on another
                 self._rooms -= len(stack) * self._average_share(stack[0])
@@ -167,11 +165,11 @@ class Fit:
                 else:
                     self._rooms += self._average_share(slot)
 
-    def _run(self, number: int, wanted: set[Stack]) -> Recording:
-        recording = Recording(self, wanted)
+    def _run(self, number: int, wanted: set[Stack]) -> Capture:
+        recording = Capture(self, wanted)
         with _reusing_memory():
             for batch in self._batches:
-                self._stages.advance(number, batch, recording.tap)
+                self._stages.advance(number, batch, recording.hook)
                 recording.end_batch()
         self.source.release()
         return recording

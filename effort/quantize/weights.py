@@ -6,13 +6,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from effort.calibrate.arithmetic import Multiply, PlainArithmetic
 from effort.checkpoint import Checkpoint
 from effort.checkpoint.weights import Weight
 from effort.errors import NonFiniteError
 from effort.families import layout
 from effort.families.layout import Slot
 from effort.formats import Fitted
+from effort.quantize.arithmetic import Multiply, PlainArithmetic
 
 BAND_WEIGHTS = 1 << 25
 MOST_HELD = 768 << 20  # a matrix that does not fit is read again each time that it is used
