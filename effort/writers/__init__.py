@@ -1,0 +1,1 @@
+"""Files that other runtimes load: MLX folders and GGUF files."""
