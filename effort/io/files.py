@@ -51,6 +51,17 @@ def size_text(count: float) -> str:
     return f"{count:.0f} B"
 
 
+def parse_size(size: int | str, flag: str) -> int:
+    """Bytes, from a count or a text such as `9GB` or `8.5 GiB`."""
+    from pydantic import ByteSize, TypeAdapter
+
+    # ByteSize reads the start of a text, and would take "9 GB or so" or "1,5GB" for a size.
+    if re.fullmatch(r"\s*\d{0,15}\.?\d+\s*([kmgt]i?)?b?\s*", str(size), re.IGNORECASE | re.ASCII):
+        spelled = re.sub("(?i)b?$", "b", str(size).strip(), count=1)
+        return int(TypeAdapter(ByteSize).validate_python(spelled))
+    raise EffortError(f"{flag} is a size such as 9GB or 800MB, not {size!r:.40}")
+
+
 def refuse_lfs_pointer(path: Path) -> None:
     with path.open("rb") as file:
         if file.read(len(LFS_POINTER)) == LFS_POINTER:
