@@ -215,11 +215,16 @@ def load_tokenizer(folder: Folder, config: Config) -> Tokenizer:
     if kind:
         known = tokenizer_files.tokenizer_class(kind)
         found.settings["tokenizer_class"] = kind if known else "TokenizersBackend"
+    named = found.settings.get("chat_template")
+    named = {each["name"]: each["template"] for each in named} if isinstance(named, list) else {}
+    if "tool_use" in named:  # mlx-lm infers the syntax of calls only from a lone template
+        found.settings["chat_template"] = named["tool_use"]
     given = found.written() | {"config.json": files.json_bytes(hints)}
     options = {"trust_remote_code": False, "mistral_format": False, "local_files_only": True}
     with blaming(f"cannot load the tokenizer in {folder.label}"):
         with tokenizer_files.scratch_folder(given) as scratch:
             loaded = tokenizer_utils.load(scratch, options, defaults=_defaults(config))
+        loaded.chat_template = named or loaded.chat_template
         tokenizer = Tokenizer(loaded, found, folder)
     tokenizer.name_or_path = folder.label
     for source in (config, tokenizer_files.read_json(folder, "generation_config.json")):

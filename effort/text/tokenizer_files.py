@@ -16,13 +16,14 @@ from tokenizers import Tokenizer, processors
 
 from effort.errors import EffortError
 from effort.families import companions
+from effort.families.companions import SETTINGS, read_json
 from effort.families.config import LIMITS
 from effort.io import files
 from effort.io.folders import Folder
 from effort.text import mistral_vocabulary, spiece
 from effort.text.mistral_vocabulary import Described
 
-SETTINGS, _ROLES = "tokenizer_config.json", "special_tokens_map.json"
+_ROLES = "special_tokens_map.json"
 _AS_DESCRIBED = "PreTrainedTokenizerFast"  # the class that takes a `tokenizer.json` as it is
 _GENERAL = ("PreTrainedTokenizer", "TokenizersBackend")
 _USUAL_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
@@ -137,10 +138,6 @@ def read(folder: Folder) -> TokenizerFiles:
     return found
 
 
-def read_json(folder: Folder, name: str) -> dict[str, Any]:
-    return files.read_json(folder.fetch(name)) if name in folder.names else {}
-
-
 def _describe(tokenizer: Tokenizer) -> Described:
     return json.loads(tokenizer.to_str())
 
@@ -158,22 +155,8 @@ def _settings(folder: Folder) -> tuple[dict[str, Any], str | None]:
     added = settings.get("added_tokens_decoder", {})
     if not (isinstance(added, dict) and all(isinstance(token, dict) for token in added.values())):
         raise EffortError(f"{folder.label} has damaged added tokens in {SETTINGS}")
-    name, template = SETTINGS, settings.pop("chat_template", None)
-    if "chat_template.jinja" in folder.names:
-        name = "chat_template.jinja"
-        template = files.read_text(folder.fetch(name))
-    elif beside := read_json(folder, "chat_template.json").get("chat_template"):
-        name, template = "chat_template.json", beside
-    if isinstance(template, dict):
-        template = [{"name": key, "template": text} for key, text in template.items()]
-    several = isinstance(template, list) and all(
-        isinstance(entry, dict) and all(isinstance(entry.get(k), str) for k in ("name", "template"))
-        for entry in template
-    )
-    if not (several or isinstance(template, str | None)):
-        raise EffortError(
-            f"{folder.label}: chat_template in {name} must be a text, or a list of named ones"
-        )
+    settings.pop("chat_template", None)
+    template, name = companions.chat_template(folder)
     return (settings | {"chat_template": template}, name) if template else (settings, None)
 
 

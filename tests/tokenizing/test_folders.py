@@ -9,11 +9,14 @@ import pytest
 import tokenizers
 import transformers
 
+from effort.convert import convert
 from effort.errors import EffortError
+from effort.families import companions
 from effort.io.folders import Folder
 from effort.text.tokenizer import load_tokenizer
 from tests import models
 from tests.exchange import vocabularies
+from tests.running import succeeds
 from tests.tokenizing.test_mistral import TOOLS, call_and_result, chat, streamed
 
 CODE = " if x:\n    return 'naïve' , 🦊  # the end"
@@ -77,6 +80,29 @@ def test_named_templates_are_chosen_by_the_tools(folder):
     (folder / "chat_template.json").write_text(json.dumps({"chat_template": named}))
     spelled = functools.partial(load(folder).apply_chat_template, chat("a"), tokenize=False)
     assert (spelled(), spelled(tools=TOOLS)) == ("plain", "add")
+
+
+def test_a_folder_of_named_templates_survives_conversion_and_export(capsys, source, out, tmp_path):
+    named = source / "additional_chat_templates"
+    named.mkdir()
+    (named / "tool_use.jinja").write_text("<tool_call><arg_key>{{ tools[0].function.name }}")
+    convert(source, out, q8=True, quiet=True)
+    succeeds(capsys, "export", "--model", out, "--format", "hf", "--out", tmp_path / "hf")
+    theirs = transformers.AutoTokenizer.from_pretrained(source)
+    for kept in (load(out), transformers.AutoTokenizer.from_pretrained(tmp_path / "hf")):
+        assert kept.chat_template == theirs.chat_template
+    assert load(out).apply_chat_template(chat("a"), TOOLS, tokenize=False).endswith(">add")
+    assert load(out).tool_call_start == "<tool_call>"
+
+
+def test_a_template_s_name_is_never_a_path(folder):
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates" / "rag.jinja").write_text("documents")
+    (folder / "additional_chat_templates" / "._rag.jinja").write_bytes(b"\xff")  # Finder's
+    (folder / "chat_template.jinja").unlink()
+    (folder / "chat_template.json").write_text('{"chat_template": {"../../up": "text"}}')
+    assert companions.read(Folder(folder)).keys() == {"tokenizer.json", "tokenizer_config.json"}
+    assert load(folder).chat_template == {"../../up": "text", "rag": "documents"}
 
 
 def test_a_system_prompt_that_the_template_drops_is_warned_of_once(folder, capsys):
