@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import itertools
 import json
 import re
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ from effort.errors import EffortError
 from effort.io import files
 
 SHIPPED = Path(__file__).with_name("text.jsonl")
+HELD_OUT = Path(__file__).with_name("held_out.jsonl")  # model-written: prose, code, chat, in turn
 WINDOW = 512
 LEAST_TOKENS = 2048
 MAX_BYTES = 256 << 20
@@ -137,17 +139,13 @@ def windows(
     pieces = [piece for document in documents for piece in _pieces(document)]
     if path:
         pieces = [pieces[n] for n in np.random.default_rng(0).permutation(len(pieces))]
-    opening = tokenizer.encode("")[:1] if tokenizer.bos_token_id is not None else []
-    opening = [token for token in opening if token == tokenizer.bos_token_id]
-    length, refusals, chat_starts = min(WINDOW, context or WINDOW, tokens), [], []
+    opening = prompt_opening(tokenizer)
+    length, chat_starts = min(WINDOW, context or WINDOW, tokens), []
+    refusals: list[EffortError] = []
     stream: list[int] = []
     for piece in pieces:
         chat_starts += [len(stream)] * (not isinstance(piece, str))
-        try:
-            stream += encode(piece, tokenizer)
-        except EffortError as error:  # such as two of the user's messages in a row
-            refusals.append(error)
-            stream += encode(_plain(piece), tokenizer)
+        stream += _encode_any(piece, tokenizer, refusals)
         if len(stream) >= tokens:
             break
     if refusals:
@@ -170,6 +168,47 @@ def windows(
     for number, window in enumerate(() if opening else found):
         window[:] = np.roll(window, -firsts.get(number, 0))
     return np.hstack([np.full((count, len(opening)), opening, np.int32), found])
+
+
+def held_out(
+    tokenizer: Any, tokens: int, context: int | None, length: int | None = None
+) -> np.ndarray:
+    """Up to `tokens` tokens that no fit calibrates on, as `[windows, length]`: about 4,000 exist.
+
+    The windows are of prose, code and chat in turn, so by default they are short enough for all
+    three: 768 tokens are three windows of 256. `context` is the most that the model takes.
+    """
+    documents, opening = read(HELD_OUT), prompt_opening(tokenizer)
+    length = length or max(min(WINDOW, context or WINDOW, tokens // 3), 2)
+    body, kinds = length - len(opening), []
+    for first in range(3):
+        stream = [t for each in documents[first::3] for t in _encode_any(each, tokenizer, [])]
+        stream = stream[len(opening) :] if stream[: len(opening)] == opening else stream
+        kinds.append([stream[n : n + body] for n in range(0, len(stream) - body + 1, body)])
+    found = [opening + each for turn in itertools.zip_longest(*kinds) for each in turn if each]
+    if not found:
+        raise EffortError(f"the built-in text is too short for a window of {length} tokens")
+    return np.array(found[: max(tokens // length, 1)], np.int32)
+
+
+def prompt_opening(tokenizer: Any) -> list[int]:
+    """BOS, if real prompts start with it, whether the tokenizer adds it or the chat template."""
+    bos = tokenizer.bos_token_id
+    if bos is None or tokenizer.encode("")[:1] == [bos]:
+        return [] if bos is None else [bos]
+    turns = [{"role": role, "content": "Hello"} for role in ("user", "assistant", "user")]
+    chat = _encode_any(turns, tokenizer, [])
+    # Some tokenizers give the name of BOS to the marker that starts every turn.
+    return [bos] if chat[0] == bos and chat.count(bos) == 1 else []
+
+
+def _encode_any(document: Document, tokenizer: Any, refusals: list[EffortError]) -> list[int]:
+    """A chat that the template refuses, as for two user messages in a row, is read as a text."""
+    try:
+        return encode(document, tokenizer)
+    except EffortError as error:
+        refusals.append(error)
+        return encode(_plain(document), tokenizer)
 
 
 def _pieces(document: Document) -> list[Document]:
