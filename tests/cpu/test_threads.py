@@ -84,11 +84,10 @@ def test_threads_that_lose_their_cores_are_dropped_and_later_tried_again():
     assert np.mean(np.array(used[:1500]) == 2) > 0.9
 
 
-@pytest.mark.parametrize("name", ["EFFORT_THREADS", "NUMBA_NUM_THREADS"])
-def test_the_environment_sets_the_default_count(monkeypatch, name):
-    monkeypatch.delenv("EFFORT_THREADS", raising=False)
-    monkeypatch.setenv(name, "3")
-    assert pool.core_count() == 3
+def test_the_environment_sets_the_count_of_each_new_workspace(monkeypatch):
+    for count in (3, 5):
+        monkeypatch.setenv("EFFORT_THREADS", str(count))
+        assert Workspace().threads == count
 
 
 @pytest.mark.parametrize(

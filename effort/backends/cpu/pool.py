@@ -38,10 +38,12 @@ _STALL_NS = 1_000_000  # a wait this long means that a thread lost its core
 
 
 def core_count() -> int:
-    """An efficiency core of a Mac would hold up each phase, so only the fast ones count."""
-    for name in ("EFFORT_THREADS", "NUMBA_NUM_THREADS"):
-        if os.environ.get(name, "").isdecimal() and int(os.environ[name]):
-            return int(os.environ[name])
+    """The default count of threads: `EFFORT_THREADS`, or else the cores.
+
+    An efficiency core of a Mac would hold up each phase, so only the fast ones count.
+    """
+    if (asked := os.environ.get("EFFORT_THREADS", "")).isdecimal() and int(asked):
+        return int(asked)
     if sys.platform != "darwin":
         return len(os.sched_getaffinity(0))
     # The kinds of core are listed from the fastest. A chip may have several that are not for saving
