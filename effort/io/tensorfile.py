@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
@@ -40,6 +41,14 @@ def as_bytes(array: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
+@contextlib.contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise EffortError(f"cannot write {path}: {error.strerror}") from error
+
+
 @dataclass(frozen=True)
 class Stored:
     """A C-ordered tensor at a known place in a file."""
@@ -69,6 +78,14 @@ class Stored:
                 if digest is not None:
                     digest.update(chunk)
         return array
+
+    def write(self, array: np.ndarray) -> None:
+        """Overwrite the tensor, in a file that `reserve` has made."""
+        if (array.dtype, array.shape) != self.spec:
+            raise ValueError(f"{array.dtype}{list(array.shape)} does not fit {self.spec}")
+        with _naming(self.path), self.path.open("r+b") as file:
+            file.seek(self.offset)
+            file.write(as_bytes(array).data)
 
     def scan(self, *digests: Hash) -> None:
         """Hash the bytes without keeping them."""
@@ -144,7 +161,12 @@ def weight_map(shards: Mapping[str, Header]) -> dict[str, str]:
 
 
 def header_bytes(specs: Mapping[str, Spec], metadata: Mapping[str, str]) -> bytes:
-    entries: dict[str, object] = {"__metadata__": {"checksum": BLANK_DIGEST, **metadata}}
+    """With room for a checksum."""
+    return plain_header(specs, {"checksum": BLANK_DIGEST, **metadata})
+
+
+def plain_header(specs: Mapping[str, Spec], metadata: Mapping[str, str]) -> bytes:
+    entries: dict[str, object] = {"__metadata__": dict(metadata)}
     offset = 0
     for name, spec in specs.items():
         span = [offset, offset + spec.nbytes]
@@ -161,6 +183,26 @@ def header_bytes(specs: Mapping[str, Spec], metadata: Mapping[str, str]) -> byte
 
 def file_size(specs: Mapping[str, Spec], metadata: Mapping[str, str]) -> int:
     return len(header_bytes(specs, metadata)) + sum(spec.nbytes for spec in specs.values())
+
+
+def reserve(
+    path: Path, specs: Mapping[str, Spec], metadata: Mapping[str, str]
+) -> dict[str, Stored]:
+    """Make a sparse file of zeros, whose tensors are then written in any order.
+
+    A file that has this very header already keeps its data.
+    """
+    header, places = plain_header(specs, metadata), {}
+    end = len(header)
+    for name, spec in specs.items():
+        places[name], end = Stored(path, end, spec), end + spec.nbytes
+    with _naming(path), path.open("a+b") as file:
+        file.seek(0)
+        if file.read(len(header)) != header:
+            file.truncate(0)
+            file.write(header)
+        file.truncate(end)
+    return places
 
 
 class Writer(files.AtomicFile):
