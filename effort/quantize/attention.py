@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,16 +9,6 @@ import mlx.core as mx
 import numpy as np
 
 _QUERIES = 128  # at once: fewer skip more of a causal mask's empty half
-
-
-@contextlib.contextmanager
-def in_numpy() -> Iterator[None]:
-    """Nearly every family of mlx-lm's calls this one function, and none takes another."""
-    own, mx.fast.scaled_dot_product_attention = mx.fast.scaled_dot_product_attention, attend  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        mx.fast.scaled_dot_product_attention = own
 
 
 def attend(
@@ -75,7 +64,7 @@ def _weights(
     scores += bias
     peaks = np.maximum(scores.max(axis=2, keepdims=True), sinks[:, None, None])
     scores -= peaks
-    np.maximum(scores, -60, out=scores)  # denormal weights would slow the next product
+    np.maximum(scores, -60, out=scores)  # denormal weights would slow the next matmul
     np.exp(scores, out=scores)
     return scores, scores.sum(axis=2, keepdims=True) + np.exp(sinks[:, None, None] - peaks)
 

@@ -7,7 +7,6 @@ the stage's own ends the run. The last stage, after the layers, is the head.
 
 from __future__ import annotations
 
-import contextlib
 import math
 import tempfile
 from collections.abc import Callable, Sequence
@@ -24,7 +23,7 @@ from effort.errors import NonFiniteError
 from effort.families import layout
 from effort.families.layout import Slot
 from effort.io.arrays import F16, to_float32
-from effort.quantize import attention, swiglu
+from effort.quantize import recurrences, substitutes
 from effort.runtime.model import graphs
 from effort.runtime.model.layers import Projection
 from effort.runtime.model.meter import Cost
@@ -37,7 +36,7 @@ _MAPPED_WEIGHTS = 1 << 24
 
 
 class EndOfStage(Exception):
-    """Raised by a gate, or by a hook that needs nothing more."""
+    """Stops the model's forward pass: raised after the stage's layer, or by a hook that is done."""
 
     def __init__(self, output: mx.array | None = None) -> None:
         self.output = output
@@ -45,7 +44,7 @@ class EndOfStage(Exception):
 
 @dataclass
 class Batch:
-    """Some windows of tokens, and what the layers so far have made of them."""
+    """Some windows of tokens, with their hidden states after the layers that have run so far."""
 
     tokens: np.ndarray
     hidden: mx.array = field(default_factory=lambda: mx.array(0.0))  # at first, added to the input
@@ -55,7 +54,7 @@ class Batch:
 
 
 class Gate:
-    """It looks like its layer, since a model asks a layer which mask it wants."""
+    """A proxy for a layer that intercepts its calls. A model still reads the layer's attributes."""
 
     def __init__(self, layer: Any, through: Callable[..., Any]) -> None:
         self._layer, self._through = layer, through
@@ -68,6 +67,9 @@ class Gate:
 
 
 class Stages:
+    """A model without its matrices: a hook does every matmul. Stage `n` is layer `n`, and stage
+    `layers` is the final norm and the head. `stacks` lists the projections."""
+
     def __init__(
         self, checkpoint: Checkpoint, device: mx.DeviceType, scratch: Path | None = None
     ) -> None:
@@ -80,6 +82,7 @@ class Stages:
                 checkpoint.config, self.dense, self._project, self._project([head])
             )
         self.layers = len(self._model.layers)
+        recurrences.replace_mixers(self._model)
         self._install_gates()
         # What each layer returns beside its output, and the layers whose extras a later one takes.
         self._extras: dict[int, tuple[Any, ...] | None] = {}
@@ -113,9 +116,7 @@ class Stages:
 
         self._pass, self._hook = through, hook
         try:
-            with mx.stream(self._device), contextlib.ExitStack() as faster:
-                for step in (attention, swiglu) if self._device == mx.cpu else ():
-                    faster.enter_context(step.in_numpy())
+            with mx.stream(self._device), substitutes.installed(self._device):
                 return self._model.logits(mx.array(batch.tokens), None)
         except EndOfStage as end:
             return end.output
@@ -123,12 +124,14 @@ class Stages:
             self._pass, self._hook = self._survey, _zeros  # or they would keep the batch alive
 
     def advance(self, stage: int, batch: Batch, hook: Hook) -> None:
+        """Run a stage on the batch's hidden states, and replace them with its output."""
         output = self.run(stage, batch, batch.hidden, hook)
         if output is not None:
             batch.hidden = output
             mx.eval(output, _arrays_in([*batch.shared.values(), *batch.lent.values()]))
 
     def _survey(self, number: int, layer: Any, *args: Any, **options: Any) -> Any:
+        """Run a layer of the trial pass, and note what it takes from earlier layers."""
         given = set(map(id, _arrays_in([args[1:], options])))
         for earlier, extras in self._extras.items():
             if given.intersection(map(id, _arrays_in(extras or ()))):
@@ -140,7 +143,7 @@ class Stages:
         return output
 
     def _install_gates(self) -> None:
-        """In every list that holds a layer: `model.layers` may be a copy."""
+        """Put each layer's gate in every list that holds it: `model.layers` may be a copy."""
 
         def gate(number: int, layer: Any) -> Gate:
             return Gate(layer, lambda *args, **options: self._pass(number, *args, **options))
@@ -152,7 +155,7 @@ class Stages:
                     value[:] = [gates.get(id(item), item) for item in value]
 
     def dense(self, slot: Slot) -> np.ndarray:
-        """As a bucket folder stores it. A large table is mapped from a file: few rows are read."""
+        """A tensor that is not quantized, in its stored type. A large table is memory-mapped."""
         weight = self._checkpoint.weights[slot.name]
         if slot.dtype != F16:
             return weight.read()
@@ -168,14 +171,14 @@ class Stages:
         stack = tuple(slots)
         self.stacks.append(stack)
 
-        def product(
+        def matmul(
             x: mx.array, experts: mx.array | None, effort: float
         ) -> tuple[mx.array, mx.array]:
             chosen = np.zeros(len(x), int) if experts is None else np.asarray(experts)
             return self._hook(stack, x, chosen), mx.ones(len(x), mx.uint32)
 
         shape = (len(stack),) * (len(stack) > 1) + stack[0].shape
-        return Projection(product, Cost(1, 1, 0, 0, 0), shape=shape, is_fitted=True)
+        return Projection(matmul, Cost(1, 1, 0, 0, 0), shape=shape, is_fitted=True)
 
 
 def _halves(values: np.ndarray, name: str) -> np.ndarray:
@@ -204,7 +207,7 @@ def by_expert(
     experts: np.ndarray,
     multiply: Callable[[Slot, np.ndarray], np.ndarray],
 ) -> np.ndarray:
-    """Each vector through its own expert's matrix."""
+    """Multiply each vector of `x` by the matrix of the expert that it is routed to."""
     if len(stack) == 1:
         return multiply(stack[0], x)
     y = None

@@ -2,30 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
-import sys
-from collections.abc import Iterator
-
 import mlx.core as mx
 import numpy as np
-from mlx_lm.models import activations
 
 _STRIP = 1 << 15  # values at once, which fit the cache
-
-
-@contextlib.contextmanager
-def in_numpy() -> Iterator[None]:
-    """Each family's module has imported mlx-lm's function under its own name."""
-    own = activations.swiglu
-    families = [vars(m) for name, m in sys.modules.copy().items() if name.startswith("mlx_lm.")]
-    families = [names for names in families if names.get("swiglu") is own]
-    try:
-        for names in families:
-            names["swiglu"] = swiglu
-        yield
-    finally:
-        for names in families:
-            names["swiglu"] = own
 
 
 def _sigmoid(values: np.ndarray) -> np.ndarray:

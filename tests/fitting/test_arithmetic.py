@@ -11,7 +11,7 @@ from effort.backends.cpu.fitting import products
 from effort.errors import NonFiniteError
 from effort.formats import planes
 from effort.formats.fitted import ERROR_AT_DEPTH
-from effort.quantize import attention, coding, swiglu
+from effort.quantize import attention, coding, substitutes
 from effort.quantize.arithmetic import CpuArithmetic, MlxArithmetic, PlainArithmetic
 from effort.quantize.hessian import Inputs
 from tests import cases
@@ -151,7 +151,7 @@ def test_an_expert_that_no_token_reached_gets_its_layers_inputs():
 def test_swiglu_and_its_gradient_are_mlx_lms():
     keys, own = mx.random.split(mx.random.key(0), 3), activations.swiglu
     gate, x, weighing = (mx.random.normal((3, 12001), key=key) for key in keys)
-    with swiglu.in_numpy():
+    with substitutes.installed(mx.cpu):
         assert llama.swiglu is not own
         ours = mx.vjp(llama.swiglu, [gate * 30, x], [weighing])
     assert llama.swiglu is own
