@@ -9,18 +9,19 @@ from effort.checkpoint import Checkpoint, open_checkpoint
 from effort.errors import EffortError, NonFiniteError
 from effort.exchange import streams
 from effort.families import layout
-from effort.families.config import FAMILIES, Config
 from effort.families.layout import Slot
 from effort.formats import Matrix
 from effort.io.arrays import F32
 from effort.io.folders import Folder
 from effort.io.progress import Progress
+from effort.writers.card import Provenance, provenance
 
 
 class Buckets:
     def __init__(self, opened: store.Store, ranks: int | None = None) -> None:
         self._store, self._ranks = opened, ranks
         self.folder, self.config = opened.folder, opened.config
+        self.source = _recorded_provenance(opened)
 
     def pieces(self, slot: Slot, dtype: np.dtype) -> Iterator[np.ndarray]:
         """Whole rows in Hugging Face's order; q and k come in one piece."""
@@ -38,6 +39,7 @@ class Dense:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._weights = checkpoint.weights
         self.folder, self.config = checkpoint.folder, checkpoint.config
+        self.source = provenance(checkpoint)
 
     def pieces(self, slot: Slot, dtype: np.dtype) -> Iterator[np.ndarray]:
         weight = self._weights[slot.name]
@@ -46,6 +48,15 @@ class Dense:
 
 
 Model = Buckets | Dense
+
+
+def _recorded_provenance(opened: store.Store) -> Provenance:
+    """What the index knows of the source. With no name there, the folder's own stands in."""
+    record = {k: v for k, v in opened.metadata["source"].items() if isinstance(v, str)}
+    base = record.get("base_model") or record.get("repository")
+    name = record.get("name") or (base or opened.folder.model_name).rpartition("/")[2]
+    name = name.encode(errors="replace").decode()
+    return Provenance(name, base, *map(record.get, Provenance._fields[2:]))
 
 
 def _cast(piece: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
@@ -79,22 +90,11 @@ def _spans(slot: Slot) -> Iterator[tuple[int, int]]:
 def open_model(folder: Folder, index: str | None, ranks: int | None, progress: Progress) -> Model:
     if index is not None:
         opened = store.open_index(folder, index)
-        _check_family(opened.config)
         cut = f", up to {ranks} ranks" if ranks else ""
         progress.say(f"source: {folder.label}, its {opened.kind} buckets{cut}")
         return Buckets(opened, ranks)
     checkpoint = open_checkpoint(folder)
-    _check_family(checkpoint.config)
     progress.say(f"source: {folder.label}, a checkpoint")
     for note in checkpoint.notes:
         progress.say(note)
     return Dense(checkpoint.fetched())
-
-
-def _check_family(config: Config) -> None:
-    """The others are stored as mlx-lm arranges them, and it has no way back."""
-    if config["model_type"] not in FAMILIES:
-        raise EffortError(
-            f"export has no mapping for the model type {config['model_type']}, "
-            f"only for {', '.join(FAMILIES)}"
-        )

@@ -8,9 +8,9 @@ import pytest
 import torch
 import transformers
 
+from effort.checkpoint.gguf.architectures import WRITTEN
 from effort.convert import convert
 from effort.exchange import streams
-from effort.exchange.export import gguf_file
 from effort.families import layout
 from effort.families.config import FAMILIES, from_params
 from tests import models
@@ -65,7 +65,7 @@ def distance(path, checkpoint):
 
 
 def test_every_family_that_converts_is_exported():
-    assert gguf_file.ARCHITECTURES.keys() == FAMILIES.keys()
+    assert WRITTEN.keys() >= FAMILIES.keys()
 
 
 @pytest.mark.parametrize("case", CASES)

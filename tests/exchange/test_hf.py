@@ -112,11 +112,11 @@ def test_one_refusal_names_every_flag_to_change(flags, named, made, tmp_path, ca
 
 @pytest.mark.parametrize("target", ["hf", "gguf"])
 def test_a_family_without_a_mapping_is_named(target, tmp_path, capsys):
-    source, out = models.save(tmp_path / "source", "gemma2"), tmp_path / "out"
+    source, out = models.save(tmp_path / "source", "olmo2"), tmp_path / "out"
     convert(source, tmp_path / "planes", planes=True, quiet=True)
     for model in (source, tmp_path / "planes"):
         error = refuses(capsys, "export", "--model", model, "--format", target, "--out", out)
-        assert "no mapping for the model type gemma2" in error and not out.exists()
+        assert "the model type olmo2" in error and not out.exists()
 
 
 def test_a_value_past_fp16_names_the_type_that_holds_it(source, capsys):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from effort.checkpoint.gguf import architectures, header, small_files, tensors
+from effort.checkpoint.gguf import architectures, header, rope, small_files, tensors
 from effort.checkpoint.gguf.header import Contents
 from effort.checkpoint.gguf.keys import Keys
 from effort.checkpoint.weights import Weight
@@ -68,17 +68,19 @@ def open_files(folder: Folder, shards: list[str]) -> Opened:
     for key in (key for key in whole.keys if "hadamard" in key.split(".")[:2]):
         raise EffortError(f"{where} has {key:.100}: rotated weights are not supported")
     name = general.get("architecture", str)
-    lineage = architectures.lineage_of(name, where)
+    architecture = architectures.named(name, where)
     listed = dict(whole.tensors)
     if "token_embd.weight" not in listed:
         raise EffortError(f"{where} has no token_embd.weight")
-    divisors = None
-    if info := listed.pop("rope_freqs.weight", None):
-        divisors = _small_tensor(folder, tensors.tensor_of("rope_freqs.weight", info))
+    factors = {
+        each: _small_tensor(folder, each, listed.pop(each))
+        for each in rope.TENSORS
+        if each in listed
+    }
     rows = listed["token_embd.weight"].shape[0]
     keys = Keys(whole.keys, f"{name}.", where)
-    raw = architectures.config(lineage, keys, rows, listed, divisors)
-    weights, notes = tensors.weights(listed, lineage, raw, keys.get("block_count", int))
+    raw = architectures.config(architecture, keys, rows, listed, factors)
+    weights, notes = tensors.weights(listed, architecture, raw, keys.get("block_count", int))
     contents, token_ids = small_files.read(whole.keys, where)
     return Opened(Unpacked(folder, shards, contents), raw | token_ids, weights, notes)
 
@@ -104,9 +106,10 @@ def _joined(folder: Folder, shards: list[str]) -> Contents:
     return Contents(parts[0].keys, joined)
 
 
-def _small_tensor(folder: Folder, tensor: object) -> np.ndarray:
+def _small_tensor(folder: Folder, name: str, info: header.TensorInfo) -> np.ndarray:
     """The config needs it before the file is downloaded."""
+    tensor = tensors.tensor_of(name, info)
     if not isinstance(tensor, Stored) or tensor.spec.nbytes > 1 << 16:
-        raise EffortError(f"{folder.label}: rope_freqs is not a short list of floats")
+        raise EffortError(f"{folder.label}: {name} is not a short list of floats")
     data = folder.read_range(tensor.path.name, tensor.offset, tensor.offset + tensor.spec.nbytes)
     return to_float32(np.frombuffer(data, tensor.spec.dtype))

@@ -8,7 +8,7 @@ import numpy as np
 
 from effort.errors import EffortError
 
-_NEEDED: Any = object()
+NEEDED: Any = object()
 _KINDS = {
     int: "a whole number from 0 to 2^31",
     float: "a number",
@@ -35,10 +35,10 @@ class Keys:
     def is_list(self, key: str) -> bool:
         return isinstance(self._values.get(key), np.ndarray)
 
-    def get(self, key: str, kind: type, default: Any = _NEEDED) -> Any:
+    def get(self, key: str, kind: type, default: Any = NEEDED) -> Any:
         self.unread.discard(key)
         if key not in self._values:
-            if default is _NEEDED:
+            if default is NEEDED:
                 raise EffortError(f"{self.where} has no {self._prefix}{key}")
             return default
         value = self._values[key]

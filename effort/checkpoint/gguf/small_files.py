@@ -1,7 +1,8 @@
 """The tokenizer, chat template and generation settings in a GGUF file, as Hugging Face's files."""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,11 @@ from effort.families.values import Config
 from effort.io import files
 
 _ROLES = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad"}
-# A file has a key for few of its stop tokens: llama.cpp knows the others by name.
 _STOPS = (
     "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<end_of_turn>",
-    "<eos>", "</s>", "<|return|>", "<|call|>", "<turn|>", "<|tool_response>",
+    "<eos>", "</s>", "<|return|>", "<|call|>", "<turn|>", "<|tool_response>", "<|end|>",
 )  # fmt: skip
-_SAMPLING = {
+SAMPLING = {
     "temp": ("temperature", float),
     "top_k": ("top_k", int),
     "top_p": ("top_p", float),
@@ -53,9 +53,13 @@ def read(values: Mapping[str, Any], where: str) -> tuple[dict[str, bytes], Confi
     if template := _template(Keys(values, "tokenizer.", where)):
         settings["chat_template"] = template
     described = tokens.described() | {"post_processor": _additions(keys, tokens, ids)}
+    if strips_spaces(Keys(values, "general.", where).get("name", str, "")):
+        for token in described["added_tokens"]:
+            token["rstrip"] = token["content"] not in ("<unk>", "<s>", "<|endoftext|>")
 
     stops = [named[role] for role in ("eos", "eot", "eom") if role in named]
-    stops += [token["id"] for token in described["added_tokens"] if token["content"] in _STOPS]
+    added = {token["content"]: token["id"] for token in described["added_tokens"]}
+    stops += [added[text] for text in stops_by_name(added)]
     generation = {"bos_token_id": ids.get("bos"), "eos_token_id": list(dict.fromkeys(stops))}
     generation |= _sampling(Keys(values, "general.sampling.", where))
     if "suppress_tokens" in keys:
@@ -66,6 +70,17 @@ def read(values: Mapping[str, Any], where: str) -> tuple[dict[str, bytes], Confi
         "generation_config.json": files.json_bytes(generation),
     }
     return found, {f"{_ROLES[role]}_token_id": ids.get(role) for role in ("bos", "eos", "padding")}
+
+
+def strips_spaces(model_name: str) -> bool:
+    """Whether llama.cpp drops the white space after added tokens, as Phi-3's tokenizer does."""
+    return bool(re.search("phi-?3", model_name.lower()))
+
+
+def stops_by_name(tokens: Collection[str]) -> list[str]:
+    """Those at which llama.cpp stops though no key lists them."""
+    goes_on = "<|end|>" if "<|return|>" in tokens else None  # in gpt-oss, with another message
+    return [text for text in tokens if text in _STOPS and text != goes_on]
 
 
 def _template(keys: Keys) -> Any:
@@ -91,5 +106,5 @@ def _additions(keys: Keys, tokens: TokenList, ids: Mapping[str, int]) -> Any:
 
 
 def _sampling(keys: Keys) -> Config:
-    found = {name: keys.get(key, kind) for key, (name, kind) in _SAMPLING.items() if key in keys}
+    found = {name: keys.get(key, kind) for key, (name, kind) in SAMPLING.items() if key in keys}
     return found | {"do_sample": True} if found.keys() - {"repetition_penalty"} else found

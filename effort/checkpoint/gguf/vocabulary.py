@@ -37,7 +37,7 @@ def _byte_level(pattern: str | None = None, digits: bool = False) -> Described:
 _WHOLE_WORDS = {"ignore_merges": True}  # a word that is in the vocabulary skips the merges
 _COMPOSED = {"normalizer": {"type": "NFC"}}
 # llama.cpp has its pre-tokenizers compiled in, and a file gives only a name.
-_PRE_TOKENIZERS = {
+PRE_TOKENIZERS = {
     name: parts
     for names, parts in {
         "gpt-2 phi-2 olmo": _byte_level(),
@@ -109,9 +109,9 @@ class TokenList:
 
     def _bytes(self, ids: dict[str, int]) -> Described:
         name = self._keys.get("pre", str)
-        if name not in _PRE_TOKENIZERS:
-            raise self._keys.refusal("pre", f"only {', '.join(_PRE_TOKENIZERS)} are supported")
-        return _PRE_TOKENIZERS[name] | {"merges": self._listed_merges(ids)}
+        if name not in PRE_TOKENIZERS:
+            raise self._keys.refusal("pre", f"only {', '.join(PRE_TOKENIZERS)} are supported")
+        return PRE_TOKENIZERS[name] | {"merges": self._listed_merges(ids)}
 
     def _listed_merges(self, ids: dict[str, int]) -> list[str]:
         """Left as texts: as pairs, half a million of them would take 150 MB more."""

@@ -9,6 +9,7 @@ from effort.exchange import streams
 from effort.exchange.destination import Destination
 from effort.exchange.model import Model
 from effort.families import companions, layout
+from effort.families.config import FAMILIES
 from effort.io import files
 from effort.io.arrays import Spec
 from effort.io.folders import Folder
@@ -17,6 +18,11 @@ from effort.text import tokenizer_files
 
 
 def export(model: Model, dtype: np.dtype, out: Destination, progress: Progress) -> None:
+    if model.config["model_type"] not in FAMILIES:  # others are stored as mlx-lm arranges them
+        raise EffortError(
+            f"--format hf has no mapping for the model type {model.config['model_type']}, "
+            f"only for {', '.join(FAMILIES)}"
+        )
     count = model.config["num_hidden_layers"]
     shards = {}
     for layer in range(count):

@@ -1,4 +1,4 @@
-"""llama.cpp's architectures, each as the Hugging Face config and tensor names that it came from.
+"""llama.cpp's architectures: a Hugging Face config from a GGUF file's keys, and back.
 
 Where a file says nothing, a setting has the value that llama.cpp gives it.
 """
@@ -7,52 +7,72 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-import numpy as np
-
-from effort.checkpoint import deferred as deferred
-from effort.checkpoint.deferred import Deferred as Deferred
-from effort.checkpoint.gguf import rope as rope
-from effort.checkpoint.gguf.architectures import gemma, gpt_oss, llama, qwen
-from effort.checkpoint.gguf.architectures.lineage import Lineage
+from effort.checkpoint.gguf import rope
+from effort.checkpoint.gguf.architectures import base, gemma, gpt_oss, llama, qwen
+from effort.checkpoint.gguf.architectures.base import Architecture
 from effort.checkpoint.gguf.keys import Keys
 from effort.errors import EffortError
-from effort.families.config import FULL as FULL
 from effort.families.config import LIMITS
-from effort.families.config import SLIDING as SLIDING
-from effort.families.rope import TRAINED as TRAINED
 from effort.families.values import Config
-from effort.io.arrays import F32 as F32
-from effort.io.arrays import Spec as Spec
 
-LINEAGES = llama.LINEAGES | qwen.LINEAGES | gemma.LINEAGES | gpt_oss.LINEAGES
+ARCHITECTURES = (
+    llama.ARCHITECTURES | qwen.ARCHITECTURES | gemma.ARCHITECTURES | gpt_oss.ARCHITECTURES
+)
+# By model type, the architecture that it is written as.
+WRITTEN = {
+    family: name for name, each in ARCHITECTURES.items() if each.write for family in each.families
+}
+_SIZES = {
+    "num_hidden_layers": "block_count",
+    "hidden_size": "embedding_length",
+    "intermediate_size": "feed_forward_length",
+    "num_attention_heads": "attention.head_count",
+    "max_position_embeddings": "context_length",
+}
 _OTHER_SENSES = ("vision.", "audio.", "mm.")
 
 
-def lineage_of(name: str, where: str) -> Lineage:
-    if name not in LINEAGES:
+def named(name: str, where: str) -> Architecture:
+    if name not in ARCHITECTURES:
         raise EffortError(
             f"{where}: the GGUF architecture {name:.60} is not supported, only "
-            f"{', '.join(LINEAGES)}: convert the model's safetensors files"
+            f"{', '.join(ARCHITECTURES)}: convert the model's safetensors files"
         )
-    return LINEAGES[name]
+    return ARCHITECTURES[name]
+
+
+def keys_for(architecture: Architecture, settings: Config) -> tuple[Config, rope.Factors]:
+    """A model's keys, without the architecture's name before them, and its rope's tensors."""
+    assert architecture.write
+    head_size = settings["head_dim"]
+    if not architecture.any_head_size and (
+        head_size * settings["num_attention_heads"] != settings["hidden_size"]
+    ):
+        raise EffortError(
+            f"GGUF cannot express {settings['model_type']} with a head_dim other than size / heads"
+        )
+    rotation, factors = rope.keys_for(settings, architecture.scalings, architecture.partial_rope)
+    found = {key: settings.get(name) for name, key in _SIZES.items()} | {
+        "vocab_size": settings["vocab_size"],
+        "attention.head_count_kv": settings["num_key_value_heads"],
+        "attention.key_length": head_size,
+        "attention.value_length": head_size,
+        "attention.layer_norm_rms_epsilon": float(settings["rms_norm_eps"]),
+    }
+    found |= rotation | base.keys_for(settings, architecture.keys) | architecture.write(settings)
+    return {key: value for key, value in found.items() if value is not None}, factors
 
 
 def config(
-    lineage: Lineage, keys: Keys, rows: int, names: Collection[str], divisors: np.ndarray | None
+    architecture: Architecture, keys: Keys, rows: int, names: Collection[str], factors: rope.Factors
 ) -> Config:
     """`keys` are the architecture's own, and `rows` those of the embeddings."""
-    sizes = {
-        "num_hidden_layers": "block_count",
-        "hidden_size": "embedding_length",
-        "intermediate_size": "feed_forward_length",
-        "num_attention_heads": "attention.head_count",
-        "max_position_embeddings": "context_length",
-    }
+    sizes = dict(_SIZES)
     if sizes["intermediate_size"] not in keys and "expert_feed_forward_length" in keys:
         sizes["intermediate_size"] = "expert_feed_forward_length"
 
     def size(key: str, *default: int) -> int:
-        if key in lineage.by_layer and keys.is_list(key):
+        if key in architecture.by_layer and keys.is_list(key):
             return keys.each(key, keys.get("block_count", int) or 1)[0]
         return keys.get(key, int, *default)
 
@@ -66,15 +86,21 @@ def config(
     keys.expect("attention.value_length", head_size)
     keys.expect("attention.causal", True)
     keys.get("vocab_size", int, rows)
+    rotated = keys.get("rope.dimension_count", int) if architecture.partial_rope else head_size
+    if architecture.partial_rope and not 0 < rotated <= head_size:
+        raise keys.refusal("rope.dimension_count", f"must be from 1 to {head_size}")
+    share = {"partial_rotary_factor": rotated / head_size} if architecture.partial_rope else {}
     common |= {
+        "model_type": architecture.families[0],
         "vocab_size": rows,
         "head_dim": head_size,
         "num_key_value_heads": size("attention.head_count_kv", heads),
         "rms_norm_eps": keys.get("attention.layer_norm_rms_epsilon", float),
-        "rope_parameters": lineage.rotation(keys, head_size, divisors),
+        "rope_parameters": architecture.rotation(keys, rotated, factors) | share,
         "tie_word_embeddings": "output.weight" not in names,
     }
-    found = common | lineage.finish(keys, common, names)
+    common |= base.settings_in(keys, architecture.keys)
+    found = common | architecture.read(keys, common, names)
     if unknown := sorted(key for key in keys.unread if not key.startswith(_OTHER_SENSES)):
         raise keys.refusal(unknown[0], "that key is not supported")
     return found

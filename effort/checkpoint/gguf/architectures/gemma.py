@@ -3,15 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-
-import numpy as np
+from functools import partial
 
 from effort.checkpoint.gguf import rope
-from effort.checkpoint.gguf.architectures.lineage import (
-    ROLES,
-    Lineage,
-    layer_types,
-)
+from effort.checkpoint.gguf.architectures.base import ROLES, Architecture, Key, layer_types
 from effort.checkpoint.gguf.keys import Keys
 from effort.errors import EffortError
 from effort.families.config import FULL, SLIDING
@@ -32,11 +27,16 @@ _GEMMA4 = _FOUR_NORMS | _EXPERTS | {
     "ffn_gate_inp": "router.proj", "ffn_gate_inp.scale": "router.scale",
     "ffn_down_exps.scale": "router.per_expert_scale",
 }  # fmt: skip
+_GEMMA2_KEYS = {
+    "sliding_window": Key("attention.sliding_window", int, 4096),
+    "attn_logit_softcapping": Key("attn_logit_softcapping", float, 50.0),
+    "final_logit_softcapping": Key("final_logit_softcapping", float, 30.0),
+}
 _STILL = 1e20  # a frequency that is divided by more does not turn
 
 
 def _gemma(keys: Keys, common: Config, names: Collection[str]) -> Config:
-    return {"model_type": "gemma", "hidden_act": "gelu_pytorch_tanh"}
+    return {"hidden_act": "gelu_pytorch_tanh", "tie_word_embeddings": True}
 
 
 def _later_gemma(keys: Keys, common: Config, layers_of_27b: int) -> Config:
@@ -49,25 +49,30 @@ def _later_gemma(keys: Keys, common: Config, layers_of_27b: int) -> Config:
 
 def _gemma2(keys: Keys, common: Config, names: Collection[str]) -> Config:
     keys.expect("rope.freq_base_swa", common["rope_parameters"]["rope_theta"])
-    return _later_gemma(keys, common, 46) | {
-        "model_type": "gemma2",
-        "sliding_window": keys.get("attention.sliding_window", int, 4096),
-        "layer_types": layer_types(keys, common, 2),
-        "attn_logit_softcapping": keys.get("attn_logit_softcapping", float, 50.0),
-        "final_logit_softcapping": keys.get("final_logit_softcapping", float, 30.0),
-    }
+    fixed = {"layer_types": layer_types(keys, common, 2), "tie_word_embeddings": True}
+    return _later_gemma(keys, common, 46) | fixed
 
 
 def _gemma3(keys: Keys, common: Config, names: Collection[str]) -> Config:
     window = keys.get("attention.sliding_window", int, 0)
     near = {"rope_type": "default", "rope_theta": keys.get("rope.freq_base_swa", float, 1e4)}
     return _later_gemma(keys, common, 62) | {
-        "model_type": "gemma3_text",
         "sliding_window": window or common["max_position_embeddings"],
         "layer_types": layer_types(keys, common, 6 if window else 1),
         "rope_parameters": {FULL: common["rope_parameters"], SLIDING: near},
         "final_logit_softcapping": keys.get("final_logit_softcapping", float, 0.0) or None,
     }
+
+
+def _gemma3_keys(settings: Config) -> Config:
+    near = settings["rope_parameters"][SLIDING]
+    if near["rope_type"] != "default":
+        raise EffortError(f"GGUF cannot express {near['rope_type']!r} rope in sliding layers")
+    cap = settings.get("final_logit_softcapping")
+    return {
+        "attention.sliding_window": settings["sliding_window"],
+        "rope.freq_base_swa": float(near["rope_theta"]),
+    } | ({"final_logit_softcapping": float(cap)} if cap else {})
 
 
 def _gemma4(keys: Keys, common: Config, names: Collection[str]) -> Config:
@@ -86,7 +91,6 @@ def _gemma4(keys: Keys, common: Config, names: Collection[str]) -> Config:
         for n in range(count)
     )
     found = {
-        "model_type": "gemma4_text",
         "head_dim": head_size,
         "global_head_dim": common["head_dim"],
         "num_key_value_heads": heads.get(SLIDING, heads[kinds[0]]),
@@ -112,9 +116,9 @@ def _gemma4(keys: Keys, common: Config, names: Collection[str]) -> Config:
     }
 
 
-def _proportional(keys: Keys, head_size: int, divisors: np.ndarray | None) -> Config:
+def _proportional(keys: Keys, head_size: int, factors: rope.Factors) -> Config:
     """Only the fastest frequencies turn."""
-    found = rope.parameters(keys, head_size, None)
+    found, divisors = rope.parameters(keys, head_size, {}), factors.get(rope.DIVISORS)
     if divisors is None or divisors.shape != (head_size // 2,) or found["rope_type"] != "default":
         raise EffortError(f"{keys.where}: rope needs {head_size // 2} rope_freqs, and no scaling")
     turning = int((divisors == 1).sum())
@@ -123,13 +127,16 @@ def _proportional(keys: Keys, head_size: int, divisors: np.ndarray | None) -> Co
     return found | {"rope_type": "proportional", "partial_rotary_factor": turning / len(divisors)}
 
 
-LINEAGES = {
-    "gemma": Lineage(_gemma, norms_have_one_added=True),
-    "gemma2": Lineage(_gemma2, _FOUR_NORMS, norms_have_one_added=True),
-    "gemma3": Lineage(_gemma3, _FOUR_NORMS, norms_have_one_added=True),
-    "gemma4": Lineage(
+_one_added = partial(Architecture, norms_have_one_added=True, scalings=("linear",))
+ARCHITECTURES = {
+    "gemma": _one_added(("gemma",), _gemma),
+    "gemma2": _one_added(("gemma2",), _gemma2, _GEMMA2_KEYS, _FOUR_NORMS),
+    "gemma3": _one_added(("gemma3_text", "gemma3"), _gemma3, {}, _FOUR_NORMS, _gemma3_keys),
+    "gemma4": Architecture(
+        ("gemma4_text",),
         _gemma4,
-        _GEMMA4,
+        renames=_GEMMA4,
+        write=None,
         rotation=_proportional,
         by_layer=("feed_forward_length", "attention.head_count_kv"),
     ),

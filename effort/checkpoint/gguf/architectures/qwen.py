@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
+from dataclasses import replace
 
 import numpy as np
 
-from effort.checkpoint import deferred
-from effort.checkpoint.deferred import Deferred
-from effort.checkpoint.gguf import rope
-from effort.checkpoint.gguf.architectures.lineage import (
+from effort.checkpoint.gguf.architectures.base import (
     ROLES,
-    Lineage,
+    Architecture,
+    Key,
+    Order,
     biases,
     experts,
 )
 from effort.checkpoint.gguf.keys import Keys
 from effort.families.config import FULL
 from effort.families.values import Config
-from effort.io.arrays import F32, Spec
 
 _SHARED_EXPERT = {f"ffn_{role}_shexp": f"mlp.shared_expert.{role}_proj" for role in ROLES} | {
     "ffn_gate_inp_shexp": "mlp.shared_expert_gate"
@@ -31,34 +30,29 @@ _LINEAR_ATTENTION = {
     "ssm_conv1d": "linear_attn.conv1d", "ssm_norm": "linear_attn.norm",
     "ssm_out": "linear_attn.out_proj",
 }  # fmt: skip
-_JOINED = {
-    "attn_qkv_gate.weight": ("attn_qkv.weight", "attn_gate.weight"),
-    "ssm_beta_alpha.weight": ("ssm_beta.weight", "ssm_alpha.weight"),
+_EXPERTS = experts("num_experts", "moe_intermediate_size")
+_SHARED_WIDTH = "expert_shared_feed_forward_length"
+_WITH_SHARED = _EXPERTS | {"shared_expert_intermediate_size": Key(_SHARED_WIDTH, int, None)}
+_EVERY_LAYER = {"decoder_sparse_step": 1, "mlp_only_layers": []}
+_LINEAR_KEYS = {
+    "linear_conv_kernel_dim": Key("ssm.conv_kernel"),
+    "linear_key_head_dim": Key("ssm.state_size"),
+    "linear_num_key_heads": Key("ssm.group_count"),
+    "linear_num_value_heads": Key("ssm.time_step_rank"),
 }
 
 
-def _qwen2(keys: Keys, common: Config, names: Collection[str]) -> Config:
-    return {"model_type": "qwen2"}
-
-
 def _qwen3(keys: Keys, common: Config, names: Collection[str]) -> Config:
-    return {"model_type": "qwen3", "attention_bias": biases(names)["attention_bias"]}
-
-
-def _qwen_experts(keys: Keys) -> Config:
-    size = keys.get("expert_feed_forward_length", int)
-    every_layer = {"decoder_sparse_step": 1, "mlp_only_layers": []}
-    return experts(keys, "num_experts") | {"moe_intermediate_size": size} | every_layer
+    return {"attention_bias": biases(names)["attention_bias"]}
 
 
 def _qwen2_moe(keys: Keys, common: Config, names: Collection[str]) -> Config:
-    shared = keys.get("expert_shared_feed_forward_length", int, common["intermediate_size"])
-    own = {"shared_expert_intermediate_size": shared, "norm_topk_prob": False}
-    return {"model_type": "qwen2_moe"} | _qwen_experts(keys) | own
+    shared = keys.get(_SHARED_WIDTH, int, common["intermediate_size"])
+    return _EVERY_LAYER | {"shared_expert_intermediate_size": shared, "norm_topk_prob": False}
 
 
 def _qwen3_moe(keys: Keys, common: Config, names: Collection[str]) -> Config:
-    return {"model_type": "qwen3_moe", "norm_topk_prob": True} | _qwen_experts(keys)
+    return _EVERY_LAYER | {"norm_topk_prob": True}
 
 
 def _qwen35(keys: Keys, common: Config, names: Collection[str]) -> Config:
@@ -70,87 +64,62 @@ def _qwen35(keys: Keys, common: Config, names: Collection[str]) -> Config:
         and list(map(bool, keys.each(listed, keys.get("block_count", int))))[:count] != linear
     ):
         raise keys.refusal(listed, "must follow full_attention_interval")
-    heads, key_heads = (keys.get(f"ssm.{key}", int) for key in ("time_step_rank", "group_count"))
+    heads, key_heads = common["linear_num_value_heads"], common["linear_num_key_heads"]
     if not heads or not key_heads or heads % key_heads:
         raise keys.refusal("ssm.time_step_rank", "must be a multiple of ssm.group_count")
+    keys.get("rope.dimension_sections", np.ndarray, None)  # they differ only for pictures
     return {
-        "model_type": "qwen3_5_text",
         "full_attention_interval": period,
         "layer_types": ["linear_attention" if each else FULL for each in linear],
-        "linear_conv_kernel_dim": keys.get("ssm.conv_kernel", int),
-        "linear_key_head_dim": keys.get("ssm.state_size", int),
-        "linear_num_key_heads": key_heads,
-        "linear_num_value_heads": heads,
         "linear_value_head_dim": keys.get("ssm.inner_size", int) // heads,
     }
 
 
-def _qwen35_moe(keys: Keys, common: Config, names: Collection[str]) -> Config:
-    return (
-        _qwen35(keys, common, names)
-        | experts(keys, "num_experts")
-        | {
-            "model_type": "qwen3_5_moe_text",
-            "moe_intermediate_size": keys.get("expert_feed_forward_length", int),
-            "shared_expert_intermediate_size": keys.get("expert_shared_feed_forward_length", int),
-        }
-    )
+def _qwen35_keys(settings: Config) -> Config:
+    pairs = int(settings["head_dim"] * settings["partial_rotary_factor"]) // 2
+    return {
+        "full_attention_interval": [*settings["layer_types"], FULL].index(FULL) + 1,
+        "ssm.inner_size": settings["linear_num_value_heads"] * settings["linear_value_head_dim"],
+        # The pairs go in turn to time, height and width, which in a text are one position.
+        "rope.dimension_sections": np.array([(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0]),
+    }
 
 
-def _partial_rotation(keys: Keys, head_size: int, divisors: np.ndarray | None) -> Config:
-    keys.get("rope.dimension_sections", np.ndarray, None)  # they differ only for pictures
-    rotated = keys.get("rope.dimension_count", int)
-    if not 0 < rotated <= head_size:
-        raise keys.refusal("rope.dimension_count", f"must be from 1 to {head_size}")
-    return rope.parameters(keys, rotated, divisors) | {"partial_rotary_factor": rotated / head_size}
-
-
-def _restore_linear(name: str, tensor: Deferred, config: Config) -> dict[str, Deferred]:
+def _value_heads(name: str, settings: Config) -> Order | None:
     """llama.cpp has every key head's first value head, then their second ones, and so on."""
-    heads, key_heads = config["linear_num_value_heads"], config["linear_num_key_heads"]
-    before_values = 2 * key_heads * config["linear_key_head_dim"]
-    if name in _JOINED:
-        values = heads * config["linear_value_head_dim"]
-        halves = tensor.split([before_values + values if name.startswith("attn") else heads])
-        pairs = zip(_JOINED[name], halves, strict=True)
-        return {k: v for pair in pairs for k, v in _restore_linear(*pair, config).items()}
+    heads, key_heads = settings["linear_num_value_heads"], settings["linear_num_key_heads"]
 
-    def regrouped(x: Deferred, axis: int = 0) -> Deferred:
-        apart = (*x.shape[:axis], heads // key_heads, key_heads, -1, *x.shape[axis + 1 :])
-        return x.reshape(apart).swapaxes(axis, axis + 1).reshape(x.shape)
+    def regrouped(size: int) -> np.ndarray:
+        return np.arange(heads * size).reshape(key_heads, -1, size).swapaxes(0, 1).ravel()
 
+    if name in ("ssm_alpha.weight", "ssm_beta.weight", "ssm_dt.bias", "ssm_a"):
+        return Order(0, regrouped(1))
+    if name in ("attn_gate.weight", "ssm_out.weight"):
+        return Order(int(name == "ssm_out.weight"), regrouped(settings["linear_value_head_dim"]))
     if name in ("attn_qkv.weight", "ssm_conv1d.weight"):
-        tensor = deferred.concatenate([tensor[:before_values], regrouped(tensor[before_values:])])
-    elif name in ("attn_gate.weight", "ssm_alpha.weight", "ssm_beta.weight", "ssm_dt.bias"):
-        tensor = regrouped(tensor)
-    elif name == "ssm_out.weight":
-        tensor = regrouped(tensor, 1)
-    elif name == "ssm_a":
-        tensor = Deferred(Spec(F32, tensor.shape), (regrouped(tensor).as_float32(),), _log_of_minus)
-    return {name: tensor[:, None] if name == "ssm_conv1d.weight" else tensor}
+        first = 2 * key_heads * settings["linear_key_head_dim"]  # after the queries and the keys
+        return Order(0, np.r_[:first, first + regrouped(settings["linear_value_head_dim"])])
+    return None
 
 
-def _log_of_minus(values: np.ndarray) -> np.ndarray:
-    with np.errstate(all="ignore"):  # what is not finite is refused when it is stored
-        return np.log(-values)
-
-
-def _hybrid(finish: Callable[[Keys, Config, Collection[str]], Config]) -> Lineage:
-    renames = _LINEAR_ATTENTION | _SHARED_EXPERT
-    return Lineage(
-        finish,
-        renames,
-        norms_have_one_added=True,
-        rotation=_partial_rotation,
-        restore=_restore_linear,
-    )
-
-
-LINEAGES = {
-    "qwen2": Lineage(_qwen2),
-    "qwen2moe": Lineage(_qwen2_moe, _SHARED_EXPERT),
-    "qwen3": Lineage(_qwen3),
-    "qwen3moe": Lineage(_qwen3_moe),
-    "qwen35": _hybrid(_qwen35),
-    "qwen35moe": _hybrid(_qwen35_moe),
+_QWEN35 = Architecture(
+    ("qwen3_5_text", "qwen3_5"),
+    _qwen35,
+    _LINEAR_KEYS,
+    _LINEAR_ATTENTION | _SHARED_EXPERT,
+    _qwen35_keys,
+    _value_heads,
+    partial_rope=True,
+)
+ARCHITECTURES = {
+    "qwen2": Architecture(("qwen2",), biases=True, any_head_size=False),
+    "qwen2moe": Architecture(
+        ("qwen2_moe",), _qwen2_moe, _WITH_SHARED, _SHARED_EXPERT, biases=True, any_head_size=False
+    ),
+    "qwen3": Architecture(("qwen3",), _qwen3),
+    "qwen3moe": Architecture(("qwen3_moe",), _qwen3_moe, _EXPERTS),
+    "qwen35": _QWEN35,
+    "qwen35moe": replace(
+        _QWEN35, families=("qwen3_5_moe_text", "qwen3_5_moe"), keys=_LINEAR_KEYS | _WITH_SHARED
+    ),
 }

@@ -5,36 +5,20 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gguf import TokenType
-from tokenizers import Regex, Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, models
 
+from effort.checkpoint.gguf.vocabulary import PRE_TOKENIZERS
 from effort.errors import EffortError
 from effort.families import companions
 from effort.io import files
 from effort.io.folders import Folder
 from effort.text import spiece
-from effort.text.mistral_vocabulary import TEKKEN_PATTERN, Described, flatten
+from effort.text.mistral_vocabulary import Described, flatten
 from effort.text.spiece import Piece
 from effort.text.tokenizer_files import TokenizerFiles, blaming
 
-_LLAMA3, _QWEN2 = (
-    "|".join([
-        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?\p{L}+", digits,
-        r" ?[^\s\p{L}\p{N}]+[\r\n]*", r"\s*[\r\n]+", r"\s+(?!\S)", r"\s+",
-    ])
-    for digits in (r"\p{N}{1,3}", r"\p{N}")
-)  # fmt: skip
-# llama.cpp has its pre-tokenizers compiled in. Each name stands for these steps, and for whether
-# a word that is in the vocabulary skips the merges.
-_PRE_TOKENIZERS = {
-    (("ByteLevel",), False): "gpt-2",
-    (("Digits", "ByteLevel"), False): "smollm",
-    ((_LLAMA3,), True): "llama-bpe",
-    ((_LLAMA3,), False): "smaug-bpe",
-    ((_QWEN2,), False): "qwen2",
-    ((TEKKEN_PATTERN,), True): "tekken",
-}
 # `vocab.json` and `merges.txt` leave the splitting to the tokenizer's class.
-_CLASS_PATTERNS = {"GPT2Tokenizer": None, "Qwen2Tokenizer": _QWEN2}
+_CLASSES = {"GPT2Tokenizer": "gpt-2", "Qwen2Tokenizer": "qwen2"}
 
 
 @dataclass
@@ -64,7 +48,7 @@ def read(folder: Folder, found: TokenizerFiles) -> GgufVocabulary:
     described = _described(folder, found)
     steps = flatten(described.get("pre_tokenizer"), "pretokenizers")
     if any(step["type"] == "ByteLevel" for step in steps):
-        vocabulary = _byte_level(described, steps)
+        vocabulary = _byte_level(described)
     else:
         model = spiece.read(folder.fetch(sentencepiece)) if sentencepiece else None
         # A fine-tune can extend `tokenizer.json` and leave the old `tokenizer.model` beside it.
@@ -90,11 +74,11 @@ def _described(folder: Folder, found: TokenizerFiles) -> Described:
     if "merges.txt" not in folder.names:
         raise EffortError(f"{folder.label} has a vocab.json, but no merges.txt")
     kind = str(found.settings.get("tokenizer_class")).removesuffix("Fast")
-    return json.loads(_from_vocab_json(folder, kind).to_str())
+    return _from_vocab_json(folder, kind)
 
 
-def _from_vocab_json(folder: Folder, kind: str) -> Tokenizer:
-    if kind not in _CLASS_PATTERNS:
+def _from_vocab_json(folder: Folder, kind: str) -> Described:
+    if kind not in _CLASSES:
         raise EffortError(f"GGUF needs a tokenizer.json for the tokenizer class {kind:.60}")
     ids = files.read_json(folder.fetch("vocab.json"))
     lines = files.read_text(folder.fetch("merges.txt")).split("\n")
@@ -105,11 +89,8 @@ def _from_vocab_json(folder: Folder, kind: str) -> Tokenizer:
         raise EffortError(
             f"{folder.label} has a damaged vocab.json or merges.txt: {error}"
         ) from None
-    pattern = _CLASS_PATTERNS[kind]
-    split = [pre_tokenizers.Split(Regex(pattern), "isolated")] if pattern else []
-    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not pattern)
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*split, to_bytes])
-    return tokenizer
+    splitting = PRE_TOKENIZERS[_CLASSES[kind]]["pre_tokenizer"]
+    return json.loads(tokenizer.to_str()) | {"pre_tokenizer": splitting}
 
 
 def _bpe_model(described: dict[str, Any]) -> dict[str, Any]:
@@ -128,19 +109,30 @@ def _step_name(step: dict[str, Any]) -> str | None:
         return "ByteLevel" if step["use_regex"] else None
     if step["type"] == "Digits" and step["individual_digits"]:
         return "Digits"
-    if step["type"] == "Split" and step["behavior"] == "Isolated" and "Regex" in step["pattern"]:
+    # These patterns match all of a text, so isolating the matches is removing the rest.
+    keeps = (step.get("behavior"), step.get("invert")) in (("Isolated", False), ("Removed", True))
+    if step["type"] == "Split" and keeps and "Regex" in step["pattern"]:
         return step["pattern"]["Regex"]
     return json.dumps(step)
 
 
-def _byte_level(described: dict[str, Any], steps: list[dict[str, Any]]) -> GgufVocabulary:
-    model = _bpe_model(described)
-    names = tuple(name for name in map(_step_name, steps) if name is not None)
-    pre = _PRE_TOKENIZERS.get((names, model["ignore_merges"]))
-    if pre is None:
+def _step_names(described: dict[str, Any]) -> list[str]:
+    return list(filter(None, map(_step_name, flatten(described["pre_tokenizer"], "pretokenizers"))))
+
+
+def _byte_level(described: dict[str, Any]) -> GgufVocabulary:
+    model, names = _bpe_model(described), _step_names(described)
+    alike = (
+        name
+        for name, parts in PRE_TOKENIZERS.items()
+        if _step_names(parts) == names
+        # In OpenAI's vocabulary the merges reach every word, so it comes with either setting.
+        and (parts.get("ignore_merges", False) == model["ignore_merges"] or name == "gpt-4o")
+    )
+    if (pre := next(alike, None)) is None:
         raise EffortError(
             f"GGUF cannot express the pre-tokenizer {' then '.join(names):.300} with "
-            f"ignore_merges={model['ignore_merges']}, only {', '.join(_PRE_TOKENIZERS.values())}"
+            f"ignore_merges={model['ignore_merges']}, only {', '.join(PRE_TOKENIZERS)}"
         )
     if not model["merges"]:
         raise EffortError("GGUF cannot express a BPE tokenizer that has no merges")
@@ -157,7 +149,10 @@ def _from_merges(described: dict[str, Any], steps: list[dict[str, Any]]) -> spie
     """transformers saves a SentencePiece model without its scores, but merges in their order."""
     model = _bpe_model(described)
     steps = flatten(described["normalizer"], "normalizers") + steps
-    kinds = {step["type"] for step in steps}
+    # Gemma's splits at spaces, when it has replaced them all.
+    kinds = {
+        s["type"] for s in steps if (s["type"], s.get("pattern")) != ("Split", {"String": " "})
+    }
     if kinds.isdisjoint({"Metaspace", "Replace"}) or kinds - {"Metaspace", "Replace", "Prepend"}:
         raise EffortError(
             f"GGUF cannot express a tokenizer with the steps {sorted(kinds)}: "

@@ -11,10 +11,10 @@ from typing import Any
 from gguf import TokenType
 
 from effort.errors import EffortError
-from effort.exchange.export.gguf_vocabulary import GgufVocabulary
 from effort.io.progress import Progress
 from effort.text.mistral_vocabulary import flatten
 from effort.text.tokenizer_files import TokenizerFiles, blaming
+from effort.writers.gguf.vocabulary import GgufVocabulary
 
 _SAMPLE = [{"role": role, "content": "Text"} for role in ("user", "assistant", "user")]
 
