@@ -16,10 +16,10 @@ from effort.version import __version__
 # inside `run`, so that --help answers at once.
 COMMANDS = {
     "run": ("effort.cli.run", "chat with a model or ask it once, converting it the first time"),
-    "list": ("effort.cli.list", "show the models that run has kept"),
-    "remove": ("effort.cli.remove", "delete a kept model"),
+    "list": ("effort.cli.list", "show the models that run has cached"),
+    "remove": ("effort.cli.remove", "delete a cached model"),
     "convert": ("effort.convert", "convert a checkpoint to bucket files"),
-    "generate": ("effort.cli.generate", "continue a prompt"),
+    "generate": ("effort.cli.generate", "answer one prompt"),
     "chat": ("effort.cli.chat", "talk with a model"),
     "serve": ("effort.cli.serve", "serve a model over OpenAI's and Anthropic's APIs"),
     "evaluate": ("effort.cli.evaluate", "measure quality at each effort"),

@@ -1,23 +1,13 @@
-"""`effort chat`: a conversation, with the dial at hand."""
+"""`effort chat`: a conversation, at a terminal or from a pipe."""
 
 import argparse
 
 from effort.cli import options
-from effort.errors import EffortError
+from effort.cli.run import chat
+
+run = chat
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_generation(parser, max_tokens=512)
+    parser.add_argument("--model", required=True, help=options.MODEL)
     options.add_conversation(parser)
-
-
-def run(args: argparse.Namespace) -> None:
-    from effort.cli.conversation import Conversation
-    from effort.cli.session import Session, say
-
-    session = Session(args)
-    say(session.model.description)
-    if not session.tokenizer.has_chat_template:
-        raise EffortError(f"{args.model} has no chat template: use `effort generate`")
-    session.engine.warm_up(say)
-    Conversation(session, args.system_prompt).run()

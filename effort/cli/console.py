@@ -1,7 +1,6 @@
 """A reply as `generate` and `chat` show it."""
 
 import contextlib
-import io
 import os
 import sys
 import time
@@ -16,12 +15,6 @@ from effort.runtime.engine import End, Engine, Outcome, PromptRead, Settings
 from effort.text.events import Text, Thought
 
 BAR_AFTER_SECONDS, SECONDS_BETWEEN_LINES = 1.0, 10.0
-
-
-def read_stdin_as_text() -> None:
-    """A file with a BOM or CRLF then gives the tokens that a clean one does."""
-    if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
 
 
 class _PromptProgress:

@@ -11,11 +11,11 @@ from prompt_toolkit import PromptSession
 from prompt_toolkit.key_binding import KeyBindings
 
 from effort.cli import console, options
-from effort.cli.session import Session, say
+from effort.cli.session import Session, Turn
 from effort.errors import EffortError
+from effort.io.terminal import read_stdin_as_text, say
 from effort.runtime.engine.prompts import PromptCache
-from effort.text.chat import Chat, ChatPrompt
-from effort.text.tools import ToolChoice
+from effort.text.chat import ChatPrompt
 
 HELP = (
     "/effort 0.3 turns the dial, /retry 1 answers again at another effort, "
@@ -24,8 +24,6 @@ HELP = (
 _PROMPT = ">> "
 # Dropping a turn means reading all the rest again, so enough go to last for a while.
 _FULL_AFTER_DROPPING = 0.75
-
-Turn = tuple[str, str]  # what the user said, and the reply
 
 
 def _editor() -> Callable[[], str]:
@@ -54,9 +52,8 @@ def _halting(printer: console.Printer) -> Iterator[None]:
 
 
 class Conversation:
-    def __init__(self, session: Session, system: str | None) -> None:
+    def __init__(self, session: Session) -> None:
         self._session, self._effort = session, session.defaults.effort
-        self._opening = [{"role": "system", "content": system}] if system else []
         self._turns: list[Turn] = []
         self._asked: tuple[list[Turn], str] | None = None  # the last message, and what led to it
         self._typed = sys.stdin.isatty()
@@ -65,7 +62,7 @@ class Conversation:
     def run(self) -> None:
         say(HELP)
         if not self._typed:
-            console.read_stdin_as_text()
+            read_stdin_as_text()
         read = _editor() if self._typed else lambda: input(_PROMPT)
         with contextlib.suppress(EOFError):
             while (entry := read()).strip() not in ("/quit", "/exit"):
@@ -107,25 +104,18 @@ class Conversation:
     def _answer(self, earlier: list[Turn], message: str, effort: float) -> None:
         printer = console.Printer()
         with _halting(printer) if self._typed else contextlib.nullcontext():
-            earlier, prompt = self._fitted(earlier, message)
-            chat = self._chat(earlier, message)
-            settings = self._session.chat_settings(chat, prompt.reply_format, effort=effort)
+            earlier, prompt = self._trimmed(earlier, message)
+            chat = self._session.chat(earlier, message)
+            settings = self._session.settings(chat, prompt.reply_format, effort=effort)
             printer.reply(self._session.engine, prompt.tokens, settings)
         self._asked = earlier, message
         # Templates refuse a reply without text, and two messages in a row from the user.
         self._turns = [*earlier, (message, printer.text)] if printer.text else earlier
 
-    def _chat(self, earlier: list[Turn], message: str) -> Chat:
-        messages = list(self._opening)
-        for said, reply in earlier:
-            messages += [{"role": "user", "content": said}, {"role": "assistant", "content": reply}]
-        # No one is here to run a tool, so whatever looks like a call is shown as it was written.
-        return Chat([*messages, {"role": "user", "content": message}], tool_choice=ToolChoice(()))
-
     def _prompt(self, earlier: list[Turn], message: str) -> ChatPrompt:
-        return self._session.encode(self._chat(earlier, message))
+        return self._session.encode(self._session.chat(earlier, message))
 
-    def _fitted(self, earlier: list[Turn], message: str) -> tuple[list[Turn], ChatPrompt]:
+    def _trimmed(self, earlier: list[Turn], message: str) -> tuple[list[Turn], ChatPrompt]:
         """The turns that leave room for a reply, and their prompt."""
         prompt, context = self._prompt(earlier, message), self._session.engine.context
         if context is None:

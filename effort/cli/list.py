@@ -1,4 +1,4 @@
-"""`effort list`: the models that `effort run` has kept."""
+"""`effort list`: the models that `effort run` has cached."""
 
 import argparse
 import contextlib
@@ -10,7 +10,7 @@ from effort.errors import EffortError, one_line
 from effort.io.files import size_text
 
 if TYPE_CHECKING:
-    from effort.store.kept import KeptModel
+    from effort.store.cache import CachedModel
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,27 +18,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from effort.store import kept
+    from effort.store import cache
 
-    rows = [(one_line(model.name), _size(model), _bits(model)) for model in kept.every()]
+    rows = [(one_line(model.name), _size(model), _bits(model)) for model in cache.every()]
     if not rows:
-        where = one_line(str(kept.models_folder()))
-        print(f"no model is kept in {where}: `effort run` adds one", file=sys.stderr)
+        where = one_line(str(cache.models_folder()))
+        print(f"no model is cached in {where}: `effort run` adds one", file=sys.stderr)
         return
     width = max(len("NAME"), *(len(name) for name, _, _ in rows))
     for name, size, bits in [("NAME", "SIZE", "BITS"), *rows]:
         print(f"{name:{width}}  {size:>9}  {bits}")
 
 
-def _size(model: "KeptModel") -> str:
+def _size(model: "CachedModel") -> str:
     total = 0
-    for path in model.buckets.rglob("*"):
+    for path in model.folder.glob("*/**/*"):
         with contextlib.suppress(FileNotFoundError):  # a conversion may be at work
             total += path.stat().st_size
     return size_text(total)
 
 
-def _bits(model: "KeptModel") -> str:
+def _bits(model: "CachedModel") -> str:
     """For each weight of the matrices."""
     from effort import store
 

@@ -1,10 +1,8 @@
 """The flags that the commands which run a model share."""
 
 import argparse
-import json
 import math
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, TypeVar
 
 from effort.backends import BACKENDS
@@ -34,27 +32,21 @@ def effort(text: str) -> float:
 
 def _json_object(text: str) -> dict[str, Any]:
     try:
-        value = json.loads(text)
+        value = json_text.loads(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(f"is not JSON: {error}") from None
     if not isinstance(value, dict):
-        raise argparse.ArgumentTypeError('must be a JSON object, as {"enable_thinking": false} is')
+        raise argparse.ArgumentTypeError('must be a JSON object, as {"key": "value"} is')
     return value
 
 
-def json_schema(text: str) -> dict[str, Any]:
+def _json_schema(text: str) -> dict[str, Any]:
     """The schema itself, or the path of a file that holds it."""
     try:
-        if not text.lstrip().startswith("{"):
-            text = files.read_text(Path(text))
-        value = json_text.loads(text)
+        is_inline = text.lstrip().startswith("{")
+        return _json_object(text if is_inline else files.read_text(files.expand(text)))
     except (EffortError, OSError) as error:
         raise argparse.ArgumentTypeError(str(error)) from None
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(f"is not JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise argparse.ArgumentTypeError('must be a JSON object, as {"type": "object"} is')
-    return value
 
 
 # Each flag's type, default and help.
@@ -68,8 +60,11 @@ SAMPLING: dict[str, tuple[Callable[[str], float], float, str]] = {
 }
 
 
+MODEL = "a cached model's name, a bucket folder or index, a Hub name, a checkpoint or a GGUF file"
+
+
 def add_model(parser: argparse.ArgumentParser) -> None:
-    summary = "a kept model's name, a bucket folder, its index file, or a Hub repository"
+    summary = "a cached model's name, a bucket folder, its index file, or a Hub repository"
     parser.add_argument("--model", required=True, help=summary)
     add_loading(parser)
 
@@ -81,21 +76,33 @@ def add_loading(parser: argparse.ArgumentParser) -> None:
     add("--backend", choices=BACKENDS, default="auto", help="auto: Metal on a Mac, else cpu")
 
 
-def add_generation(parser: argparse.ArgumentParser, max_tokens: int | None) -> None:
-    add_model(parser)
-    add_replying(parser, max_tokens)
+def add_generation(parser: argparse.ArgumentParser, max_tokens: int | None = None) -> None:
+    """The flags of `serve`, whose sampling does not depend on the model."""
+    parser.add_argument("--model", required=True, help=MODEL)
+    _add_session(parser, samples_as_the_model=False)
+    parser.set_defaults(max_tokens=max_tokens, seed=None)
 
 
-def add_replying(
-    parser: argparse.ArgumentParser, max_tokens: int | None, samples_as_the_model: bool = False
-) -> None:
+def add_conversation(parser: argparse.ArgumentParser) -> None:
+    """The flags of `run`, `chat` and `generate`."""
+    _add_session(parser, samples_as_the_model=True)
+    add = parser.add_argument
+    add("--seed", type=bounded(int, 0, 2**63), help="for repeatable sampling")
+    add("--system-prompt", help="the chat's system message")
+    add("--ignore-chat-template", action="store_true", help="continue one prompt as raw text")
+    summary = "reply with JSON of this schema: a text, or a file"
+    add("--json-schema", type=_json_schema, metavar="SCHEMA", help=summary)
+
+
+def _add_session(parser: argparse.ArgumentParser, samples_as_the_model: bool) -> None:
+    add_loading(parser)
     count = bounded(int, 1)
     add = parser.add_argument
+    add("--force", action="store_true", help="convert a cached model anew, dropping a partial fit")
     add("--adapter-path", metavar="DIR", help="a LoRA adapter that mlx-lm trained")
     add("--no-verify", action="store_true", help="load without checking the checksums")
     add("--threads", type=count, metavar="N", help="for the cpu back end")
-    limit = max_tokens or "to the end of the reply, or of the context"
-    add("--max-tokens", type=count, default=max_tokens, help=f"default: {limit}")
+    add("--max-tokens", type=count, help="default: to the end of the reply, or of the context")
     add("--max-context", type=bounded(int, 2), metavar="N", help="default: the model's")
     add("--chat-template-config", "--chat-template-args", type=_json_object, default={},
         metavar="JSON", help="variables for the chat template")  # fmt: skip
@@ -118,8 +125,3 @@ def add_replying(
     add("--kv-group-size", type=int, choices=(32, 64, 128), default=64, help="default: 64")
     add("--quantized-kv-start", type=bounded(int, 0), default=5000, metavar="N",
         help="once it holds N tokens (default: 5000)")  # fmt: skip
-
-
-def add_conversation(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--seed", type=bounded(int, 0, 2**63), help="for repeatable sampling")
-    parser.add_argument("--system-prompt", help="the chat's system message")

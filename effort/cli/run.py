@@ -1,74 +1,67 @@
-"""`effort run`: from a model's name to its answers, converting it the first time."""
+"""`effort run`: answer one prompt, or chat. `generate` and `chat` are its two halves."""
 
 import argparse
-import contextlib
 import sys
-from collections.abc import Mapping
 
-from effort.cli import generate, options
+from effort.cli import options
 from effort.errors import EffortError
-from effort.io.progress import Progress
-from effort.io.terminal import warn
+from effort.io.terminal import read_stdin_as_text, say, warn
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("model", metavar="MODEL", help="a kept model, a name on the Hub, a folder or a GGUF file")
+    parser.add_argument("model", metavar="MODEL", help=options.MODEL)
     summary = "answer this and exit (default: standard input, or on a terminal a chat)"
     # With nargs="?", Python 3.11 would not take a prompt that follows a flag.
-    add("prompt", metavar="[PROMPT]", help=summary).required = False
-    options.add_loading(parser)
-    options.add_replying(parser, max_tokens=None, samples_as_the_model=True)
+    parser.add_argument("prompt", metavar="[PROMPT]", help=summary).required = False
     options.add_conversation(parser)
-    parser.set_defaults(ignore_chat_template=False)
-
-
-class _Brief(Progress):
-    """Without a line for each layer of a plain conversion."""
-
-    def layer(self, label: str, read: int, written: int, stages: Mapping[str, float]) -> None:
-        self.step(read)
 
 
 def run(args: argparse.Namespace) -> None:
-    from effort.store.checks import DamagedError
-
-    text = _prompt(args.prompt)
-    is_kept = _prepare(args)
-    try:
-        _reply(args, text)
-    except DamagedError:  # found while loading, so nothing has been said yet
-        if not is_kept:
-            raise
-        warn(f"the kept files of {args.model} are damaged: converting it again")
-        _prepare(args, mend=True)
-        _reply(args, text)
-
-
-def _prepare(args: argparse.Namespace, mend: bool = False) -> bool:
-    from effort.pipeline import keeping
-
-    needs = args.backend, args.max_context
-    with contextlib.redirect_stdout(sys.stderr):  # stdout is for the answer
-        return keeping.prepare(args.model, args.revision, *needs, _Brief(), mend)
-
-
-def _reply(args: argparse.Namespace, text: str | None) -> None:
-    from effort import store
-    from effort.cli import chat, sampling
-
-    sampling.follow_the_model(args, store.find_index(args.model, args.revision)[0])
-    if text is None:
-        chat.run(args)
+    if args.prompt is None and sys.stdin.isatty():
+        chat(args)
     else:
-        generate.answer(args, text, parsed=True)
+        answer(args)
 
 
-def _prompt(given: str | None) -> str | None:
-    """None for a chat."""
-    if given is None and sys.stdin.isatty():
-        return None
-    text = generate.prompt_text("-" if given is None else given)
-    if not text.strip():
-        raise EffortError("the prompt is empty: give one after the model, or on standard input")
-    return text
+def chat(args: argparse.Namespace) -> None:
+    from effort.cli.conversation import Conversation
+    from effort.cli.session import Session
+
+    if args.ignore_chat_template:
+        raise EffortError("--ignore-chat-template applies to one prompt, not to a chat")
+    session = Session(args)
+    say(session.model.description)
+    if not session.tokenizer.has_chat_template:
+        raise EffortError(f"{args.model} has no chat template: use `effort generate`")
+    session.engine.warm_up(say)
+    Conversation(session).run()
+
+
+def answer(args: argparse.Namespace) -> None:
+    from effort.cli.console import Printer
+    from effort.cli.session import Session
+    from effort.text.replies import ReplyFormat
+
+    text = args.prompt
+    if text in (None, "-"):
+        read_stdin_as_text()
+        text = sys.stdin.read()
+    text.encode()  # undecodable arguments arrive as surrogates: fail before loading
+    if not (text if args.ignore_chat_template else text.strip()):
+        raise EffortError("the prompt is empty: give one as an argument, or on standard input")
+
+    session = Session(args)
+    request = session.chat([], text)
+    if session.tokenizer.has_chat_template and not args.ignore_chat_template:
+        prompt, reply_format = session.encode(request)
+    else:
+        why = "which is being ignored" if args.ignore_chat_template else "and the model has none"
+        for flag in ("system_prompt", "chat_template_config"):
+            if getattr(args, flag):
+                warn(f"--{flag.replace('_', '-')} is left out: it needs a chat template, {why}")
+        prompt, reply_format = session.tokenizer.encode(text), ReplyFormat(continuing=True)
+    session.engine.check(prompt)
+    settings = session.settings(request, reply_format)
+    say(session.model.description)
+    session.engine.warm_up(say)
+    Printer().reply(session.engine, prompt, settings)

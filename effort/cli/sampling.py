@@ -5,9 +5,10 @@ from typing import Any
 
 from effort.cli.options import SAMPLING
 from effort.errors import EffortError
-from effort.io import files
+from effort.families import companions
 from effort.io.folders import Folder
 from effort.io.terminal import warn
+from effort.runtime.engine import Sampling
 
 _FILE = "generation_config.json"
 _FLAGS = {"temperature": "temp"} | {k: k for k in ("top_p", "top_k", "min_p", "repetition_penalty")}
@@ -22,25 +23,28 @@ _NOT_FOLLOWED: dict[str, Any] = {
 _WHOLE_TEXT = 2**31 - 1
 
 
-def follow_the_model(args: argparse.Namespace, folder: Folder) -> None:
-    """Sets the sampling flags that are still None."""
-    given = files.read_json(folder.fetch(_FILE)) if _FILE in folder.names else {}
-    asked: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
-    asked = _WHEN_SAMPLING | asked if asked.get("do_sample") else asked | {"temperature": 0}
-    if asked.get("top_k") == -1:  # vLLM's way to say that there is no limit
-        asked["top_k"] = 0
-    if args.repetition_context_size is None and args.repetition_penalty is None:
-        args.repetition_context_size = _WHOLE_TEXT
+def sampling_of(args: argparse.Namespace, folder: Folder) -> Sampling:
+    """The sampling flags, and for each that is None the model's setting or else the default."""
+    flags = {flag: value for flag in SAMPLING if (value := getattr(args, flag)) is not None}
+    asked = {} if flags.keys() == SAMPLING.keys() else _asked_by(folder)
+    if "repetition_penalty" not in flags:
+        flags.setdefault("repetition_context_size", _WHOLE_TEXT)
     for key, flag in _FLAGS.items():
-        if getattr(args, flag) is None and key in asked:
+        if flag not in flags and key in asked:
             try:
-                setattr(args, flag, SAMPLING[flag][0](repr(asked[key])))
+                flags[flag] = SAMPLING[flag][0](repr(asked[key]))
             except (ValueError, argparse.ArgumentTypeError):
                 raise EffortError(
                     f"{_FILE}: {key} cannot be {asked[key]!r:.60}: set --{flag.replace('_', '-')}"
                 ) from None
-    for flag, (_, default, _) in SAMPLING.items():
-        if getattr(args, flag) is None:
-            setattr(args, flag, default)
+    return Sampling(flags.pop("temp"), **flags)
+
+
+def _asked_by(folder: Folder) -> dict[str, Any]:
+    given = companions.read_json(folder, _FILE)
+    asked: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
     if others := [key for key, idle in _NOT_FOLLOWED.items() if asked.get(key, idle) != idle]:
         warn(f"{_FILE} sets {', '.join(others)}, which effort does not follow")
+    if asked.get("top_k") == -1:  # vLLM's way to say that there is no limit
+        asked["top_k"] = 0
+    return _WHEN_SAMPLING | asked if asked.get("do_sample") else asked | {"temperature": 0}

@@ -1,44 +1,69 @@
-"""From the flags of `generate`, `chat` and `serve` to a model that is ready to reply."""
+"""From a command's flags to a model that is ready to reply, converting it if need be."""
 
 import argparse
+import contextlib
 import dataclasses
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from effort.errors import EffortError, one_line
+from effort import store
+from effort.cli.sampling import sampling_of
+from effort.errors import EffortError
+from effort.io.folders import Folder
+from effort.io.progress import Progress
+from effort.io.terminal import say as say
 from effort.io.terminal import warn
-from effort.runtime.engine import Engine, Sampling, Settings
+from effort.pipeline import caching
+from effort.runtime.engine import Engine, Settings
 from effort.runtime.engine.constraints import ConstraintCompiler
 from effort.runtime.loading import load
+from effort.runtime.model.base import Model
 from effort.runtime.model.graph_route import KVQuantization
+from effort.store.checks import DamagedError
 from effort.text import templates
 from effort.text.chat import Chat, ChatEncoder, ChatPrompt
 from effort.text.replies import MarkupParser, ReplyFormat
+from effort.text.tools import OutputFormat, ToolChoice
+
+Turn = tuple[str, str]  # what the user said, and the reply
 
 
-def say(message: str) -> None:
-    """Text goes to stdout, and everything about it to stderr."""
-    print(one_line(message), file=sys.stderr, flush=True)
+def _load(args: argparse.Namespace, mend: bool = False) -> tuple[Model, Any, Folder]:
+    """The model that `args.model` names, with its tokenizer and its folder."""
+    with contextlib.redirect_stdout(sys.stderr):  # stdout is for the answer
+        cached = caching.runnable(
+            args.model, args.revision, Progress(),
+            backend=args.backend, context=args.max_context, mend=mend, force=args.force,
+        )  # fmt: skip
+    path, revision = (cached, None) if cached else (args.model, args.revision)
+    try:
+        folder, index = store.find_index(path, revision)
+        model, tokenizer = load(
+            path, args.effort, ranks=args.ranks, backend=args.backend, revision=revision,
+            threads=args.threads, verify=not args.no_verify, adapter_path=args.adapter_path,
+        )  # fmt: skip
+    except DamagedError:
+        if mend or not cached:
+            raise
+        warn(f"the cached files of {args.model} are damaged: converting it again")
+        return _load(args, mend=True)
+    if not str(path).endswith(index) and (others := store.kinds_in(folder)[1:]):
+        model.description += f" (for the folder's {' or '.join(others)}, give that index file)"
+    return model, tokenizer, folder
 
 
 class Session:
+    """A loaded model, its engine, and the settings that the flags give each reply."""
+
     def __init__(self, args: argparse.Namespace) -> None:
-        self.variables: dict[str, Any] = args.chat_template_config
+        self._args, self.variables = args, args.chat_template_config
         templates.check_variables(self.variables)
         if args.draft_effort and args.draft_effort >= args.effort:
             raise EffortError(f"--draft-effort must be below --effort, which is {args.effort:g}")
-        self.model, self.tokenizer = load(
-            args.model,
-            args.effort,
-            ranks=args.ranks,
-            backend=args.backend,
-            revision=args.revision,
-            threads=args.threads,
-            verify=not args.no_verify,
-            adapter_path=args.adapter_path,
-        )
+        self.model, self.tokenizer, folder = _load(args)
         trained = self.model.context
         if args.max_context and trained and args.max_context > trained:
             warn(f"the model was made for a context of {trained} tokens, and may ramble past it")
@@ -51,31 +76,32 @@ class Session:
             draft_effort=args.draft_effort,
             kv=kv if args.kv_bits else None,
         )
-        sampling = Sampling(
-            temperature=args.temp,
-            top_p=args.top_p,
-            top_k=args.top_k,
-            min_p=args.min_p,
-            repetition_penalty=args.repetition_penalty,
-            repetition_context_size=args.repetition_context_size,
-        )
-        self.defaults = Settings(
-            args.effort, args.max_tokens, sampling, draft_tokens=args.num_draft_tokens
-        )
+        sampling, drafts = sampling_of(args, folder), args.num_draft_tokens
+        self.defaults = Settings(args.effort, args.max_tokens, sampling, draft_tokens=drafts)
         self._encoder = ChatEncoder(self.tokenizer, self.variables)
-        self._seeds = np.random.default_rng(getattr(args, "seed", None))
+        self._compiler = ConstraintCompiler(self.tokenizer)
+        self._seeds = np.random.default_rng(args.seed)
 
-    def settings(self, **changes: Any) -> Settings:
-        """For the next reply: each has a seed of its own, drawn from `--seed`."""
+    def chat(self, earlier: Sequence[Turn], message: str) -> Chat:
+        system, schema = self._args.system_prompt, self._args.json_schema
+        messages = [{"role": "system", "content": system}] if system else []
+        for said, reply in earlier:
+            messages += [{"role": "user", "content": said}, {"role": "assistant", "content": reply}]
+        messages.append({"role": "user", "content": message})
+        # No one is here to run a tool, so whatever looks like a call is shown as it was written.
+        output_format = None if schema is None else OutputFormat(schema)
+        return Chat(messages, tool_choice=ToolChoice(()), output_format=output_format)
+
+    def settings(self, chat: Chat, reply_format: ReplyFormat, **changes: Any) -> Settings:
+        """The settings of the next reply. Each has a seed of its own, drawn from `--seed`."""
         seed = int(self._seeds.integers(2**63))
-        sampling = dataclasses.replace(self.defaults.sampling, seed=seed)
-        return dataclasses.replace(self.defaults, sampling=sampling, **changes)
-
-    def chat_settings(self, chat: Chat, reply_format: ReplyFormat, **changes: Any) -> Settings:
-        """For a reply whose thoughts are told from its content, in the format that `chat` asks."""
-        constraint = ConstraintCompiler(self.tokenizer).compile(chat, reply_format)
-        parser = MarkupParser(self.tokenizer, reply_format)
-        return self.settings(parser=parser, constraint=constraint, **changes)
+        return dataclasses.replace(
+            self.defaults,
+            sampling=dataclasses.replace(self.defaults.sampling, seed=seed),
+            parser=MarkupParser(self.tokenizer, reply_format),
+            constraint=self._compiler.compile(chat, reply_format),
+            **changes,
+        )
 
     def encode(self, chat: Chat) -> ChatPrompt:
         for message in chat.messages:

@@ -1,5 +1,6 @@
 """Text for a terminal, which obeys the escapes that text from a checkpoint may hold."""
 
+import io
 import logging
 import re
 import sys
@@ -17,8 +18,19 @@ def inert(text: str) -> str:
     return _CONTROLS.sub(lambda control: repr(control[0])[1:-1], text)
 
 
+def say(message: str) -> None:
+    """Print one line on stderr, since stdout is for results."""
+    print(one_line(message), file=sys.stderr, flush=True)
+
+
 def warn(message: str) -> None:
-    print(f"warning: {one_line(message)}", file=sys.stderr, flush=True)
+    say(f"warning: {message}")
+
+
+def read_stdin_as_text() -> None:
+    """Decode stdin as UTF-8, so that a BOM or CRLF makes no difference to the tokens."""
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
 
 
 class _InertRecord(logging.LogRecord):

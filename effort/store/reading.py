@@ -18,7 +18,7 @@ from effort.io import files, sources, tensorfile
 from effort.io.arrays import F16, Spec
 from effort.io.folders import WEIGHT_ENDINGS, Folder, PathLike
 from effort.io.tensorfile import Header, Stored
-from effort.store import kept, seal
+from effort.store import cache, seal
 from effort.store.checks import Checked, Guard
 from effort.store.index import current_shard, declared_format, guessed_format, read_index
 
@@ -110,7 +110,7 @@ def shards_in(folder: Folder, kind: str) -> set[str]:
 
 
 def locate(model: PathLike, revision: str | None = None) -> tuple[Folder, str | None]:
-    """The folder of a path, a repository or a kept model's name, and any bucket index in it."""
+    """The folder of a path, a repository or a cached model's name, and any bucket index in it."""
     path = files.expand(model)
     if path.is_file():
         if sources.is_gguf(path):
@@ -119,7 +119,7 @@ def locate(model: PathLike, revision: str | None = None) -> tuple[Folder, str | 
             raise EffortError(f"{path} is not a bucket index: give its folder or its index file")
         return sources.locate(path.parent, revision), path.name
     is_name = not path.exists() and not sources.is_repository(model)
-    found = kept.find(model, revision) if is_name else None
+    found = cache.find(model, revision) if is_name else None
     folder = Folder(found) if found else sources.locate(model, revision)
     if kinds := kinds_in(folder):
         return folder, filenames.index_name(kinds[0])
@@ -134,8 +134,8 @@ def _unfinished(folder: Folder) -> EffortError:
 
 
 def find_index(model: PathLike, revision: str | None = None) -> tuple[Folder, str]:
-    """As `locate`, where only bucket files will do. So a source stands for its kept model."""
-    found = kept.find(model, revision)
+    """As `locate`, where only bucket files will do. So a source stands for its cached model."""
+    found = cache.find(model, revision)
     folder, index = locate(found) if found else locate(model, revision)
     if index:
         return folder, index

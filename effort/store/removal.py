@@ -1,4 +1,4 @@
-"""Deleting a kept model, and nothing that effort did not write."""
+"""Deleting a cached model, and nothing that effort did not write."""
 
 import contextlib
 from pathlib import Path
@@ -7,39 +7,33 @@ from effort.families import filenames
 from effort.io import commit, files
 from effort.io.folders import Folder
 from effort.store import records, seal
-from effort.store.kept import KeptModel
+from effort.store.cache import SUBFOLDERS, CachedModel
 from effort.store.reading import shards_in
 
 
-def remove(entry: KeptModel) -> list[Path]:
-    """Deletes what effort wrote. Returns the other files that were there, and stay."""
-    with files.locked(entry.folder):
-        delete(entry)
-    return sorted(path for path in entry.folder.rglob("*") if not path.is_dir())
-
-
-def delete(entry: KeptModel) -> None:
-    """For a caller that holds the lock."""
-    if entry.buckets.is_dir():
-        clear(entry.buckets)
+def delete(entry: CachedModel) -> None:
+    """The caller holds the lock on the model's folder."""
+    for name in SUBFOLDERS:
+        clear(entry.folder / name)
     for path in (*files.leftovers(entry.record), entry.record):
         path.unlink(missing_ok=True)
-    for folder in (entry.buckets, entry.folder):
-        with contextlib.suppress(OSError):  # it stays if anything is left in it
-            folder.rmdir()
+    with contextlib.suppress(OSError):  # it stays if anything is left in it
+        entry.folder.rmdir()
 
 
 def clear(out: Path) -> None:
-    """Empties a bucket folder."""
+    """Delete what a conversion wrote in a bucket folder, and the folder if that is all."""
     with commit.writing(out):
         folder = Folder(out)
         recorded = records.read(folder)
         names = set(seal.SMALL_FILES)  # where no index can tell whose they are
         if recorded is not None:
-            names = {name for name in names if name in recorded and recorded[name]["written"]}
+            names = {name for name in recorded if recorded[name]["written"]}
         for kind in filenames.kinds():
             names |= {filenames.index_name(kind), *shards_in(folder, kind)}
         halves = out.glob(f".{filenames.ANY}.????????.tmp")
         for path in (*(out / name for name in names), *halves):
             path.unlink(missing_ok=True)
         commit.discard(out)
+    with contextlib.suppress(OSError):
+        out.rmdir()

@@ -14,7 +14,9 @@ from tests.serve.test_constraints import CITY
 
 
 @pytest.mark.parametrize("name", THINKERS)
-def test_chat_shows_thoughts_apart_and_keeps_only_the_answer(capsys, monkeypatch, loaded, name):
+def test_chat_shows_thoughts_apart_and_keeps_only_the_answer(
+    capsys, monkeypatch, buckets, loaded, name
+):
     engines, dialect = [], DIALECTS[name]
 
     def engine(*arguments, **options):
@@ -25,7 +27,7 @@ def test_chat_shows_thoughts_apart_and_keeps_only_the_answer(capsys, monkeypatch
     monkeypatch.setattr(session, "load", lambda *_, **__: (loaded[0], tokenizer_of(name)))
     monkeypatch.setattr(session, "Engine", engine)
     monkeypatch.setattr("sys.stdin", io.StringIO("Time?\nAgain?\n"))
-    code, out, err = run(capsys, "chat", "--model", "tiny", "--max-context", 1000)
+    code, out, err = run(capsys, "chat", "--model", buckets, "--max-context", 1000)
     assert (code, out.replace(">> ", ""), err.count("Easy.")) == (0, "Noon.\nNoon.\n", 2)
     assert "Noon." in engines[0].prompt and "Easy." not in engines[0].prompt
 

@@ -6,7 +6,7 @@ import pytest
 
 from effort.convert import convert
 from effort.errors import EffortError
-from effort.store import kept
+from effort.store import cache
 from tests import models
 from tests.cases import assert_same_bytes
 from tests.converting.helpers import converted, refusal
@@ -26,7 +26,7 @@ def whole(tmp_path_factory):
 def test_split_by_llama_cpp(capsys, tmp_path, out, whole):
     llama_cpp.call("llama-gguf-split", "--split-max-tensors", 8, LLAMA, tmp_path / "m")
     parts = sorted(tmp_path.glob("*.gguf"))
-    assert len(parts) == 3 and len({kept.for_source(part) for part in parts}) == 1
+    assert len(parts) == 3 and len({cache.for_source(part) for part in parts}) == 1
     for number, given in enumerate((parts[1], tmp_path)):
         converted(given, tmp_path / str(number))
         assert models.snapshot(tmp_path / str(number)) == whole[1]

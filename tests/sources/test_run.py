@@ -1,10 +1,13 @@
 """`effort run`: what it converts, what it says first, and how it answers."""
 
+import dataclasses
 import io
 import itertools
 import json
+import math
 import os
 import queue
+import re
 import shutil
 import subprocess
 import sys
@@ -19,9 +22,9 @@ from effort.cli import session
 from effort.io import files
 from effort.io.folders import Folder
 from effort.io.progress import Progress
-from effort.pipeline import keeping, sizes
+from effort.pipeline import caching, sizes
 from effort.runtime import memory
-from effort.store import kept
+from effort.store import cache
 from tests import models, scripts
 from tests.converting.helpers import flipped
 from tests.running import refuses, run, succeeds
@@ -31,22 +34,22 @@ ASK = "The fox", "--max-tokens", 3
 
 
 def shards(name):
-    return sorted(kept.named(name).buckets.glob("*.safetensors"))
+    return sorted(cache.named(name).buckets.glob("*.safetensors"))
 
 
 def test_the_first_run_converts_and_the_next_only_answers(capsys, source, out):
     before = models.snapshot(source)
     first = run(capsys, "run", source, *ASK)
     assert first.code == 0 and "converting, once: roughly" in first.err
-    assert "kept as source" in first.err and models.snapshot(source) == before
+    assert "cached as source" in first.err and models.snapshot(source) == before
 
     succeeds(capsys, "convert", "--model", source, "--planes", "--out", out)
-    assert models.snapshot(kept.named("source").buckets) == models.snapshot(out)
+    assert models.snapshot(cache.named("source").buckets) == models.snapshot(out)
     assert first.out == succeeds(capsys, "generate", "--model", out, "--prompt", *ASK)
     for model in (source, "source", "SOURCE", out):
         again = run(capsys, "run", model, "--max-tokens", 3, "The fox")
         assert again.out == first.out and "converting" not in again.err
-    assert [model.name for model in kept.every()] == ["source"]
+    assert [model.name for model in cache.every()] == ["source"]
 
 
 def test_a_hub_name_says_its_download_and_its_time_first(capsys, hub, waits, monkeypatch):
@@ -60,9 +63,9 @@ def test_a_hub_name_says_its_download_and_its_time_first(capsys, hub, waits, mon
     hub.downloads = Downloads()
     succeeds(capsys, "run", "org/tiny", *ASK)
     assert "kB from the Hub" in said[0] and "roughly" in said[0]
-    assert kept.named("tiny") == kept.for_source("https://huggingface.co/Org/Tiny")
+    assert cache.named("tiny") == cache.for_source("https://huggingface.co/Org/Tiny")
     succeeds(capsys, "run", "org/tiny", "--revision", "v1", *ASK)
-    assert [model.name for model in kept.every()] == ["org/tiny", "org/tiny@v1"]
+    assert [model.name for model in cache.every()] == ["org/tiny", "org/tiny@v1"]
 
 
 def test_a_gguf_file_answers_after_it_has_gone(capsys, tmp_path):
@@ -97,18 +100,21 @@ def test_thoughts_stay_off_stdout(capsys, tmp_path):
     assert result.out == "!\n" and "?" in result.err
 
 
-@pytest.fixture
-def defaults(capsys, source, monkeypatch):
-    """The settings of a run whose model has this generation_config.json."""
+@pytest.fixture(params=[["run"], ["generate", "--prompt"], ["chat", "--system-prompt"]])
+def defaults(request, capsys, source, monkeypatch):
+    """The settings of a reply whose model has this generation_config.json."""
     found = []
 
-    def stop(self, **changes):
+    def stop(self, *_, **__):
         found.append(self.defaults)
         raise SystemExit(0)
 
     def of(config, *flags):
         (source / "generation_config.json").write_text(json.dumps(config))
-        result = run(capsys, "run", source, "Hi", *flags)
+        monkeypatch.setattr(sys, "stdin", io.StringIO("Hi"))
+        command, *flag = request.param
+        model = ["--model", source] if flag else [source]
+        result = run(capsys, command, *model, *flag, "Hi", *flags)
         return (found.pop() if found else None), result.err
 
     monkeypatch.setattr(session.Session, "settings", stop)
@@ -128,32 +134,70 @@ def test_it_samples_as_the_model_says_unless_a_flag_does(defaults):
     assert "top_p cannot be 'x': set --top-p" in defaults(asked | {"top_p": "x"})[1]
 
 
-def test_what_does_not_fit_is_fitted_or_refused(capsys, tmp_path, monkeypatch):
+@pytest.fixture
+def wide(tmp_path, monkeypatch):
+    """A source, and a function that gives this machine room for so many bits of each weight."""
     source = models.save(tmp_path / "wide", hidden_size=128, intermediate_size=256)
     config = open_checkpoint(Folder(source)).config
     model, beside = sizes.Sizes.of(config), memory.available() - sizes.memory_here(config, 256)
     monkeypatch.setattr(sizes, "FEWEST_TOKENS", 512)
 
-    monkeypatch.setattr(memory, "available", lambda: beside + model.memory_at(1.5))
+    def room_for(bits):
+        monkeypatch.setattr(memory, "available", lambda: beside + model.memory_at(bits))
+
+    return source, room_for
+
+
+def killed_at_the_end(capsys, monkeypatch, *arguments):
+    with monkeypatch.context() as patch:
+        patch.setattr("effort.io.commit.commit", lambda *_: sys.exit(130))
+        result = run(capsys, "run", *arguments, *ASK)
+    assert result.code == 130
+    return result.err
+
+
+def test_what_does_not_fit_is_fitted_once_or_refused(capsys, wide, monkeypatch):
+    source, room_for = wide
+    room_for(1.5)
     result = run(capsys, "run", source, *ASK)
-    assert result.code == 1 and "the smallest fit" in result.err and not kept.every()
+    assert result.code == 1 and "the smallest fit" in result.err and not cache.every()
     assert "fitting it" not in result.err
 
-    monkeypatch.setattr(memory, "available", lambda: beside + model.memory_at(5))
-    result = run(capsys, "run", source, *ASK)
-    assert result.code == 0 and result.err.index("time: roughly") < result.err.index("layer 1/2")
+    room_for(5)
+    said = killed_at_the_end(capsys, monkeypatch, source)
+    assert said.index("time: roughly") < said.index("layer 1/2")
+    finished = {path: path.stat().st_ino for path in shards("wide")}
+    entry = cache.named("wide")
+    dataclasses.replace(entry, weights=1).save()  # as if the source had another shape then
+    assert "--force throws it away" in refuses(capsys, "run", source, *ASK)
+    entry.save()
+
+    result = run(capsys, "run", source, "--max-context", 64, *ASK)
+    assert result.code == 0 and "--force starts again" in result.err
+    assert len(finished) == 2 and finished == {path: path.stat().st_ino for path in shards("wide")}
     assert store.open_store("wide").kind == "Fitted"
     assert 4.8 <= float(succeeds(capsys, "list").split()[-1]) <= 5
+
+
+def test_another_format_is_written_beside_the_model(capsys, wide, monkeypatch, home):
+    source, room_for = wide
+    succeeds(capsys, "run", source, *ASK)
+    room_for(5)
+    killed_at_the_end(capsys, monkeypatch, source, "--force")
+    assert "Planes: ok" in succeeds(capsys, "verify", "wide")
+    assert "layer 1/2" not in run(capsys, "run", source, "--force", *ASK).err
+    assert succeeds(capsys, "verify", "wide").startswith("Fitted: ok")
+    assert not list(home.rglob("*Planes*"))
+    succeeds(capsys, "remove", "wide")
+    assert not list(home.glob("models/*"))
 
 
 def test_two_runs_at_once_convert_once(source):
     said = queue.Queue()
     progress = Progress(quiet=True)
     progress.say = said.put
-    with ThreadPoolExecutor(2) as pool, files.locked(kept.for_source(source).folder):
-        runs = [
-            pool.submit(keeping.prepare, str(source), None, "cpu", None, progress) for _ in "ab"
-        ]
+    with ThreadPoolExecutor(2) as pool, files.locked(cache.for_source(source).folder):
+        runs = [pool.submit(caching.runnable, str(source), None, progress) for _ in "ab"]
         assert all("waiting for another run" in said.get(timeout=60) for _ in runs)
     assert all(each.result() for each in runs)
     assert "".join(said.queue).count("converting, once") == 1
@@ -163,7 +207,7 @@ def test_two_runs_at_once_convert_once(source):
 def test_two_processes_at_once_both_answer(source):
     command = [sys.executable, "-m", "effort", "run", source, *map(str, ASK)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with files.locked(kept.for_source(source).folder):  # so that neither can be done too soon
+    with files.locked(cache.for_source(source).folder):  # so that neither can be done too soon
         runs = [
             subprocess.Popen(command, env=os.environ | {"EFFORT_THREADS": "1"}, **pipes)
             for _ in range(2)
@@ -174,29 +218,78 @@ def test_two_processes_at_once_both_answer(source):
     assert answers[0] == answers[1] and "".join(logs).count("converting, once") == 1
 
 
+def negate_head(source):
+    models.edit_tensors(source, lambda tensors: tensors["lm_head.weight"].neg_())
+
+
 def test_a_changed_source_is_converted_again(capsys, source):
     first = succeeds(capsys, "run", source, *ASK)
-    models.edit_tensors(source, lambda tensors: tensors["lm_head.weight"].neg_())
-    assert "older than its source" in refuses(capsys, "chat", "--model", "source")
-    assert succeeds(capsys, "run", "source", *ASK) != first
+    negate_head(source)
+    assert "older than its source" in run(capsys, "verify", "source").err
+    assert succeeds(capsys, "generate", "--model", "source", "--prompt", *ASK) != first
+    assert not run(capsys, "verify", "source").err
+
+
+@pytest.mark.parametrize(
+    ("added", "deleted", "is_stale"),
+    [
+        (["NOTES.md", "optimizer.pt", "export.gguf", "adapter_model.safetensors"], [], False),
+        ([], ["model.safetensors"], False),
+        (["export.gguf"], ["model.safetensors"], False),
+        ([], ["chat_template.jinja"], True),
+        (["additional_chat_templates/tool_use.jinja"], [], True),
+    ],
+)
+def test_only_what_a_conversion_reads_makes_a_model_stale(capsys, source, added, deleted, is_stale):
+    answer = succeeds(capsys, "run", source, *ASK)
+    for name in added:
+        (source / name).parent.mkdir(exist_ok=True)
+        (source / name).write_text("text")
+    for name in deleted:
+        (source / name).unlink()
+    result = run(capsys, "run", source, *ASK)
+    assert result.code == 0 and ("converting" in result.err) == is_stale
+    assert is_stale or (result.out == answer and "its source" not in result.err)
+
+
+def test_a_record_that_lists_no_files_goes_by_their_times(capsys, source):
+    answer = succeeds(capsys, "run", source, *ASK)
+    entry = cache.named("source")
+    old = {"name": "source", "source": entry.source, "revision": None, "stamp": "0123456789abcdef"}
+    entry.record.write_text(json.dumps(old))
+    assert "converting" not in run(capsys, "run", "source", *ASK).err
+    negate_head(source)
+    assert succeeds(capsys, "run", "source", *ASK) != answer
+
+
+def test_a_model_runs_until_its_replacement_is_whole(capsys, source):
+    answer = succeeds(capsys, "run", source, *ASK)
+    negate_head(source)
+    with files.locked(cache.named("source").folder):  # another run is converting it
+        assert succeeds(capsys, "run", "source", *ASK) == answer
+    broken = "model.layers.2.mlp.up_proj.weight"
+    models.edit_tensors(source, lambda tensors: tensors[broken].fill_(math.nan))
+    result = run(capsys, "run", "source", *ASK)
+    assert result.out == answer and re.search("as it was before its source.*NaN", result.err)
+    assert "unfinished" not in succeeds(capsys, "list")
+    assert "Planes: ok" in succeeds(capsys, "verify", "source")
+    assert "NaN" in run(capsys, "run", "source", "--force", *ASK).err.splitlines()[-1]
 
 
 def test_damaged_or_purged_files_are_mended(capsys, source):
     answer = succeeds(capsys, "run", source, *ASK)
-    before = models.snapshot(kept.named("source").buckets)
+    before = models.snapshot(cache.named("source").buckets)
     shards("source")[1].unlink()
     assert succeeds(capsys, "run", "source", *ASK) == answer
     with flipped(shards("source")[2], -9):
         assert succeeds(capsys, "run", "source", *ASK) == answer
-        assert models.snapshot(kept.named("source").buckets) == before
+        assert models.snapshot(cache.named("source").buckets) == before
 
 
 def test_an_interrupted_conversion_goes_on(capsys, source, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr("effort.pipeline.publish.publish", lambda *_: sys.exit(130))
-        assert run(capsys, "run", source, *ASK).code == 130
+    killed_at_the_end(capsys, monkeypatch, source)
     assert "unfinished" in succeeds(capsys, "list")
-    assert "was not finished" in refuses(capsys, "chat", "--model", "source")
+    assert "is unfinished" in refuses(capsys, "verify", "source")
     assert "kept 3 of 3 layers" in run(capsys, "run", "source", *ASK).err
 
 

@@ -1,4 +1,4 @@
-"""Kept models: where they lie, finding them by name, `effort list` and `effort remove`."""
+"""Cached models: where they lie, finding them by name, `effort list` and `effort remove`."""
 
 import argparse
 import io
@@ -11,23 +11,24 @@ import threading
 import platformdirs
 import pytest
 
+from effort import store
 from effort.cli import serve
 from effort.io import files
 from effort.io.progress import Progress
-from effort.pipeline import keeping
-from effort.store import kept
+from effort.pipeline import caching
+from effort.store import cache
 from tests import models
 from tests.running import refuses, run, succeeds
 
 
 def keep(model):
-    keeping.prepare(str(model), None, "cpu", None, Progress(quiet=True))
-    return kept.for_source(str(model))
+    caching.runnable(str(model), None, Progress(quiet=True), backend="cpu")
+    return cache.for_source(str(model))
 
 
 def test_the_usual_place_is_the_platforms_cache(monkeypatch):
     monkeypatch.delenv("EFFORT_HOME")
-    assert kept.models_folder().parent == platformdirs.user_cache_path("effort")
+    assert cache.models_folder().parent == platformdirs.user_cache_path("effort")
 
 
 def test_every_command_finds_a_name_with_no_network(capsys, hub, waits, tmp_path, monkeypatch):
@@ -54,7 +55,7 @@ def test_every_command_finds_a_name_with_no_network(capsys, hub, waits, tmp_path
     succeeds(capsys, "export", "--model", "tiny", "--format", "hf", "--out", tmp_path / "plain")
 
 
-def test_only_a_kept_model_needs_no_reference(capsys, buckets):
+def test_only_a_cached_model_needs_no_reference(capsys, buckets):
     flags = "--model", buckets, "--text", buckets / "config.json"
     assert "--reference is needed" in refuses(capsys, "evaluate", *flags)
 
@@ -76,7 +77,33 @@ def test_a_short_name_must_mean_one_model(capsys, hub, waits, source):
     keep("org/tiny"), keep("other/tiny")
     assert "org/tiny or other/tiny" in refuses(capsys, "remove", "tiny")
     assert "hf cache rm model/other/tiny" in succeeds(capsys, "remove", "other/tiny")
-    assert [model.name for model in kept.every()] == ["org/tiny"]
+    assert [model.name for model in cache.every()] == ["org/tiny"]
+
+
+def test_a_name_that_is_also_a_folder_here_is_not_removed(capsys, source, tmp_path, monkeypatch):
+    a, b = (keep(shutil.copytree(source, tmp_path / name / "final")) for name in "ab")
+    monkeypatch.chdir(tmp_path / "b")
+    assert store.open_store("final").folder.path == b.buckets
+    refusal = refuses(capsys, "remove", "final")
+    assert a.source in refusal and b.source in refusal and cache.every() == [a, b]
+    assert succeeds(capsys, "remove", "./final") == "removed final-2\n"
+    assert "could be" in refuses(capsys, "remove", "final")
+    monkeypatch.chdir(tmp_path / "a")
+    assert succeeds(capsys, "remove", "final") == "removed final\n"
+
+
+def test_serve_converts_what_run_would(source):
+    serve.add_arguments(parser := argparse.ArgumentParser())
+    serve.prepare(parser.parse_args(["--model", str(source)]))
+    assert store.open_store("source").kind == "Planes"
+
+
+def test_a_folder_of_two_formats_says_which_it_runs(capsys, buckets):
+    flags = "--prompt", "Hi", "--max-tokens", 1
+    said = run(capsys, "generate", "--model", buckets, *flags).err
+    assert said.startswith("Q8 buckets") and "for the folder's FP16, give that index" in said
+    said = run(capsys, "generate", "--model", buckets / store.index_name("FP16"), *flags).err
+    assert said.startswith("FP16 buckets") and "the folder's" not in said
 
 
 def test_remove_deletes_only_what_effort_wrote(capsys, source, home):
@@ -100,7 +127,7 @@ def test_remove_takes_no_other_name(capsys, source, home, monkeypatch, name):
     keep(source)
     before = set(home.rglob("*"))
     monkeypatch.chdir(home)
-    assert "no model is kept as" in refuses(capsys, "remove", "source", name)
+    assert "no model is cached as" in refuses(capsys, "remove", "source", name)
     assert set(home.rglob("*")) == before
 
 
