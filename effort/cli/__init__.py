@@ -5,11 +5,13 @@ import gc
 import importlib
 import os
 import sys
+import tempfile
 from collections.abc import Sequence
 from typing import NoReturn
 
 from effort.errors import EffortError, one_line
-from effort.io.terminal import guard_libraries
+from effort.io import files
+from effort.io.terminal import guard_libraries, say
 from effort.version import __version__
 
 # A command's module has `add_arguments(parser)` and `run(args)`. It imports what is slow
@@ -37,6 +39,14 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"error: {one_line(message)} (see {self.prog} --help)\n")
 
 
+def _flush_stdout() -> None:
+    try:
+        sys.stdout.flush()
+    except OSError:  # Python would try again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     parser = Parser(prog="effort", description="Convert models to bucket files, and run them.")
@@ -50,23 +60,27 @@ def main(argv: Sequence[str] | None = None) -> int:
             command.set_defaults(run=module.run)
     try:
         args = parser.parse_args(argv)
-        return args.run(args) or 0
-    except BrokenPipeError:
-        # The reader has gone, as under `| head`. Python would flush to it again at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        try:
+            return args.run(args) or 0
+        finally:
+            _flush_stdout()
+    except BrokenPipeError:  # the reader has gone, as under `| head`
         return 141
     except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr)
+        say("interrupted")
         return 130
     except EffortError as error:
         message = str(error)
     except OSError as error:
-        message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+        # A job names its own output. These are the other places that can fill.
+        places = f"in {tempfile.tempdir} or " * bool(tempfile.tempdir) + "to standard output"
+        named = f"{error.filename}: {error.strerror}" if error.filename else error
+        message = str(files.full_disk(error, places) or named)
     except UnicodeError:
         message = "the text, or the terminal, is not UTF-8"
     except MemoryError:
         message = "out of memory"
-    print(f"error: {one_line(message)}", file=sys.stderr)
+    say(f"error: {message}")
     return 1
 
 

@@ -22,6 +22,7 @@ SKIP_SPACE_CHECK = "EFFORT_SKIP_SPACE_CHECK"
 
 # How a file system says that it lacks an operation. On macOS the first two differ.
 _UNSUPPORTED = (errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL, errno.ENOTTY, errno.ENOSYS)
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def expand(path: str | os.PathLike[str]) -> Path:
@@ -128,6 +129,15 @@ def sync(path: Path, barrier: bool = False) -> None:
         os.close(descriptor)
 
 
+def full_disk(error: BaseException, where: object) -> EffortError | None:
+    """The error that names `where`, if this is a write to an open file that found no room."""
+    # NumPy reports a short write in words of its own, without a number.
+    is_short = re.search("requested and|free space", str(error))
+    if isinstance(error, OSError) and not error.filename and (error.errno in _FULL or is_short):
+        return EffortError(f"cannot write {where}: {os.strerror(error.errno or errno.ENOSPC)}")
+    return None
+
+
 class AtomicFile:
     """A file that appears under its name only when it is whole and on the disk.
 
@@ -174,11 +184,12 @@ class AtomicFile:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is None:
-            self.commit()
-        else:
-            self.discard()
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if error is None:
+            return self.commit()
+        self.discard()
+        if named := full_disk(error, self.path):  # a library may write to `file` itself
+            raise named from error
 
 
 def write_atomically(path: Path, data: bytes) -> None:
@@ -223,6 +234,8 @@ def locked(folder: Path, waiting: Callable[[], None] | None = None) -> Iterator[
             if not _lock(descriptor, folder, waiting) or _is_at(descriptor, folder):
                 yield
                 return
+        except OSError as error:  # a job's nameless scratch files are in its folder too
+            raise full_disk(error, f"in {folder}") or error from None
         finally:
             os.close(descriptor)
 
@@ -245,6 +258,8 @@ def locked_name(path: Path) -> Iterator[None]:
                 leftover.unlink()
         try:
             yield
+        except OSError as error:
+            raise full_disk(error, path) or error from None
         finally:
             marker.unlink(missing_ok=True)
 

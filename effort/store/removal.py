@@ -13,8 +13,8 @@ from effort.store.reading import shards_in
 
 def delete(entry: CachedModel) -> None:
     """The caller holds the lock on the model's folder."""
-    for name in SUBFOLDERS:
-        clear(entry.folder / name)
+    for out in filter(Path.is_dir, map(entry.folder.joinpath, SUBFOLDERS)):
+        clear(out)
     for path in (*files.leftovers(entry.record), entry.record):
         path.unlink(missing_ok=True)
     with contextlib.suppress(OSError):  # it stays if anything is left in it

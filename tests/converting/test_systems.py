@@ -1,11 +1,17 @@
 """macOS, and drives that lack what a local disk has. Their system calls are stood in for."""
 
+import contextlib
 import errno
 import fcntl
 import os
+import resource
 import shutil
+import sys
+import tempfile
 from pathlib import Path
+from unittest import mock
 
+import numpy as np
 import pytest
 
 from effort.io import files
@@ -80,6 +86,41 @@ def test_the_drive_holds_every_file_before_the_last_is_named(capsys, source, out
     succeeds(capsys, *job, source, "--out", out)
     written = [out] if out.is_file() else [out, *out.iterdir()]
     assert {path.stat().st_ino for path in written} <= when_named[0]
+
+
+@contextlib.contextmanager
+def files_of_at_most(size):
+    """A real failure of `write`, as on a full disk. Python ignores the signal that goes with it."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        with mock.patch.object(sys, "dont_write_bytecode", True):  # it would be cut short
+            yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+FIT = ["convert", "--bits", 4, "--calibration-tokens", 512, "--model"]
+
+
+@pytest.mark.parametrize("job", [*JOBS.values(), FIT], ids=[*JOBS, "fit"])
+def test_a_full_disk_is_named(capsys, source, out, job):
+    with files_of_at_most(20_000):
+        said = run(capsys, *job, source, "--out", out).err.splitlines()[-1]
+    assert said.startswith("error: cannot write") and str(out) in said
+
+
+def test_so_is_one_under_a_plot_or_a_scratch_file(capsys, buckets, tmp_path, monkeypatch):
+    def scratching(_):
+        with tempfile.TemporaryFile() as file:
+            np.save(file, np.zeros(50_000))
+
+    monkeypatch.setattr("effort.cli.list.run", scratching)
+    plot = "inspect", buckets, "--plot", tmp_path / "a.svg"
+    succeeds(capsys, *plot)  # matplotlib writes its font cache
+    with files_of_at_most(20_000):
+        assert f"cannot write {plot[-1]}" in refuses(capsys, *plot)
+        assert f"cannot write in {tempfile.gettempdir()}" in refuses(capsys, "list")
 
 
 def test_a_librarys_logs_and_warnings_hold_no_escape():
