@@ -8,20 +8,28 @@ from effort.version import __version__
 
 if TYPE_CHECKING:
     from effort import formats, reference
+    from effort.quality.inspection import inspect, verify
     from effort.runtime.loading import load
     from effort.runtime.matrices import bucket_mul, load_matrix
 
 __all__ = [
-    "EffortError", "__version__", "bucket_mul", "formats", "load", "load_matrix", "reference",
+    "EffortError", "__version__", "bucket_mul", "formats", "inspect", "load", "load_matrix",
+    "reference", "verify",
 ]  # fmt: skip
 
 # The runtime takes seconds to import, and `--help` does not even need NumPy.
-_FUNCTIONS = {"load": "loading", "bucket_mul": "matrices", "load_matrix": "matrices"}
+_FUNCTIONS = {
+    "load": "runtime.loading",
+    "bucket_mul": "runtime.matrices",
+    "load_matrix": "runtime.matrices",
+    "inspect": "quality.inspection",
+    "verify": "quality.inspection",
+}
 
 
 def __getattr__(name: str) -> Any:
     if name in ("formats", "reference"):
         return importlib.import_module(f"effort.{name}")
     if name in _FUNCTIONS:
-        return getattr(importlib.import_module(f"effort.runtime.{_FUNCTIONS[name]}"), name)
+        return getattr(importlib.import_module(f"effort.{_FUNCTIONS[name]}"), name)
     raise AttributeError(f"module 'effort' has no attribute {name!r}")

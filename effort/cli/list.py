@@ -2,15 +2,11 @@
 
 import argparse
 import contextlib
-import math
-import sys
-from typing import TYPE_CHECKING
+from pathlib import Path
 
 from effort.errors import EffortError, one_line
 from effort.io.files import size_text
-
-if TYPE_CHECKING:
-    from effort.store.cache import CachedModel
+from effort.io.terminal import say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,35 +14,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from effort.quality.inspection import inspect
     from effort.store import cache
 
-    rows = [(one_line(model.name), _size(model), _bits(model)) for model in cache.every()]
-    if not rows:
-        where = one_line(str(cache.models_folder()))
-        print(f"no model is cached in {where}: `effort run` adds one", file=sys.stderr)
+    rows = [("NAME", "SIZE", "BITS")]
+    for model in cache.every():
+        try:
+            facts = None if model.stamp is None else inspect(model.buckets)
+            bits = f"{facts['bits_with_head']:.1f}" if facts else "unfinished"
+        except (EffortError, OSError):
+            bits = "damaged"
+        rows.append((one_line(model.name), _size(model.folder), bits))
+    if not rows[1:]:
+        say(f"no model is cached in {cache.models_folder()}: `effort run` adds one")
         return
-    width = max(len("NAME"), *(len(name) for name, _, _ in rows))
-    for name, size, bits in [("NAME", "SIZE", "BITS"), *rows]:
+    width = max(len(name) for name, _, _ in rows)
+    for name, size, bits in rows:
         print(f"{name:{width}}  {size:>9}  {bits}")
 
 
-def _size(model: "CachedModel") -> str:
+def _size(folder: Path) -> str:
     total = 0
-    for path in model.folder.glob("*/**/*"):
+    for path in folder.glob("*/**/*"):
         with contextlib.suppress(FileNotFoundError):  # a conversion may be at work
             total += path.stat().st_size
     return size_text(total)
-
-
-def _bits(model: "CachedModel") -> str:
-    """For each weight of the matrices."""
-    from effort import store
-
-    if model.stamp is None:
-        return "unfinished"
-    try:
-        opened = store.open_store(model.buckets, small_files=False)
-    except (EffortError, OSError):
-        return "damaged"
-    stored = sum(t.spec.nbytes for slot in opened.formats for t in opened.parts(slot).values())
-    return f"{8 * stored / sum(math.prod(slot.shape) for slot in opened.formats):.1f}"

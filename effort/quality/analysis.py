@@ -16,6 +16,7 @@ from effort.families import identity, layout
 from effort.families.layout import Slot
 from effort.io import sources
 from effort.io.arrays import to_float32
+from effort.io.folders import PathLike
 from effort.store import Store
 
 _BLOCK = 256
@@ -38,10 +39,10 @@ def pooled(errors: Iterable[Error]) -> float:
     return math.sqrt(lost / total) if total else math.sqrt(lost)
 
 
-def source_of(store: Store, model: str) -> Checkpoint:
+def source_of(store: Store, model: PathLike) -> Checkpoint:
     checkpoint = open_checkpoint(sources.locate(model))
     if found := identity.difference(store.config, checkpoint.config, keys=()):
-        raise identity.different(store.folder.label, model, found)
+        raise identity.different(store.folder.label, str(model), found)
     return checkpoint.fetched()
 
 

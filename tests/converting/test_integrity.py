@@ -140,7 +140,7 @@ def test_a_byte_order_mark_and_crlf_are_no_damage(capsys, source, out):
 def test_a_folder_of_the_first_release_gains_checksums_only_by_force(capsys, source, out):
     index = make(source, out, "q8")
     want, old = models.snapshot(out), models.snapshot(unseal(index).parent)
-    assert "no checksums" in run(capsys, "verify", out).err
+    assert "--force adds them" in run(capsys, "verify", out).err
     (out / "tokenizer.json").write_bytes(want["tokenizer.json"][:99])
     assert "tokenizer.json" in refuses(capsys, "verify", out)
     make(source, out, "q8")

@@ -12,7 +12,7 @@ from effort import reference, store
 from effort.convert import convert
 from effort.quality import analysis
 from tests import models
-from tests.converting.helpers import index
+from tests.converting.helpers import flipped, index
 from tests.running import refuses, succeeds
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "v1"
@@ -38,6 +38,22 @@ def test_verify_measures_planes_with_its_head_by_rank(capsys, tmp_path, out, tie
         assert errors.pop("output") == pytest.approx(head, rel=0.2)
         assert list(errors.values()) == pytest.approx([layers] * 14, rel=0.2)
     assert "add --model" in refuses(capsys, "verify", out, "--ranks", 2)
+
+
+def test_python_gets_what_the_commands_print(capsys, source, out):
+    convert(source, out, fp16=True, q8=True, quiet=True)
+    printed = json.loads(succeeds(capsys, "inspect", out, "--json", "--ranks", 2))
+    assert effort.inspect(out, ranks=2) == printed
+    q8, fp16 = effort.verify(out, source)
+    assert (q8.format, fp16.format, q8.checksummed, q8.unchecked) == ("Q8", "FP16", 3, [])
+    assert min(q8.errors.values()) < q8.error < max(q8.errors.values()) < 0.03
+    (alone,) = effort.verify(out / store.index_name("FP16"))
+    assert (alone.bytes, alone.errors, alone.error) == (fp16.bytes, {}, None)
+    assert capsys.readouterr() == ("", "")
+    with pytest.raises(effort.EffortError, match="ranks must be"):
+        effort.inspect(out, ranks=-1)
+    with flipped(next(out.glob("*FP16-*")), -9), pytest.raises(effort.EffortError, match="FP16-"):
+        effort.verify(out)
 
 
 def test_inspect_planes(capsys, source, out, tmp_path):
