@@ -6,6 +6,7 @@ holds them equal to transformers' own.
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from effort.errors import EffortError
 from effort.families import params
@@ -27,6 +28,7 @@ class Family:
     head_norms: bool = False
     mixes_windows: bool = False  # whether `layer_types` counts
     growing_queries: bool = False
+    module: str = "llama"  # the nearest in mlx_lm.models
 
 
 _COMMON: Config = {
@@ -68,12 +70,15 @@ FAMILIES = {
     "mistral": Family("MistralForCausalLM", _MISTRAL, mixes_windows=True),
     "ministral": Family("MinistralForCausalLM", _MISTRAL, mixes_windows=True),
     "ministral3": Family("Ministral3ForCausalLM", _MINISTRAL3, growing_queries=True),
-    "mixtral": Family("MixtralForCausalLM", _MIXTRAL),
-    "qwen2": Family("Qwen2ForCausalLM", _QWEN2, biased=("wq", "wk", "wv"), mixes_windows=True),
-    "qwen3": Family(
-        "Qwen3ForCausalLM", _QWEN3, bias_switches=True, head_norms=True, mixes_windows=True
+    "mixtral": Family("MixtralForCausalLM", _MIXTRAL, module="mixtral"),
+    "qwen2": Family(
+        "Qwen2ForCausalLM", _QWEN2, biased=("wq", "wk", "wv"), mixes_windows=True, module="qwen2"
     ),
-}
+    "qwen3": Family(
+        "Qwen3ForCausalLM", _QWEN3, bias_switches=True, head_norms=True, mixes_windows=True,
+        module="qwen3",
+    ),
+}  # fmt: skip
 WRAPPERS = ("mistral3",)  # multimodal models, with the language model under `text_config`
 
 LIMITS = {
@@ -125,12 +130,34 @@ def family_of(config: Config) -> Family:
     return FAMILIES[config["model_type"]]
 
 
+class Architecture(NamedTuple):
+    """What a completed config of any family says about its model in mlx-lm."""
+
+    arguments: Config  # the config, as mlx-lm's class takes it
+    embeddings: str  # the path of that module in the graph
+    head: str | None  # None where the class multiplies by the embeddings' module
+    experts: int  # 0 for a model without a router
+
+    @property
+    def experts_per_token(self) -> int:
+        settings = self.arguments.get("text_config") or self.arguments
+        return settings.get("num_experts_per_tok") or min(self.experts, 2) or 1
+
+
+def architecture(config: Config) -> Architecture:
+    if family := FAMILIES.get(config["model_type"]):
+        arguments = config | {"layer_types": None, "rope_scaling": None}
+        head = None if config["tie_word_embeddings"] else "lm_head"
+        experts = config["num_local_experts"] if "num_local_experts" in family.defaults else 0
+        return Architecture(arguments, "model.embed_tokens", head, experts)
+    recorded = manifest.of(config)
+    matrices = (e for e in manifest.entries(config) if e.kind == manifest.MATRIX)
+    experts = max((e.shape[0] for e in matrices if len(e.shape) == 3), default=0)
+    return Architecture(recorded["arguments"], recorded["embeddings"], recorded["head"], experts)
+
+
 def expert_count(config: Config) -> int:
-    """0 for a model without a router."""
-    if is_generic(config):
-        matrices = (e for e in manifest.entries(config) if e.kind == manifest.MATRIX)
-        return max((e.shape[0] for e in matrices if len(e.shape) == 3), default=0)
-    return config["num_local_experts"] if "num_local_experts" in family_of(config).defaults else 0
+    return architecture(config).experts
 
 
 def windows(config: Config) -> list[int | None]:

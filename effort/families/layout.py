@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from effort.families.config import Config, expert_count, family_of, is_generic
+from effort.families.config import FAMILIES, Config, Family, expert_count
 from effort.families.generic import manifest
 from effort.io.arrays import F16, Shape
 from effort.io.tensorfile import DTYPES
@@ -24,6 +24,9 @@ class Slot(NamedTuple):
     bucketed: bool = False
     rope_heads: int = 0  # for q and k, whose rows Mistral's layout and GGUF order differently
     dtype: np.dtype = F16  # as it is stored, if it is dense
+    # In mlx-lm's graph: a dense parameter, or a matrix's module, which a stack's experts share.
+    # The embeddings and the head have theirs in `config.Architecture`.
+    path: str | None = None
 
     @property
     def in_attention(self) -> bool:
@@ -56,10 +59,10 @@ def with_head_matrix(found: list[Slot]) -> list[Slot]:
 
 def layer_slots(config: Config, layer: int) -> list[Slot]:
     """One shard's worth: a layer, and with the first all that lies outside the layers."""
-    if is_generic(config):
+    if not (family := FAMILIES.get(config["model_type"])):
         return list(_recorded_slots(config, layer))
     found = _outer_slots(config) if layer == 0 else []
-    return found + sorted(_inner_slots(config, layer), key=lambda slot: slot.bucketed)
+    return found + sorted(_inner_slots(config, family, layer), key=lambda slot: slot.bucketed)
 
 
 def matrix_names(entry: manifest.TensorEntry) -> list[str]:
@@ -77,41 +80,44 @@ def _recorded_slots(config: Config, layer: int) -> Iterator[Slot]:
     for entry in manifest.entries(config, layer):
         name, shape = entry.name, tuple(entry.shape)
         if entry.kind == manifest.MATRIX:
-            yield from (Slot(n, n, n, shape[-2:], layer, True) for n in matrix_names(entry))
+            for n in matrix_names(entry):
+                yield Slot(n, n, n, shape[-2:], layer, True, path=name)
         else:
-            yield Slot(name, name, name, shape, layer, dtype=DTYPES[entry.kind])
+            path = None if name in (EMBEDDINGS, HEAD) else name
+            yield Slot(name, name, name, shape, layer, dtype=DTYPES[entry.kind], path=path)
 
 
 def _outer_slots(config: Config) -> list[Slot]:
     table = config["vocab_size"], config["hidden_size"]
+    norm = "model.norm.weight"
     found = [
         Slot(EMBEDDINGS, "model.embed_tokens.weight", "tok_embeddings.weight", table, 0),
-        Slot(FINAL_NORM, "model.norm.weight", "norm.weight", table[1:], 0),
+        Slot(FINAL_NORM, norm, "norm.weight", table[1:], 0, path=norm),
     ]
     if not config["tie_word_embeddings"]:
         found.append(Slot(HEAD, "lm_head.weight", "output.weight", table, 0))
     return found
 
 
-def _inner_slots(config: Config, layer: int) -> list[Slot]:
-    family = family_of(config)
+def _inner_slots(config: Config, family: Family, layer: int) -> list[Slot]:
     hidden, inner, head = config["hidden_size"], config["intermediate_size"], config["head_dim"]
     heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
     ours, theirs = f"layers.{layer}.", f"model.layers.{layer}."
     found: list[Slot] = []
 
     def dense(name: str, hf: str, shape: Shape) -> None:
-        found.append(
-            Slot(ours + name, f"{theirs}{hf}.weight", f"{ours}{name}.weight", shape, layer)
-        )
+        hf = f"{theirs}{hf}.weight"
+        found.append(Slot(ours + name, hf, f"{ours}{name}.weight", shape, layer, path=hf))
 
-    def matrix(name: str, hf: str, mistral: str, shape: Shape, switch: str, rope: int = 0) -> None:
-        name, hf, mistral = ours + name, theirs + hf, ours + mistral
-        found.append(Slot(name, f"{hf}.weight", f"{mistral}.weight", shape, layer, True, rope))
+    def matrix(name: str, hf: str, mistral: str, path: str, shape: Shape, rope: int = 0) -> None:
+        name, hf, mistral, path = ours + name, theirs + hf, ours + mistral, theirs + path
+        names = name, f"{hf}.weight", f"{mistral}.weight"
+        found.append(Slot(*names, shape, layer, True, rope, path=path))
+        switch = "attention_bias" if ".attention." in name else "mlp_bias"
         switched_on = family.bias_switches and switch in family.defaults and config[switch]
         if switched_on or name.endswith(family.biased):
             bias = f"{name}.bias", f"{hf}.bias", f"{mistral}.bias"
-            found.append(Slot(*bias, shape[:1], layer, False, rope))
+            found.append(Slot(*bias, shape[:1], layer, False, rope, path=f"{path}.bias"))
 
     dense("attention_norm", "input_layernorm", (hidden,))
     dense("ffn_norm", "post_attention_layernorm", (hidden,))
@@ -121,8 +127,8 @@ def _inner_slots(config: Config, layer: int) -> list[Slot]:
         ("v", (kv_heads * head, hidden), 0),
         ("o", (hidden, heads * head), 0),
     ):
-        name = f"attention.w{letter}"
-        matrix(name, f"self_attn.{letter}_proj", name, shape, "attention_bias", rope)
+        name, hf = f"attention.w{letter}", f"self_attn.{letter}_proj"
+        matrix(name, hf, name, hf, shape, rope)
         if rope and family.head_norms:
             dense(f"attention.{letter}_norm", f"self_attn.{letter}_norm", (head,))
 
@@ -136,6 +142,9 @@ def _inner_slots(config: Config, layer: int) -> list[Slot]:
             ("w3", "up", (inner, hidden)),
         ):
             name = f"feed_forward.experts.{expert}.{w}"
-            hf = f"block_sparse_moe.experts.{expert}.{w}" if experts else f"mlp.{role}_proj"
-            matrix(name, hf, name if experts else f"feed_forward.{w}", shape, "mlp_bias")
+            if experts:
+                hf = f"block_sparse_moe.experts.{expert}.{w}"
+                matrix(name, hf, name, f"block_sparse_moe.switch_mlp.{role}_proj", shape)
+            else:
+                matrix(name, f"mlp.{role}_proj", f"feed_forward.{w}", f"mlp.{role}_proj", shape)
     return found

@@ -11,8 +11,7 @@ import numpy as np
 from effort.backends.metal.products import DECODED_BYTES
 from effort.errors import EffortError
 from effort.families import layout
-from effort.families.config import Config, is_generic
-from effort.families.generic import manifest
+from effort.families.config import Config, architecture
 from effort.formats import Fitted
 from effort.formats.registry import most_ranks
 from effort.io.arrays import F16
@@ -66,13 +65,18 @@ def available() -> int:
     return int(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * HEADROOM)
 
 
+def cache_size(config: Config) -> kvcache.CacheSize:
+    """Of a model that is not loaded yet, on this machine's device."""
+    in_fp16 = on_gpu() and kvcache.may_narrow(config)
+    return kvcache.CacheSize(config, range(config["num_hidden_layers"]) if in_fp16 else ())
+
+
 def gpu_scratch(config: Config) -> int:
     """What a piece of a prompt holds at its widest step, in fp32, and what MLX has queued.
 
     MLX would queue ten times that, but `device.within_working_set` makes it wait when it must.
     """
-    settings = manifest.of(config)["arguments"] if is_generic(config) else config
-    picks = settings.get("text_config", settings).get("num_experts_per_tok") or 1
+    picks = architecture(config).experts_per_token
     widest = max(
         slot.shape[0] * (picks if ".experts." in slot.name else 1)
         for slot in layout.matrices(config)
@@ -82,8 +86,8 @@ def gpu_scratch(config: Config) -> int:
         2 * (config.get("num_attention_heads") or 1) * _conversation(config),  # unfused attention
         3 * config["vocab_size"] // 2,  # the head's, for a scored piece, which is half as long
     )
-    growth = kvcache.bytes_per_token(config)  # a cache grows by a piece at a time
-    return LONGEST_PIECE * (4 * values + growth) + DECODED_BYTES + QUEUED_BYTES
+    growth = cache_size(config).bytes_at(LONGEST_PIECE)  # a cache grows by a chunk at a time
+    return LONGEST_PIECE * 4 * values + growth + DECODED_BYTES + QUEUED_BYTES
 
 
 def scratch(config: Config) -> int:
@@ -95,7 +99,7 @@ def _conversation(config: Config) -> int:
 
 
 def room_for_weights(config: Config, context: int) -> int:
-    return available() - context * kvcache.bytes_per_token(config) - scratch(config)
+    return available() - cache_size(config).bytes_at(context) - scratch(config)
 
 
 def beside_the_weights(config: Config) -> int:

@@ -52,9 +52,8 @@ def test_the_cache_has_16_bits_where_the_model_allows_it(converted, family, dtyp
     assert types == [{dtype}] * len(model.layers)
     np.testing.assert_allclose(narrow, wide, atol=0.02)
     cache = model.make_cache()
-    model.prefill(TOKENS[0], cache)
-    held = sum(layer.nbytes // layer.keys.shape[2] for layer in cache)
-    assert held == kvcache.bytes_per_token(model.config)
+    model.prefill([5] * 256, cache)
+    assert sum(layer.nbytes for layer in cache) == model.route.cache_bytes(256)
 
 
 def test_a_layer_that_could_overflow_keeps_32_bits(converted):
@@ -139,7 +138,8 @@ def working_set(monkeypatch):
 def test_a_model_must_fit_the_working_set_with_its_cache(converted, working_set):
     opened = store.open_store(converted("mistral"))
     tokens = min(opened.config["max_position_embeddings"], memory.CACHED_TOKENS)
-    beside = tokens * kvcache.bytes_per_token(opened.config) + memory.gpu_scratch(opened.config)
+    working_set(0)
+    beside = memory.cache_size(opened.config).bytes_at(tokens) + memory.gpu_scratch(opened.config)
 
     def shortage(room, ranks=None):
         working_set(room)

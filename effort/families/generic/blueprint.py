@@ -6,27 +6,20 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
-from mlx_lm.models.cache import make_prompt_cache
-from mlx_lm.models.switch_layers import SwitchLinear
 
 from effort.errors import EffortError
 from effort.families import layout, settings
 from effort.families.config import DROPPED
 from effort.families.generic import audit, classes, manifest, positions, text_config, translation
 from effort.families.generic.text_config import TextConfig
+from effort.families.generic.tracing import becomes_buckets, trace
 from effort.families.values import Config
-from effort.formats import MAX_INPUTS
 from effort.io.arrays import Shape
 
-# Planes pads a matrix to 64 outputs, and with few inputs a product has no rows to leave out.
-LEAST_OUTPUTS, LEAST_INPUTS = 64, 32
-_ROUTER = re.compile(r"(.*\.)?(gate|router|wg)(\..*)?")
 # Its shape alone does not tell: Gemma 3n has no head, and a projection that can be of that shape.
 _HEAD = re.compile(r".*head.*|(.*\.)?(embed_out|ff_out|output)")
-_MOST_ROUTES = 1024  # a wider layer of that name is a feed-forward gate
 _AT_THE_TOP = ("eos_token_id", "intermediate_size", "num_attention_heads", "num_key_value_heads")
 _CONTEXT = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 
@@ -68,7 +61,8 @@ def draw(raw: Config, where: str) -> Blueprint:
         }
         embeddings, head = _ends(graph, text.settings, where)
         parts = _parts(graph, embeddings, head)
-        _rehearse(arguments, where)
+        # A prompt and a token, so that what would fail after a conversion fails before it.
+        trace(classes.build(arguments, where), arguments, (2, 1))
 
     vocabulary, hidden_size = parts[-1].shape
     config = raw | {
@@ -135,7 +129,7 @@ def _parts(graph: Any, embeddings: str, head: str | None) -> list[Part]:
         if last == "weight" and path in (embeddings, head):
             continue
         layer = _layer_of(parameter, layer_paths)
-        bucketed = last == "weight" and _becomes_buckets(path, modules.get(path))
+        bucketed = last == "weight" and becomes_buckets(path, modules.get(path))
         found.append(Part(parameter, path if bucketed else parameter, array.shape, layer, bucketed))
     shape = modules[embeddings].weight.shape
     return [
@@ -157,39 +151,3 @@ def _layer_of(parameter: str, layer_paths: dict[str, int]) -> int:
         if (above := parameter[: dot.start()]) in layer_paths:
             return layer_paths[above]
     return 0
-
-
-def _becomes_buckets(path: str, module: Any) -> bool:
-    if type(module) not in (nn.Linear, SwitchLinear):  # a subclass computes something else
-        return False
-    outputs, inputs = module.weight.shape[-2:]
-    routes = type(module) is nn.Linear and _ROUTER.fullmatch(path) and outputs <= _MOST_ROUTES
-    return not routes and outputs >= LEAST_OUTPUTS and LEAST_INPUTS <= inputs <= MAX_INPUTS
-
-
-class _Blank(nn.Module):
-    """A layer's shape of output, with no weight."""
-
-    def __init__(self, module: Any) -> None:
-        super().__init__()
-        self.is_table, self.sizes = type(module) is nn.Embedding, module.weight.shape
-
-    def __call__(self, x: mx.array, indices: mx.array | None = None, **_: Any) -> mx.array:
-        if self.is_table:
-            return mx.zeros((*x.shape, self.sizes[1]))
-        leading = x.shape[:-1] if indices is None else (*indices.shape, 1)
-        return mx.zeros((*leading, self.sizes[-2]))
-
-    def as_linear(self, x: mx.array) -> mx.array:
-        return mx.zeros((*x.shape[:-1], self.sizes[0]))
-
-
-def _rehearse(arguments: Config, where: str) -> None:
-    """Trace a prompt and a token, so that what would fail after a conversion fails before it."""
-    graph = classes.build(arguments, where)
-    for path, module in graph.named_modules():
-        if type(module) is nn.Embedding or _becomes_buckets(path, module):
-            classes.replace(graph, path, _Blank(module))
-    cache = make_prompt_cache(graph)
-    for length in (2, 1):
-        classes.run(graph, arguments, mx.zeros((1, length), mx.int32), cache)

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from effort.errors import EffortError
+from effort.families.config import FAMILIES
 from effort.families.generic import table
 from effort.families.generic.table import GenericFamily
 from effort.families.values import Config, untagged
@@ -50,8 +51,8 @@ def family_of(config: Config, where: str) -> GenericFamily:
 
 
 def build(arguments: Config, where: str) -> Any:
-    """The graph. Its random weights are lazy, and never computed."""
-    name = family_of(arguments, where).module
+    """mlx-lm's own model. Its random weights are lazy, and never computed."""
+    name = (FAMILIES.get(arguments["model_type"]) or family_of(arguments, where)).module
     with blaming(f"{where}: mlx-lm cannot load its {name}"):
         module = importlib.import_module(f"{PACKAGE}.{name}")
     with blaming(f"{where}: mlx-lm's {arguments['model_type']:.60} cannot take this config"):

@@ -1,54 +1,72 @@
-"""What a loaded model of any family offers, besides what mlx-lm expects of one."""
+"""A loaded model of any family: what mlx-lm expects of one, with an effort and a route."""
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import mlx.core as mx
 import mlx.nn as nn
-import numpy as np
+from mlx_lm.models.cache import make_prompt_cache
 
 from effort.backends.cpu.multiplier import CpuProduct
 from effort.backends.cpu.native import announcing
-from effort.families.config import Config
-from effort.families.layout import Slot
+from effort.families.config import Config, architecture
+from effort.families.generic import classes
 from effort.formats import selection
 from effort.runtime.model import longrope
 from effort.runtime.model.graph_route import GraphRoute
-from effort.runtime.model.layers import BucketLinear, Dial, Projection
+from effort.runtime.model.layers import BucketLinear, Dial, HeadReached
 from effort.runtime.model.route import Route
-
-Dense = Callable[[Slot], np.ndarray]  # a slot's values
-Project = Callable[[Sequence[Slot]], Projection]  # from its slots, one per expert
 
 
 class Model(nn.Module):
-    """`graphs.build` makes one."""
+    """It shares the children of mlx-lm's `graph`, so modules have the paths that adapters name."""
 
     config: Config
+    graph: Any
 
-    def set_up(self, config: Config) -> None:
-        vars(self)["config"] = config  # MLX would search a dict attribute for parameters
-        self.dial, self.device = Dial(), mx.default_device()
+    def __init__(self, config: Config, graph: Any, head: Any, dial: Dial) -> None:
+        super().__init__()
+        # As ordinary attributes, MLX would search these for parameters.
+        arguments = architecture(config).arguments
+        vars(self).update(config=config, graph=graph, _head=head, _arguments=arguments)
+        self.dial, self.device = dial, mx.default_device()
         self.model_type: str = config["model_type"]
         self.vocabulary: int = config["vocab_size"]
         self.context: int | None = config["max_position_embeddings"]
+        for name, part in graph.children().items():
+            if part or isinstance(part, nn.Module):  # a module without parameters is an empty dict
+                self[name] = graph[name]
+        self.rope_switch = longrope.switch_of(self)
+        self.eval()
+        self.choose_route(lambda model: GraphRoute(model, "no other was chosen"))
+
+    def __setitem__(self, name: str, part: Any) -> None:
+        """A child that is replaced here, as by an adapter, is replaced in the graph too."""
+        super().__setitem__(name, part)
+        self.graph[name] = part
+
+    @property
+    def layers(self) -> list[Any]:
+        return self.graph.layers
+
+    @property
+    def args(self) -> Any:
+        return self.graph.args
+
+    def make_cache(self) -> list[Any]:
+        return make_prompt_cache(self.graph)
 
     @property
     def effort(self) -> float:
-        """The share of the bucket rows that each product reads. It can change between tokens."""
+        """The share of the bucket rows that each matmul reads. It can change between tokens."""
         return self.dial.effort
 
     @effort.setter
     def effort(self, value: float) -> None:
         self.dial.effort = selection.check_effort(value)
-
-    def finish(self) -> None:
-        """Once every module is in place."""
-        self.rope_switch = longrope.switch_of(self)
-        self.eval()
-        self.choose_route(lambda model: GraphRoute(model, "no other was chosen"))
 
     def choose_route(self, choose: Callable[[Model], Route]) -> None:
         """`choose` is asked again whenever a module or a parameter has been replaced."""
@@ -63,11 +81,16 @@ class Model(nn.Module):
 
     def logits(self, tokens: mx.array, cache: Any, **options: Any) -> mx.array:
         """Run mlx-lm's graph."""
-        raise NotImplementedError
+        return classes.run(self.graph, self._arguments, tokens, cache, **options).astype(mx.float32)
 
     def read(self, tokens: mx.array, cache: Sequence[Any]) -> None:
         """Run all of that graph but the head."""
-        raise NotImplementedError
+        self._head.skipped = True
+        try:
+            with contextlib.suppress(HeadReached):
+                self.logits(tokens, cache)
+        finally:
+            self._head.skipped = False
 
     def __call__(self, inputs: mx.array, cache: Any = None, **options: Any) -> mx.array:
         with mx.stream(self.device):

@@ -18,10 +18,11 @@ from effort.checkpoint import Checkpoint
 from effort.checkpoint.weights import Weight
 from effort.errors import NonFiniteError
 from effort.families.layout import Slot
-from effort.io.arrays import F16, is_bf16, to_float32
+from effort.io.arrays import F16, to_float32
 from effort.runtime.cpu import route
 from effort.runtime.model import graphs
 from effort.runtime.model.base import Model
+from effort.runtime.model.embeddings import as_mlx
 from effort.runtime.model.layers import Projection, on_gpu
 from effort.runtime.model.meter import Cost
 
@@ -47,11 +48,7 @@ def on_disk(weight: Weight) -> Held:
 def through_mlx(weight: Weight, bits: int) -> Held:
     if weight.tensor.spec.shape[1] % GROUP_SIZE:
         return on_disk(weight)
-    values = weight.read()
-    source = (
-        mx.array(values.view(np.uint16)).view(mx.bfloat16) if is_bf16(values) else mx.array(values)
-    )
-    packed, scales, biases = parts = mx.quantize(source, GROUP_SIZE, bits)
+    packed, scales, biases = parts = mx.quantize(as_mlx(weight.read()), GROUP_SIZE, bits)
     mx.eval(parts)
     return (
         lambda: mx.dequantize(

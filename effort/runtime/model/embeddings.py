@@ -1,4 +1,4 @@
-"""The dense tables at a model's two ends."""
+"""The dense embeddings and output head."""
 
 from __future__ import annotations
 
@@ -8,22 +8,27 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
+from effort.io.arrays import F16, U16, is_bf16
 from effort.runtime.model import lora
-from effort.runtime.model.layers import BucketLinear, on_gpu
+from effort.runtime.model.layers import HeadReached, on_gpu
+
+
+def as_mlx(values: np.ndarray) -> mx.array:
+    """The same values in the same type. NumPy has no bf16 of its own."""
+    return mx.array(values.view(U16)).view(mx.bfloat16) if is_bf16(values) else mx.array(values)
 
 
 class Embeddings(nn.Module):
-    """The fp16 embeddings or head. Without a GPU it stays out of MLX, which is slow at fp16.
+    """A table of embeddings. Without a GPU an fp16 one stays out of MLX, which is slow at fp16."""
 
-    `head` gives the logits in place of embeddings that the head is tied to.
-    """
+    skipped = False  # as the head, during a prefill
 
-    def __init__(self, halves: np.ndarray, head: BucketLinear | None = None) -> None:
+    def __init__(self, values: Any) -> None:
         super().__init__()
-        self.head = head
-        self.threads: int | None = None  # of the product, without a GPU
-        stays = isinstance(halves, np.memmap) or not on_gpu()
-        self.weight = halves if stays else mx.array(halves)
+        self.head: Any = None  # gives the logits, where the graph takes them from this table
+        self.threads: int | None = None  # of the matmul, without a GPU
+        stays = isinstance(values, mx.array | np.memmap) or (values.dtype == F16 and not on_gpu())
+        self.weight = values if stays else as_mlx(values)
 
     def __call__(self, tokens: mx.array) -> mx.array:
         if isinstance(self.weight, mx.array):
@@ -34,6 +39,8 @@ class Embeddings(nn.Module):
         return lora.around_embedding(self, self.weight.shape, r, scale)
 
     def as_linear(self, x: mx.array) -> mx.array:
+        if self.skipped:
+            raise HeadReached
         if self.head is not None:
             return self.head(x)
         if isinstance(self.weight, mx.array):
@@ -47,7 +54,9 @@ class Embeddings(nn.Module):
 
 
 class Head(Embeddings):
-    __call__ = Embeddings.as_linear  # type: ignore[assignment]
+    def __call__(self, x: mx.array) -> mx.array:
+        y = self.as_linear(x)
+        return y + self.bias if "bias" in self else y
 
     def to_lora(self, r: int, scale: float, dropout: float) -> Any:
         return lora.around_linear(self, self.weight.shape, r, scale)

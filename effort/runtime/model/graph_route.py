@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -72,9 +73,13 @@ class GraphRoute:
     def new_cache(self) -> LayerCaches:
         return LayerCaches(make_prompt_cache(self.model))
 
+    @functools.cached_property
+    def _cache_size(self) -> kvcache.CacheSize:
+        with mx.stream(self.model.device):
+            return kvcache.CacheSize(self.model.config, kvcache.narrowed_layers(self.model))
+
     def cache_bytes(self, length: int) -> int:
-        widened = not self.lazy and kvcache.may_narrow(self.model.config)
-        return length * kvcache.bytes_per_token(self.model.config) * (2 if widened else 1)
+        return self._cache_size.bytes_at(length)
 
     def read(self, feed: Feed, effort: float, logits: bool = False) -> Logits | None:
         result = None

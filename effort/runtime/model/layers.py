@@ -23,9 +23,13 @@ def on_gpu() -> bool:
     return mx.default_device() == mx.gpu
 
 
+class HeadReached(Exception):
+    """Ends a prefill: mlx-lm's classes cannot be asked to stop before their head."""
+
+
 @dataclass
 class Dial:
-    """What all of a model's layers share."""
+    """The effort and the meter that all of a model's layers share."""
 
     effort: float = 1.0
     meter: Meter | None = None
@@ -55,13 +59,13 @@ class Projection:
 class BucketLinear(nn.Module):
     """`nn.Linear`, and with `indices` `SwitchLinear`."""
 
-    def __init__(self, projection: Projection, dial: Dial, bias: mx.array | None = None) -> None:
+    skipped = False  # of the head, during a prefill
+
+    def __init__(self, projection: Projection, dial: Dial) -> None:
         super().__init__()
         self.projection, self.dial = projection, dial
         self.siblings: Siblings | None = None
         self.dtype: mx.Dtype | None = None  # of the result, where that is not fp32
-        if bias is not None:
-            self.bias = bias
 
     @property
     def effort(self) -> float:
@@ -80,6 +84,8 @@ class BucketLinear(nn.Module):
         self, x: Any, indices: mx.array | None = None, sorted_indices: bool = False
     ) -> Any:
         """A NumPy array comes back as one, with no operation of MLX's to wait for."""
+        if self.skipped:
+            raise HeadReached
         given = x, indices
         if indices is not None:
             # x is [..., 1, in], with one vector for all of a token's experts or one for each.
@@ -97,6 +103,8 @@ class BucketLinear(nn.Module):
             self.dial.meter.add(rows_read, self.projection.cost)
         y = same_kind(y).reshape(*x.shape[:-1], -1)
         y = y + same_kind(self.bias) if "bias" in self else y
+        if "biases_by_expert" in self:
+            y = y + self.biases_by_expert[given[1]][..., None, :]
         return y if self.dtype is None else y.astype(self.dtype)
 
 
