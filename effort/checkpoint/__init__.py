@@ -13,9 +13,11 @@ from effort.checkpoint.weights import Weight, are_tied, same_values
 from effort.errors import EffortError
 from effort.families import config as configs
 from effort.families import layout, settings
-from effort.io import files
+from effort.io import files, gguf_names
+from effort.io.arrays import F16, F32
 from effort.io.folders import Folder
 from effort.io.tensorfile import Stored
+from effort.io.terminal import warn
 
 Listed = tuple[dict[str, Weight], list[str]]  # weights by their plain names, and notes
 
@@ -31,6 +33,18 @@ class Checkpoint:
     notes: list[str]
     precision: Precision | None = None  # of a source that is quantized
 
+    @property
+    def dtype(self) -> str:
+        """The type to compute in: "bf16", unless the matrices are all "f16" or all "f32".
+
+        A quantized model or a GGUF file does not show that it runs in fp16 without overflow.
+        """
+        matrices = filter(None, (self.weights.get(s.name) for s in layout.matrices(self.config)))
+        types = frozenset(source.spec.dtype for weight in matrices for source in weight.sources)
+        if self.precision or self.folder.gguf_parts:
+            return "bf16"
+        return {frozenset([F16]): "f16", frozenset([F32]): "f32"}.get(types, "bf16")
+
     def _needed(self, layers: Collection[int] | None) -> list[str]:
         if not self.weights:
             return self.shards
@@ -41,14 +55,28 @@ class Checkpoint:
         return sum(map(self.folder.download_size, self._needed(layers)))
 
     def fetched(self, layers: Collection[int] | None = None) -> Checkpoint:
-        """The checkpoint with these layers' files, or all, on this machine."""
+        """The checkpoint with these layers' files, or all, here. It warns of empty matrices."""
         size = self.download_size(layers)
         if not size:
+            self._warn_of_empty_matrices(layers)
             return self
         files.check_room((self.folder.path, size))
         for name in self._needed(layers):
             self.folder.fetch(name)
-        return open_checkpoint(self.folder)
+        return open_checkpoint(self.folder).fetched(layers)
+
+    def _warn_of_empty_matrices(self, layers: Collection[int] | None) -> None:
+        """An unfinished download can have its full length. But a sound model can have some too."""
+        slots = (s for s in layout.slots(self.config) if layers is None or s.layer in layers)
+        tables = layout.EMBEDDINGS, layout.HEAD
+        weights = (self.weights[s.name] for s in slots if s.bucketed or s.name in tables)
+        distinct = {weight.stored[0]: weight for weight in weights}  # experts can share a tensor
+        if empty := [*dict.fromkeys(w.source_name for w in distinct.values() if w.is_empty())]:
+            warn(
+                f"{self.folder.label} has {len(empty)} matrices that are all zeros, as after an "
+                f"unfinished download: {gguf_names.listing(empty)}. Unless the model is meant to "
+                "have them, download it again"
+            )
 
 
 def open_checkpoint(folder: Folder) -> Checkpoint:

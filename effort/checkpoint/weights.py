@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from effort.checkpoint.deferred import Deferred
 from effort.checkpoint.pickles import Pickled
-from effort.checkpoint.quantized.tensor import Quantized
+from effort.checkpoint.quantized.tensor import Quantized, flat_shape
 from effort.errors import EffortError
 from effort.io.arrays import BF16, Allocate, Spec, to_float32
 from effort.io.tensorfile import Digest, Stored, as_bytes
@@ -21,7 +22,7 @@ _PIECE_BYTES = 4 << 20
 
 @dataclass(frozen=True)
 class Weight:
-    """It reads in Hugging Face's row order."""
+    """A slot's tensor, which reads in Hugging Face's row order, and its name in the source."""
 
     source_name: str
     tensor: Tensor
@@ -32,12 +33,23 @@ class Weight:
         return self.tensor.sources() if isinstance(self.tensor, Deferred) else [self.tensor]
 
     @property
-    def files(self) -> set[str]:
-        return {
-            part.path.name
+    def stored(self) -> list[Stored | Pickled]:
+        """The tensors in the files: of a quantized weight, its codes first and then its scales."""
+        return [
+            part
             for source in self.sources
             for part in (source.packing.parts if isinstance(source, Quantized) else [source])
-        }
+        ]
+
+    @property
+    def files(self) -> set[str]:
+        return {part.path.name for part in self.stored}
+
+    def is_empty(self) -> bool:
+        """Whether its stored values or codes are all zero bytes. Usually one row is read."""
+        first = self.stored[0].reshaped(flat_shape(self.stored[0].spec.shape))
+        pieces = itertools.chain([first.rows(0, 1).read()], Weight("", first).scan())
+        return not any(as_bytes(piece).any() for piece in pieces)
 
     def in_order(self) -> Weight:
         """The same, with a `tensor` that itself has Hugging Face's order. It reads with a copy."""

@@ -10,7 +10,7 @@ from effort.errors import EffortError, NonFiniteError
 from effort.exchange import streams
 from effort.families import layout
 from effort.families.layout import Slot
-from effort.formats import Matrix
+from effort.formats import Fitted, Matrix
 from effort.io.arrays import F32
 from effort.io.folders import Folder
 from effort.io.progress import Progress
@@ -18,10 +18,14 @@ from effort.writers.card import Provenance, provenance
 
 
 class Buckets:
+    """The decoded weights of a bucket folder."""
+
     def __init__(self, opened: store.Store, ranks: int | None = None) -> None:
         self._store, self._ranks = opened, ranks
         self.folder, self.config = opened.folder, opened.config
         self.source = _recorded_provenance(opened)
+        recorded = opened.metadata["source"].get("dtype")
+        self.dtype = recorded if recorded in ("f16", "f32") else "bf16"  # which cannot overflow
 
     def pieces(self, slot: Slot, dtype: np.dtype) -> Iterator[np.ndarray]:
         """Whole rows in Hugging Face's order; q and k come in one piece."""
@@ -36,10 +40,12 @@ class Buckets:
 
 
 class Dense:
+    """The weights of a checkpoint."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._weights = checkpoint.weights
         self.folder, self.config = checkpoint.folder, checkpoint.config
-        self.source = provenance(checkpoint)
+        self.source, self.dtype = provenance(checkpoint), checkpoint.dtype
 
     def pieces(self, slot: Slot, dtype: np.dtype) -> Iterator[np.ndarray]:
         weight = self._weights[slot.name]
@@ -92,6 +98,16 @@ def open_model(folder: Folder, index: str | None, ranks: int | None, progress: P
         opened = store.open_index(folder, index)
         cut = f", up to {ranks} ranks" if ranks else ""
         progress.say(f"source: {folder.label}, its {opened.kind} buckets{cut}")
+        if any(isinstance(each, Fitted) for each in opened.formats.values()):
+            progress.warn(
+                "quantizing an exported fit again is worse than quantizing its source: for a "
+                "small model in another runtime, use `effort convert --format mlx` or `gguf`"
+            )
+            if opened.head and opened.config["tie_word_embeddings"]:
+                progress.warn(
+                    "the export stays tied: its head is the dense embeddings, and not the fitted "
+                    "head that `effort evaluate` measured"
+                )
         return Buckets(opened, ranks)
     checkpoint = open_checkpoint(folder)
     progress.say(f"source: {folder.label}, a checkpoint")

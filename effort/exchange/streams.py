@@ -11,11 +11,12 @@ from effort.checkpoint.pickles import Pickled
 from effort.errors import EffortError, NonFiniteError
 from effort.exchange.destination import Destination
 from effort.io import files, tensorfile
-from effort.io.arrays import F16, INFINITY, Shape, Spec, to_float32
+from effort.io.arrays import BF16, F16, F32, INFINITY, U16, Shape, Spec, to_float32
 from effort.io.progress import Progress
 from effort.io.tensorfile import Header, Stored
 
 PIECE_ELEMENTS = 1 << 22
+FLOATS = {"bf16": BF16, "f16": F16, "f32": F32}
 PLAIN_WEIGHTS = "model*.safetensors*"
 
 
@@ -50,7 +51,12 @@ def flat_pieces(tensor: Stored | Pickled) -> Iterator[np.ndarray]:
 
 
 def cast(piece: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
-    """A piece as fp16 or fp32, every value finite."""
+    """A piece as one of `FLOATS`, rounded to the nearest, every value finite."""
+    if dtype == BF16:
+        bits = cast(piece, F32, name).view(np.uint32)
+        rounded = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(U16).view(BF16)
+        cast(rounded, F32, name)  # the largest values round to infinity
+        return rounded
     with np.errstate(over="ignore", invalid="ignore"):
         result = piece if piece.dtype == dtype else to_float32(piece).astype(dtype, copy=False)
     if dtype == F16 and (result.view(np.uint16) & 0x7FFF).max() >= INFINITY:  # isfinite is slower
@@ -73,7 +79,8 @@ def write_folder(
     progress: Progress,
     weights: str = PLAIN_WEIGHTS,
     index: Callable[[Mapping[str, Header]], tuple[str, bytes]] = plain_index,
-) -> None:
+) -> int:
+    """The shards, their index and the `small` files. Returns their size in bytes."""
     total = sum(shard.size for shard in shards.values())
     with out.folder(weights, total + sum(map(len, small.values()))) as folder:
         progress.say(f"output: {len(shards)} shards, {files.size_text(total)}, in {out.path}")
@@ -84,7 +91,9 @@ def write_folder(
                 progress.layer(name, shard.size, shard.size, {})
         for name, data in (*small.items(), index(headers)):
             files.write_atomically(folder / name, data)
+            total += len(data)
     progress.say(f"ready: {out.path}")
+    return total
 
 
 def _write_shard(path: Path, shard: Shard, progress: Progress) -> Header:
@@ -99,8 +108,8 @@ def _write_shard(path: Path, shard: Shard, progress: Progress) -> Header:
 
 def write_file(
     out: Destination, header: bytes, parts: Mapping[str, list[Stream]], progress: Progress
-) -> None:
-    """One file: the header, then the bytes of each part, which gets a line of progress."""
+) -> int:
+    """One file: the header, then each part, which gets a line of progress. Returns its size."""
     sizes = {label: sum(s.spec.nbytes for s in streams) for label, streams in parts.items()}
     total = sum(sizes.values())
     with out.file(len(header) + total) as file, progress.working(total):
@@ -112,6 +121,7 @@ def write_file(
                 progress.advance(piece.nbytes)
             progress.layer(label, sizes[label], sizes[label], {})
     progress.say(f"ready: {out.path}")
+    return len(header) + total
 
 
 def literal(data: bytes) -> Stream:

@@ -7,6 +7,7 @@ from effort.errors import EffortError
 
 _PART = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.gguf)", re.IGNORECASE)
 _NO_MODEL = re.compile(r"(.*[/._-])?(mmproj|imatrix)([._-][^/]*)?\.gguf", re.IGNORECASE)
+_DRAFT = re.compile(r"(.*[/._-])?(mtp|eagle3|dflash|dspark)-[^/]*")
 # Best first. Planes keeps eight bits, so more than Q8_0 would only be a longer download.
 _PREFERRED = ("Q8_0", "BF16", "F16", "FP16", "F32", "MXFP4", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0")
 
@@ -33,8 +34,9 @@ def parts_of(name: str, present: set[str], where: str) -> list[str]:
 
 
 def models_among(names: Iterable[str]) -> list[str]:
-    """One file for each model."""
-    found = (n for n in names if n.lower().endswith(".gguf") and not _NO_MODEL.fullmatch(n))
+    """One file for each model. A draft for speculative decoding beside one is none."""
+    found = [n for n in names if n.lower().endswith(".gguf") and not _NO_MODEL.fullmatch(n)]
+    found = [name for name in found if not _DRAFT.fullmatch(name)] or found
     return sorted({model_of(name): name for name in sorted(found, reverse=True)}.values())
 
 

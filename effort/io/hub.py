@@ -213,7 +213,8 @@ def _online(repository: str, revision: str | None, gguf: str | None, patient: bo
         )
     with _explained(repository, anchor):
         snapshot = Path(hf.hf_hub_download(repository, anchor, revision=revision)).parent
-    return Repository(repository, snapshot, names)
+    templates = {path for path in paths if path.startswith("additional_chat_templates/")}
+    return Repository(repository, snapshot, names | templates)
 
 
 def _cached(repository: str, revision: str | None, gguf: str | None) -> Folder | None:

@@ -53,6 +53,13 @@ def test_only_what_is_needed_is_fetched_and_then_works_offline(
         assert models.snapshot(tmp_path / folder) == models.snapshot(out)
 
 
+def test_named_templates_come_along(hub, effort, source, tmp_path):
+    (source / "additional_chat_templates").mkdir()
+    (source / "additional_chat_templates/tool_use.jinja").write_text("with tools")
+    assert effort("export", "--model", "org/tiny", "--format", "hf", "--out", "new").code == 0
+    assert "with tools" in (tmp_path / "new/tokenizer_config.json").read_text()
+
+
 def test_a_range_of_layers_fetches_only_its_shards(hub, effort, tmp_path):
     sharded = models.save(tmp_path / "sharded", saving={"max_shard_size": "30KB"})
     hub.repositories["org/sharded"] = sharded

@@ -80,22 +80,14 @@ def test_converted_mixtral_with_sentencepiece(tmp_path, capsys, monkeypatch):
     source = models.save(tmp_path / "source", "mixtral", tokenizer=False)
     tokenizer = vocabularies.save_sentencepiece(source / "tokenizer.model")
     convert(source, tmp_path / "buckets", backend="reference", quiet=True)
-    path = export(capsys, tmp_path / "buckets")
+    path = export(capsys, tmp_path / "buckets", "--dtype", "f16")
     assert llama_cpp.tokenize(path, vocabularies.MIXED) == [
         1,
         *tokenizer.encode(vocabularies.MIXED),
     ]
     assert distance(path, source) < 0.05  # the position bits move each weight by up to 1.5%
-    succeeds(
-        capsys,
-        "export",
-        "--model",
-        tmp_path / "buckets",
-        "--format",
-        "hf",
-        "--out",
-        tmp_path / "hf",
-    )
+    flags = "--format", "hf", "--dtype", "f16", "--out", tmp_path / "hf"
+    succeeds(capsys, "export", "--model", tmp_path / "buckets", *flags)
     assert distance(path, tmp_path / "hf") < 0.005
 
 

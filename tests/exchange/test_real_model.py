@@ -24,7 +24,7 @@ def test_perplexity_and_tokens(tmp_path):
     convert(REPOSITORY, tmp_path / "buckets", quiet=True)
     path = tmp_path / "smol.gguf"
     flags = ["--model", str(tmp_path / "buckets"), "--format", "gguf", "--out", str(path)]
-    assert cli.main(["export", *flags]) == 0
+    assert cli.main(["export", *flags, "--dtype", "f16"]) == 0
 
     folder = sources.locate(REPOSITORY)
     tokenizer = tokenizers.Tokenizer.from_file(str(folder.fetch("tokenizer.json")))

@@ -17,6 +17,7 @@ from tests.runtime.test_mlx_lm import TOKENS, save_adapter
 
 # From the true logits. The CPU rounds a product's inputs to bytes, and the errors of layers add up.
 BACKENDS = {"reference": 0.003, "cpu": 0.04}
+EXPORT = "export", "--format", "hf", "--dtype", "f16"  # the type that buckets decode to
 
 
 def logits(folder, **options):
@@ -44,7 +45,7 @@ def test_the_dial_trades_bits_for_error(fitted, whole, backend):
 @pytest.mark.parametrize("ranks", [None, 2])
 def test_an_export_is_the_model_that_runs(capsys, fitted, whole, out, ranks):
     flags = ("--ranks", ranks) if ranks else ()
-    succeeds(capsys, "export", "--model", fitted, "--format", "hf", "--out", out, *flags)
+    succeeds(capsys, *EXPORT, "--model", fitted, "--out", out, *flags)
     exported = models.logits_of(out, np.array(TOKENS))
     for backend, tolerance in BACKENDS.items():
         assert distance(logits(fitted, ranks=ranks, backend=backend), exported) < tolerance
@@ -59,7 +60,7 @@ def test_one_rank_warns(capsys, fitted):
 
 
 def test_an_adapter_moves_a_fit_as_it_moves_its_export(capsys, fitted, out, tmp_path):
-    succeeds(capsys, "export", "--model", fitted, "--format", "hf", "--out", out)
+    succeeds(capsys, *EXPORT, "--model", fitted, "--out", out)
     before, after = save_adapter(out, tmp_path / "adapter")
     assert distance(before, after) > 0.1
     for backend, tolerance in BACKENDS.items():

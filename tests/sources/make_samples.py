@@ -39,6 +39,17 @@ _HYBRID = {
         "mrope_section": [3, 3, 2], "mrope_interleaved": True,
     },
 }  # fmt: skip
+_GRANITE = {
+    "num_attention_heads": 2, "num_key_value_heads": 1, "attention_multiplier": 0.2,
+    "embedding_multiplier": 2.0, "residual_multiplier": 0.5, "logits_scaling": 2.0,
+}  # fmt: skip
+_PHI3 = {
+    "num_attention_heads": 2, "original_max_position_embeddings": 8,
+    "rope_parameters": {
+        "rope_type": "longrope", "rope_theta": 700.0, "partial_rotary_factor": 0.5,
+        "short_factor": [1.0] * 4, "long_factor": [2.0, 3.0, 4.0, 5.0],
+    },
+}  # fmt: skip
 # By name: the family, the pre-tokenizer or None for SentencePiece, and changes to the config.
 MODELS = {
     "llama": ("llama", None, {"attention_bias": True, "tie_word_embeddings": True}),
@@ -74,6 +85,9 @@ MODELS = {
         _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 32},
     ),
     "smollm3": ("smollm3", "smaug-bpe", {"num_hidden_layers": 4, "num_attention_heads": 2}),
+    "granite": ("granite", "smaug-bpe", _GRANITE),
+    "granitemoe": ("granitemoe", "smaug-bpe", _GRANITE | {"tie_word_embeddings": True}),
+    "phi3": ("phi3", None, _PHI3),
     "gpt_oss": ("gpt_oss", "gpt-4o", {"rope_parameters": _YARN | {"truncate": True}}),
 }
 
@@ -113,6 +127,7 @@ def save_checkpoint(folder, name):
     if pre is None:
         vocabularies.save_sentencepiece(folder / "tokenizer.model")
         settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE}
+        settings["tokenizer_class"] = "LlamaTokenizer"
         (folder / "tokenizer_config.json").write_text(json.dumps(settings))
         return
     patterns = dict.fromkeys(("llama-bpe", "smaug-bpe"), vocabularies.LLAMA3)
@@ -143,6 +158,7 @@ def main(llama_cpp_source, *names):
             # The converter knows a pre-tokenizer by a hash of its real vocabulary's output.
             TextModel.get_vocab_base_pre = lambda *_, name=name: MODELS[name][1]
             sys.argv = ["convert", str(folder), "--outtype", "q8_0", "--outfile", str(file)]
+            sys.argv += ["--model-name", "tiny"] * (name == "phi3")  # whose tokens it lacks
             sys.argv += ["--no-mtp"] * name.startswith("qwen3_5")
             runpy.run_path(converter, run_name="__main__")
             shutil.copy(file, SAMPLES)

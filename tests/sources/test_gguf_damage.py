@@ -1,6 +1,8 @@
 """A GGUF file that is damaged, or asks for what effort cannot do, gets a one-line refusal."""
 
 import contextlib
+import os
+import shutil
 import tracemalloc
 
 import gguf
@@ -12,6 +14,7 @@ from effort.checkpoint import open_checkpoint
 from effort.convert import convert
 from effort.errors import EffortError
 from effort.io import sources
+from tests import models
 from tests.converting.helpers import refusal
 from tests.sources.gguf_files import rewritten
 from tests.sources.make_samples import SAMPLES
@@ -82,6 +85,7 @@ REFUSED = {
     ),
     "adapter": ({"general.type": "adapter"}, None, "merged"),
     "unknown key": ({"llama.attention.clamp_kqv": 8.0}, None, "clamp_kqv"),
+    "a shared expert": ({"llama.expert_shared_feed_forward_length": 32}, None, "expert_shared"),
     "rotated weights": ({"prism.hadamard.version": 1}, None, "rotated weights"),
     "lower case": ({"tokenizer.ggml.normalizer.lowercase": True}, None, "lowercase"),
     "missing key": ({"llama.block_count": None}, None, "no llama.block_count"),
@@ -103,6 +107,32 @@ REFUSED = {
 def test_what_cannot_be_followed(capsys, tmp_path, out, case):
     keys, tensors, cause = REFUSED[case]
     assert cause in refusal(capsys, rewritten(LLAMA, tmp_path / "m.gguf", keys, tensors), out)
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "llama3"])
+def test_keys_that_the_converter_copies_without_meaning(tmp_path, name):
+    idle = {"expert_shared_feed_forward_length": 0, "attention.layer_norm_epsilon": 1e-5}
+    prefix, sample = name.replace("_", "").removesuffix("3"), SAMPLES / f"{name}.gguf"
+    file = rewritten(sample, tmp_path / "m.gguf", {f"{prefix}.{k}": v for k, v in idle.items()})
+    assert (
+        open_checkpoint(sources.locate(file)).config
+        == open_checkpoint(sources.locate(sample)).config
+    )
+
+
+@pytest.mark.parametrize("container", ["gguf", "safetensors"])
+def test_an_unfinished_download_of_full_length_is_named(capsys, tmp_path, container):
+    if container == "gguf":
+        source = file = shutil.copy(SAMPLES / "mixtral.gguf", tmp_path / "m.gguf")
+    else:
+        source, file = models.save(tmp_path), tmp_path / "model.safetensors"
+    open_checkpoint(sources.locate(source)).fetched()
+    assert "all zeros" not in capsys.readouterr().err
+    size = file.stat().st_size
+    os.truncate(file, size * 2 // 3), os.truncate(file, size)
+    convert(source, tmp_path / "out", planes=True, quiet=True)
+    (warning,) = (line for line in capsys.readouterr().err.splitlines() if "all zeros" in line)
+    assert ("blk.1.attn_v.weight" if container == "gguf" else "1.self_attn.v_proj") in warning
 
 
 def test_an_infinite_scale_names_its_tensor(tmp_path, out):

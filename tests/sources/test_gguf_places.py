@@ -6,6 +6,7 @@ import pytest
 
 from effort.convert import convert
 from effort.errors import EffortError
+from effort.io import gguf_names
 from effort.store import cache
 from tests import models
 from tests.cases import assert_same_bytes
@@ -44,11 +45,18 @@ def test_a_name_without_an_ending_as_ollama_keeps_it(tmp_path, out, whole):
 def test_a_folder_must_hold_one_model(capsys, tmp_path, out, whole):
     (folder := tmp_path / "files").mkdir()
     shutil.copy(LLAMA, folder / "a.gguf")
-    for other in ("mmproj-a-f16.gguf", "._a.gguf"):
+    for other in ("mmproj-a-f16.gguf", "._a.gguf", "mtp-a.gguf"):
         (folder / other).write_text("no model")
     assert_same_bytes(converted(folder, tmp_path / "one"), whole[0])
     shutil.copy(LLAMA, folder / "b.gguf")
     assert "give one of a.gguf, b.gguf" in refusal(capsys, folder, out)
+
+
+@pytest.mark.parametrize("kind", ["mtp", "eagle3", "dflash", "dspark"])
+def test_a_draft_is_taken_only_by_its_name(kind):
+    model, draft = "gpt-oss-20b-MXFP4.gguf", f"{kind}-gpt-oss-20b-Q8_0.gguf"
+    assert gguf_names.choose([model, draft], None, "org/m") == model
+    assert gguf_names.choose([model, draft], draft, "org/m") == draft
 
 
 @pytest.fixture

@@ -29,15 +29,16 @@ def parameters(keys: Keys, head_size: int, factors: Factors) -> Config:
     rope = {"rope_type": "default", "rope_theta": keys.get("rope.freq_base", float, 1e4)}
     kind = keys.get("rope.scaling.type", str, "linear")
     factor = keys.get("rope.scaling.factor", float, keys.get("rope.scale_linear", float, 0)) or 1.0
-    if kind not in ("none", "linear", "yarn"):
-        raise keys.refusal("rope.scaling.type", "only linear and yarn are supported")
+    has_lists = factors.keys() == {*_LONGROPE.values()}
+    if kind not in ("none", "linear", "yarn") and not (kind == "longrope" and has_lists):
+        raise keys.refusal("rope.scaling.type", "only linear, yarn and longrope are supported")
     if kind == "yarn":
         rope |= {"rope_type": "yarn", "factor": factor, TRAINED: trained} | _yarn(keys, factor)
     elif kind == "linear" and factor != 1:
         rope |= {"rope_type": "linear", "factor": factor}
     if factors and rope["rope_type"] != "default":
         raise keys.refusal("rope.scaling.type", f"that is not supported beside {min(factors)}")
-    if factors.keys() == {*_LONGROPE.values()}:
+    if has_lists:
         rope |= {name: factors[tensor].tolist() for name, tensor in _LONGROPE.items()}
         magnitude = keys.get("rope.scaling.attn_factor", float, 1.0)
         return rope | {"rope_type": "longrope", TRAINED: trained, "attention_factor": magnitude}

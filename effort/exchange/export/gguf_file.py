@@ -11,7 +11,7 @@ from effort.errors import EffortError
 from effort.exchange import streams
 from effort.exchange.destination import Destination
 from effort.exchange.model import Model
-from effort.io.arrays import F16, F32, U8, Spec
+from effort.io.arrays import F32, U8, Spec
 from effort.io.progress import Progress
 from effort.writers.gguf.header import Header, is_unit, padded, size_of
 
@@ -20,7 +20,7 @@ _Q8_0_BLOCK = gguf.GGML_QUANT_SIZES[_Q8_0][0]
 _Q8_0_LIMIT = 127 * 65504  # a block's scale is a half
 
 
-def export(model: Model, dtype: str, out: Destination, progress: Progress) -> None:
+def export(model: Model, dtype: str, out: Destination, progress: Progress) -> int:
     header, wanted = Header(model.folder, model.config, model.source, progress), dtype.upper()
     units = list(filter(is_unit, header.targets))
     narrow = [each.name for each in units if wanted == "Q8_0" and each.shape[-1] % _Q8_0_BLOCK]
@@ -39,12 +39,12 @@ def export(model: Model, dtype: str, out: Destination, progress: Progress) -> No
             streams.Stream(Spec(U8, (size,)), partial(_pieces, model, target, kind)),
             streams.literal(bytes(padded(size) - size)),
         ])  # fmt: skip
-    streams.write_file(out, header.encode(types, wanted), parts, progress)
+    return streams.write_file(out, header.encode(types, wanted), parts, progress)
 
 
 def _pieces(model: Model, target: Target, kind: str) -> Iterator[np.ndarray]:
     for slot in target.slots:
-        pieces = model.pieces(slot, F16 if kind == "F16" else F32)
+        pieces = model.pieces(slot, streams.FLOATS.get(kind.lower(), F32))
         for piece in map(
             target.convert, [np.concatenate(list(pieces))] if target.order else pieces
         ):

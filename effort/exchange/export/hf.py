@@ -2,8 +2,6 @@
 
 from functools import partial
 
-import numpy as np
-
 from effort.errors import EffortError
 from effort.exchange import streams
 from effort.exchange.destination import Destination
@@ -17,28 +15,29 @@ from effort.io.progress import Progress
 from effort.text import tokenizer_files
 
 
-def export(model: Model, dtype: np.dtype, out: Destination, progress: Progress) -> None:
+def export(model: Model, dtype: str, out: Destination, progress: Progress) -> int:
     if model.config["model_type"] not in FAMILIES:  # others are stored as mlx-lm arranges them
         raise EffortError(
             f"--format hf has no mapping for the model type {model.config['model_type']}, "
             f"only for {', '.join(FAMILIES)}"
         )
-    count = model.config["num_hidden_layers"]
+    count, stored = model.config["num_hidden_layers"], streams.FLOATS[dtype]
     shards = {}
     for layer in range(count):
         tensors = {
             slot.hf_name: streams.Stream(
-                Spec(dtype, slot.shape), partial(model.pieces, slot, dtype)
+                Spec(stored, slot.shape), partial(model.pieces, slot, stored)
             )
             for slot in layout.layer_slots(model.config, layer)
         }
         name = f"model-{layer + 1:05}-of-{count:05}.safetensors"
         shards[name] = streams.Shard(tensors, {"format": "pt"})
     small = _tokenizer(model.folder, progress)
-    small["config.json"] = files.json_bytes(model.config | {"dtype": dtype.name})
-    streams.write_folder(out, shards, small, progress)
+    small["config.json"] = files.json_bytes(model.config | {"dtype": dtype.replace("f", "float")})
+    size = streams.write_folder(out, shards, small, progress)
     if not companions.has_tokenizer(model.folder):
         progress.warn(f"{model.folder.label} has no tokenizer: put one in {out.path}")
+    return size
 
 
 def _tokenizer(folder: Folder, progress: Progress) -> dict[str, bytes]:

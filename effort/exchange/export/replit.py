@@ -25,7 +25,7 @@ _TYPES = {F32: 0, F16: 1}
 _BLOCK = re.compile(r"(?:^|\.)blocks\.([0-9]{1,9})\.")
 
 
-def export(folder: Folder, dtype: np.dtype, out: Destination, progress: Progress) -> None:
+def export(folder: Folder, dtype: np.dtype, out: Destination, progress: Progress) -> int:
     found = discovery.discover(folder)
     if found.config is None:
         raise EffortError(f"{folder.label} is GGUF, not an MPT-style checkpoint")
@@ -49,7 +49,7 @@ def export(folder: Folder, dtype: np.dtype, out: Destination, progress: Progress
             streams.literal(struct.pack(f"<{len(numbers)}i", *numbers) + text),
             streams.Stream(Spec(stored, shape), partial(_pieces, name, tensor, stored)),
         ]
-    streams.write_file(out, header, parts, progress)
+    return streams.write_file(out, header, parts, progress)
 
 
 def _dimensions(folder: Folder, name: str) -> dict[str, int]:

@@ -29,6 +29,14 @@ _SIZES = {
     "num_attention_heads": "attention.head_count",
     "max_position_embeddings": "context_length",
 }
+# llama.cpp's converter copies these from any config that has them. With these values, or with any
+# where none is listed, they mean nothing to an architecture that does not read them.
+_IDLE: dict[str, tuple[int, ...]] = {
+    "expert_count": (0,), "expert_used_count": (), "expert_feed_forward_length": (),
+    "expert_shared_feed_forward_length": (0,), "expert_group_count": (0, 1),
+    "expert_group_used_count": (0, 1), "expert_gating_func": (1,),  # softmax
+    "attention.layer_norm_epsilon": (), "vocab_size": (),
+}  # fmt: skip
 _OTHER_SENSES = ("vision.", "audio.", "mm.")
 
 
@@ -85,7 +93,6 @@ def config(
     head_size = keys.get("attention.key_length", int, common["hidden_size"] // heads)
     keys.expect("attention.value_length", head_size)
     keys.expect("attention.causal", True)
-    keys.get("vocab_size", int, rows)
     rotated = keys.get("rope.dimension_count", int) if architecture.partial_rope else head_size
     if architecture.partial_rope and not 0 < rotated <= head_size:
         raise keys.refusal("rope.dimension_count", f"must be from 1 to {head_size}")
@@ -101,6 +108,10 @@ def config(
     }
     common |= base.settings_in(keys, architecture.keys)
     found = common | architecture.read(keys, common, names)
+    for key in sorted(keys.unread & _IDLE.keys()):
+        if _IDLE[key]:
+            keys.expect(key, *_IDLE[key])
+        keys.unread.discard(key)
     if unknown := sorted(key for key in keys.unread if not key.startswith(_OTHER_SENSES)):
         raise keys.refusal(unknown[0], "that key is not supported")
     return found

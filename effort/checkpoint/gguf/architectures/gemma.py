@@ -106,7 +106,6 @@ def _gemma4(keys: Keys, common: Config, names: Collection[str]) -> Config:
         "final_logit_softcapping": keys.get("final_logit_softcapping", float, 30.0),
     }
     if not keys.get("expert_count", int, 0):
-        keys.get("expert_used_count", int, 0), keys.get("expert_feed_forward_length", int, 0)
         return found
     return found | {
         "enable_moe_block": True,

@@ -27,7 +27,6 @@ def _llama(keys: Keys, common: Config, names: Collection[str]) -> Config:
     """Mistral and Mixtral too. Their files have no sliding window."""
     if keys.get("expert_count", int, 0):
         return {"model_type": "mixtral"} | base.settings_in(keys, _EXPERTS)
-    keys.get("expert_used_count", int, 0)
     return biases(names)
 
 
