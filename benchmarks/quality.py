@@ -24,8 +24,10 @@ from effort.families import layout
 from effort.formats import planes
 from effort.io import files, sources
 from effort.quality import evaluation
+from effort.quantize.divergence import Judge
 from effort.runtime import loading
 from effort.runtime.model import dense
+from effort.runtime.model.meter import Meter
 from effort.text.tokenizer import load_tokenizer
 
 EFFORTS = (1.0, 0.75, 0.625, 0.5, 0.375, 0.25)
@@ -109,7 +111,7 @@ tokenizer = load_tokenizer(source.folder, source.config)
 windows = evaluation.token_windows(tokenizer, files.read_text(args.text), args.windows, 512)
 folder = made.folder / f"{args.text.stem}, {args.windows} windows"
 folder.mkdir(exist_ok=True)
-judge, path = evaluation.Judge(windows, folder, lambda _: None), folder / "quality.json"
+judge, path = Judge(source, windows, folder), folder / "quality.json"
 
 
 def gathered():
@@ -122,7 +124,10 @@ print(f"{'':34}{'read':>6}{'resident':>9}{'head':>6}{'KL':>9}{'x MLX 4':>9}{'top
 for name, model in rows.items():
     needed = name == "source" or any(re.fullmatch(pattern, name) for pattern in args.only)
     if needed and name not in results:
-        score = dataclasses.asdict(judge.score(model(), name, None))
+        loaded, meter = model(), Meter()
+        verdict = judge.compare(evaluation.log_probabilities(loaded, w, meter) for w in windows)
+        score = dataclasses.asdict(verdict) | {"head_bits_read": None} | evaluation.bits_of(meter)
+        del loaded
         results = gathered() | {name: score}  # another run may be measuring other rows
         path.write_bytes(files.json_bytes(results))
     if r := results.get(name):

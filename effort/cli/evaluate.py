@@ -1,4 +1,4 @@
-"""`effort evaluate`: quality at each effort, beside MLX's quantization of the same model."""
+"""`effort evaluate`: the quality of quantized models, side by side."""
 
 import argparse
 import contextlib
@@ -10,10 +10,24 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from effort.cli import options
-from effort.errors import EffortError
+from effort.errors import one_line
+from effort.io.files import size_text
 
 if TYPE_CHECKING:
     from effort.quality.evaluation import Measurement
+
+# Each column's heading, and its cell. A column with no cell at all is left out.
+_COLUMNS: dict[str, Callable[["Measurement"], Any]] = {
+    "size": lambda row: row.size and size_text(row.size),
+    "KL": lambda row: f"{row.kl:.4f} +- {row.kl_error:.4f}",
+    "top-1": lambda row: f"{row.top1:.1%}",
+    "perplexity": lambda row: f"{row.perplexity:.2f}",
+    "bits read": lambda row: f"{row.bits_read:.2f}",
+    "share": lambda row: row.method == "buckets" and f"{row.share_read:.3f}",
+    "resident": lambda row: row.method == "buckets" and f"{row.bits_resident:.2f}",
+    "head": lambda row: f"{row.head_bits_read:.2f}" if row.head_bits_read else "dense",
+    "tokens/s": lambda row: row.tokens_per_second and f"{row.tokens_per_second:.1f}",
+}
 
 
 def _listed(parse: Callable[[str], Any]) -> Callable[[str], list[Any]]:
@@ -23,99 +37,56 @@ def _listed(parse: Callable[[str], Any]) -> Callable[[str], list[Any]]:
     return comma_list
 
 
-def _mlx_bits(text: str) -> int:
-    if int(text) not in (2, 3, 4, 5, 6, 8):
-        raise argparse.ArgumentTypeError(f"MLX quantizes to 2, 3, 4, 5, 6 or 8 bits, not {text}")
-    return int(text)
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_model(parser)
     add = parser.add_argument
-    summary = "the checkpoint that was converted (default: a kept model's own source)"
-    add("--reference", metavar="SOURCE", help=summary)
-    add("--text", required=True, type=Path, metavar="FILE", help="UTF-8 text to predict")
-    add(
-        "--efforts",
-        type=_listed(options.effort),
-        nargs="+",
-        default=[[1.0, 0.7, 0.5, 0.3]],
-        help="default: 1,0.7,0.5,0.3",
-    )
-    add(
-        "--mlx-bits",
-        type=_listed(_mlx_bits),
-        default=[8, 6, 4, 3],
-        metavar="LIST",
-        help="default: 8,6,4,3; an empty list for none",
-    )
+    summary = "bucket folders, MLX folders, GGUF files or checkpoints: paths, cached or Hub names"
+    add("--model", required=True, nargs="+", action="extend", help=summary)
+    add("--reference", metavar="SOURCE", help="the checkpoint to compare with (default: theirs)")
+    add("--text", type=Path, metavar="FILE", help="UTF-8 text to predict (default: built in)")
     add("--windows", type=options.bounded(int, 1), default=8, help="default: 8")
-    add("--window-tokens", type=options.bounded(int, 2), default=512, help="default: 512")
+    add("--window-tokens", type=options.bounded(int, 2), help="default: 512")
+    summary = "for bucket folders (default: 1,0.7,0.5,0.3)"
+    add("--efforts", type=_listed(options.effort), nargs="+", help=summary)
+    summary = "add the reference as MLX would round it (default: 8,6,4,3 beside a bucket folder)"
+    add("--mlx-bits", type=_listed(int), metavar="LIST", help=summary)
+    options.add_loading(parser)
     add("--threads", type=options.bounded(int, 1), metavar="N", help="for the cpu back end")
     add("--json", action="store_true", help="print the results as JSON")
-    add("--plot", type=Path, metavar="FILE", help="draw KL divergence against bits read")
+    add("--plot", type=Path, metavar="FILE", help="draw KL divergence against size")
 
 
-def _print_table(scores: list["Measurement"]) -> None:
-    quality = f"{'share':>8}{'KL':>10}{'top-1':>8}{'perplexity':>12}"
-    print(f"{'':14}{'bits read':>10}{quality}{'resident':>10}{'head':>7}{'tokens/s':>10}")
-    for s in scores:
-        quality = f"{s.share_read:8.3f}{s.kl:10.4f}{s.top1:8.1%}{s.perplexity:12.2f}"
-        head = "dense" if s.head_bits_read is None else f"{s.head_bits_read:.2f}"
-        speed = "-" if s.tokens_per_second is None else f"{s.tokens_per_second:.1f}"
-        print(
-            f"{s.label:14}{s.bits_read:10.2f}{quality}{s.bits_resident:10.2f}{head:>7}{speed:>10}"
-        )
-    print("Bits are per weight of the layers. `head` is those read per weight of the output head:")
-    print("where it is dense it is unchanged, and elsewhere its error is included in the KL.")
+def _print_table(rows: list["Measurement"]) -> None:
+    labels = ["", *(one_line(row.label) for row in rows)]
+    columns = [[label.ljust(max(map(len, labels))) for label in labels]]
+    for heading, cell in _COLUMNS.items():
+        if any(map(cell, rows)):
+            cells = [heading, *(cell(row) or "-" for row in rows)]
+            columns.append([each.rjust(max(map(len, cells))) for each in cells])
+    for line in zip(*columns, strict=True):
+        print(*line, sep="  ")
+    print("KL is in nats per token, with its standard error. Bits are per weight of the layers,")
+    print("and `head` is those of the output head: where it is dense, it is not quantized.")
 
 
 def run(args: argparse.Namespace) -> None:
-    from effort import store
-    from effort.checkpoint import open_checkpoint
     from effort.cli import plots
-    from effort.families import identity
-    from effort.io import files, sources
-    from effort.io.progress import Progress
-    from effort.quality import evaluation
-    from effort.store import kept
-    from effort.text.tokenizer import load_tokenizer
+    from effort.quality.evaluation import evaluate
 
-    text = files.read_text(args.text)
     if args.plot:
         plots.check_path(args.plot)
-    opened = store.open_store(args.model, args.revision)
-    reference, revision = args.reference, None
-    if reference is None:
-        if not kept.find(args.model, args.revision):
-            raise EffortError("--reference is needed: give the checkpoint that was converted")
-        reference = kept.for_source(args.model, args.revision).source
-        revision = (
-            opened.metadata["source"]["revision"] if sources.is_repository(reference) else None
-        )
-    source = open_checkpoint(sources.locate(reference, revision))
-    if found := identity.difference(opened.config, source.config, keys=()):
-        raise identity.different(args.model, reference, found)
-    tokenizer = load_tokenizer(opened.folder, opened.config)
-    windows = evaluation.token_windows(tokenizer, text, args.windows, args.window_tokens)
-    if windows.max() >= opened.config["vocab_size"]:
-        raise EffortError(f"the text has token {windows.max()}, for which the model has no row")
-    efforts = [effort for listed in args.efforts for effort in listed]
-    title = f"{opened.kind} buckets, {len(windows)} windows of {windows.shape[1]} tokens"
+    passed = "text", "windows", "window_tokens", "mlx_bits", "ranks", "backend", "threads"
+    settings = {name: getattr(args, name) for name in (*passed, "revision")}
+    efforts = args.efforts and [effort for listed in args.efforts for effort in listed]
     with contextlib.redirect_stdout(sys.stderr):  # stdout is for the results
-        scores = list(evaluation.evaluate(
-            opened, source.fetched(), windows, efforts, args.mlx_bits,
-            ranks=args.ranks, backend=args.backend, threads=args.threads, progress=Progress(),
-        ))  # fmt: skip
+        found = evaluate(args.model, args.reference, efforts=efforts, **settings)
 
+    title, first = f"{found.windows} windows of {found.window_tokens} tokens", found.results[1]
     if args.json:
-        shape = {"windows": len(windows), "window_tokens": windows.shape[1], "ranks": args.ranks}
-        results = [dataclasses.asdict(score) for score in scores]
-        facts = {"format": opened.kind, "head_included": opened.head is not None, **shape}
-        print(json.dumps({**facts, "results": results}, indent=2))
+        facts = {"format": first.format, "head_included": first.head_bits_read is not None}
+        print(json.dumps(facts | {"ranks": args.ranks} | dataclasses.asdict(found), indent=2))
     else:
-        print(title)
-        _print_table(scores)
+        print(title, "of", one_line(str(args.text or "the built-in text")))
+        _print_table(found.results)
     if args.plot:
         with plots.figure(args.plot, 1) as (axes,):
-            plots.quality(axes, [dataclasses.asdict(score) for score in scores], title)
+            plots.quality(axes, found.results[1:], title)

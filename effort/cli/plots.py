@@ -1,18 +1,22 @@
-"""The pictures that commands draw."""
+"""The plots that commands draw."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from effort.errors import EffortError
+from effort.errors import EffortError, one_line
 from effort.io import files
+
+if TYPE_CHECKING:
+    from effort.quality.evaluation import Measurement
 
 _KINDS = (".png", ".svg", ".pdf", ".jpg")
 
 
 def check_path(path: Path) -> None:
-    """Before the work, which may take long."""
+    """Refuse a path that no plot can be saved to, before the long work begins."""
     if path.suffix.lower() not in _KINDS:
         raise EffortError(f"{path}: a plot's name ends in one of {', '.join(_KINDS)}")
     if not path.parent.is_dir():
@@ -43,15 +47,21 @@ def lines(axes: Any, series: Mapping[str, Sequence[float]], title: str, x: str, 
     label(axes, title, x, y)
 
 
-def quality(axes: Any, results: Sequence[Mapping[str, Any]], title: str) -> None:
-    """`results` as `effort evaluate --json` prints them."""
-    for method, name, mark in (("buckets", "buckets, by effort", "{:g}"), ("mlx", "MLX", "{}-bit")):
-        points = sorted(
-            (r["bits_read"], r["kl"], r["setting"]) for r in results if r["method"] == method
-        )
-        axes.plot([p[0] for p in points], [p[1] for p in points], marker="o", label=name)
-        for bits, kl, setting in points:
-            axes.annotate(mark.format(setting), (bits, kl), (5, 4), textcoords="offset points")
-    axes.set_yscale("log")
+def quality(axes: Any, rows: Sequence["Measurement"], title: str) -> None:
+    """KL against size on the disk, or against bits read where efforts or simulations are shown."""
+    by_size = all(row.method == "file" for row in rows)
+    for _, group in itertools.groupby(rows, lambda row: (row.method, row.model)):
+        points = sorted(group, key=lambda row: row.bits_read)
+        first, kls = points[0], [row.kl for row in points]
+        xs = [(row.size or 0) / 1e9 if by_size else row.bits_read for row in points]
+        name = "MLX, simulated" if first.method == "mlx" else f"{first.format}: {first.model[-40:]}"
+        name = one_line(name).replace("$", r"\$")  # or it would be read as a formula
+        axes.errorbar(xs, kls, [row.kl_error for row in points], marker="o", capsize=2, label=name)
+        for x, row in zip(xs, points, strict=True):
+            if row.setting:
+                mark = f"{row.setting:g}{'-bit' * (row.method == 'mlx')}"
+                axes.annotate(mark, (x, row.kl), (5, 4), textcoords="offset points")
+    axes.set_yscale("log" if any(row.kl for row in rows) else "linear")
     axes.margins(0.1)
-    label(axes, title, "bits read per weight", "KL divergence from the source (lower is better)")
+    x_label = "size on the disk, GB" if by_size else "bits read per weight"
+    label(axes, title, x_label, "KL divergence from the reference (lower is better)")

@@ -1,71 +1,283 @@
-"""How far a model's predictions move under buckets and under MLX's quantization."""
+"""`evaluate`: how far the predictions of quantized models are from those of their reference."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
+import functools
 import math
+import os
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
-from effort.checkpoint import Checkpoint
+from effort.backends import Multiplier, choose_multiplier
+from effort.checkpoint import Checkpoint, precision
 from effort.errors import EffortError
+from effort.families import companions, layout
+from effort.families.layout import Slot
+from effort.formats import selection
+from effort.formats.base import check_count
 from effort.io import files
+from effort.io.folders import PathLike
 from effort.io.progress import Progress, time_text
-from effort.runtime import loading
+from effort.quality.subjects import Subject, open_reference, open_subject
+from effort.quantize import text as texts
+from effort.quantize.divergence import Judge, Streamed, Verdict, log_softmax, streamed
+from effort.runtime import loading, memory
 from effort.runtime.engine import Engine, PromptLogits, Sampled, Settings
+from effort.runtime.matrices import check_ranks
 from effort.runtime.model import dense
-from effort.runtime.model.meter import Meter
+from effort.runtime.model.meter import Cost, Meter
 from effort.store import Store
+from effort.text.tokenizer import load_tokenizer
 
+EFFORTS, MLX_BITS = (1.0, 0.7, 0.5, 0.3), (8, 6, 4, 3)  # beside a bucket folder
 TIMED_TOKENS, TIMED_SECONDS = 64, 3.0  # a speed is from whichever ends first
-_LABELS = {"source": "source", "buckets": "effort {:g}", "mlx": "MLX {}-bit"}
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Measurement:
-    """Bits are per weight: of the layers' matrices, and of a head that is not left dense."""
+    """One row of the table. Bits are per weight of the layers' matrices, or of a quantized head."""
 
-    method: str  # "source", "buckets" or "mlx"
+    model: str  # as it was named
+    format: str
+    method: str  # "source", "file", "buckets", or "mlx" for the source rounded as MLX would
     setting: float | None  # the effort, or MLX's bits
+    size: int | None  # the bytes of its weights' files
     kl: float
+    kl_error: float  # the standard error
     top1: float
     perplexity: float
-    bits_read: float
-    share_read: float
-    bits_resident: float
-    head_bits_read: float | None
-    head_bits_resident: float | None
-    tokens_per_second: float | None = None  # the others are simulated, and have no speed
+    bits_read: float  # for each token
+    bits_resident: float  # held in memory
+    share_read: float = 1.0
+    head_bits_read: float | None = None
+    head_bits_resident: float | None = None
+    tokens_per_second: float | None = None  # of a bucket folder that fits in memory
 
     @property
     def label(self) -> str:
-        return _LABELS[self.method].format(self.setting)
+        if self.method == "mlx":
+            return f"MLX {self.setting}-bit, simulated"
+        suffix = {"source": " (reference)", "buckets": f", effort {self.setting or 1:g}"}
+        return self.model + suffix.get(self.method, "")
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The reference's row comes first in `results`."""
+
+    windows: int
+    window_tokens: int
+    results: list[Measurement]
+
+
+def evaluate(
+    model: PathLike | Sequence[PathLike],
+    reference: PathLike | None = None,
+    *,
+    text: PathLike | None = None,
+    windows: int = 8,
+    window_tokens: int | None = None,
+    efforts: Sequence[float] | None = None,
+    mlx_bits: Sequence[int] | None = None,
+    ranks: int | None = None,
+    backend: str = "auto",
+    threads: int | None = None,
+    revision: str | None = None,
+    quiet: bool = False,
+) -> Evaluation:
+    """Measure KL divergence, top-1 agreement and perplexity, as `effort evaluate` does.
+
+    `model` is one or several bucket folders, MLX folders, GGUF files or checkpoints, each a path or
+    a Hub name. `reference` is the checkpoint to compare them with: by default the one they record.
+    The first `windows` of `window_tokens` tokens (512) are read from the UTF-8 file `text`, or from
+    the built-in text. A bucket folder runs at each of `efforts`, with `ranks`, `backend` and
+    `threads` as in `load`. `mlx_bits` adds rows for the reference as MLX would round it. No model
+    has to fit in memory.
+    """
+    names = [model] if isinstance(model, str | os.PathLike) else list(model)
+    _check(names, efforts, mlx_bits, ranks, threads)
+    words, progress = None if text is None else files.read_text(files.expand(text)), Progress(quiet)
+    subjects = [open_subject(name, revision) for name in names]
+    has_buckets = any(isinstance(subject.model, Store) for subject in subjects)
+    if not has_buckets and (efforts is not None or ranks is not None):
+        raise EffortError("--efforts and --ranks are for bucket folders, and no model is one")
+    efforts = efforts or EFFORTS
+    mlx_bits = MLX_BITS * has_buckets if mlx_bits is None else mlx_bits
+    source = open_reference(reference, subjects)
+    tokens = _windows([source, *subjects], words, windows, window_tokens)
+    progress.say(f"reference: {source.name}")
+
+    def rows(judge: Judge) -> Iterator[Measurement]:
+        yield _of_file(source, "source", judge.verdict())
+        for subject in subjects:
+            if isinstance(subject.model, Store):
+                yield from _of_buckets(judge, subject, efforts, ranks, backend, threads, progress)
+            else:
+                yield _of_file(subject, "file", judge.verdict(subject.model))
+        yield from (_as_mlx_rounds(judge, source, bits) for bits in mlx_bits)
+
+    runs = 1 + sum(len(efforts) if isinstance(s.model, Store) else 1 for s in subjects)
+    steps, results = source.model.config["num_hidden_layers"] + 1, []
+    total = (runs + len(mlx_bits)) * steps
+    with tempfile.TemporaryDirectory() as scratch, progress.working(total, "layer"):
+        for row in rows(Judge(source.model, tokens, Path(scratch), lambda: progress.advance(1))):
+            results.append(row)
+            progress.say(f"{row.label}: KL {row.kl:.4f}, ETA {time_text(progress.step(steps)[1])}")
+    return Evaluation(len(tokens), tokens.shape[1], results)
+
+
+def _check(
+    names: Sequence[PathLike],
+    efforts: Sequence[float] | None,
+    mlx_bits: Sequence[int] | None,
+    ranks: int | None,
+    threads: int | None,
+) -> None:
+    if not names:
+        raise EffortError("there is no model to evaluate")
+    for effort in efforts or ():
+        selection.check_effort(effort)
+    for bits in mlx_bits or ():
+        if type(bits) is not int or bits not in (2, 3, 4, 5, 6, 8):
+            raise EffortError(f"MLX quantizes to 2, 3, 4, 5, 6 or 8 bits, not {bits!r}")
+    check_ranks(ranks)
+    if threads is not None:
+        check_count(threads, 1, loading.MAX_THREADS, "threads")
+
+
+def _windows(
+    subjects: Sequence[Subject], text: str | None, count: int, length: int | None
+) -> np.ndarray:
+    """By the first subject's context, and the first tokenizer that any of them has."""
+    models = [subject.model for subject in subjects]
+    owner = next((m for m in models if companions.has_tokenizer(m.folder)), models[0])
+    tokenizer = load_tokenizer(owner.folder, owner.config)
+    context = models[0].config["max_position_embeddings"] or 1 << 20
+    count = check_count(count, 1, 1 << 20, "--windows")
+    length = min(texts.WINDOW, context) if length is None else length
+    length = check_count(length, 2, context, "--window-tokens")
+    if text is None:
+        return texts.held_out(tokenizer, count * length, context, length)
+    return token_windows(tokenizer, text, count, length)
 
 
 def token_windows(tokenizer: Any, text: str, count: int, length: int) -> np.ndarray:
     """The text's first `count` whole windows, or all of it as one if it is shorter than one."""
-    tokens = tokenizer.encode(text, add_special_tokens=False, verbose=False)[: count * length]
-    if len(tokens) < 2:
+    opening = texts.prompt_opening(tokenizer)
+    body = length - len(opening)
+    tokens = tokenizer.encode(text, add_special_tokens=False, verbose=False)[: count * body]
+    if len(opening + tokens) < 2:
         raise EffortError("the text is too short: it needs at least two tokens")
-    length = min(length, len(tokens))
-    return np.array(tokens[: len(tokens) // length * length]).reshape(-1, length)
+    body = min(body, len(tokens))
+    starts = range(0, len(tokens) - body + 1, body)
+    return np.array([opening + tokens[start : start + body] for start in starts])
+
+
+def _row(subject: Subject, method: str, verdict: Verdict, **fields: Any) -> Measurement:
+    known = {key: getattr(verdict, key) for key in ("kl", "kl_error", "top1", "perplexity")}
+    known |= {"format": subject.format, "setting": None, "size": subject.size}
+    return Measurement(model=subject.name, method=method, **known | fields)
+
+
+def _of_file(subject: Subject, method: str, verdict: Verdict) -> Measurement:
+    checkpoint = subject.model
+    assert isinstance(checkpoint, Checkpoint)
+    weights = checkpoint.weights
+    stored = weights[layout.matrices(checkpoint.config)[0].name].tensor.spec.dtype
+    bits = checkpoint.precision.bits if checkpoint.precision else 8.0 * stored.itemsize
+    head = precision.measure("", [weights.get(layout.HEAD) or weights[layout.EMBEDDINGS]])
+    of_head = dict.fromkeys(("head_bits_read", "head_bits_resident"), head and head.bits)
+    return _row(subject, method, verdict, bits_read=bits, bits_resident=bits, **of_head)
+
+
+def _as_mlx_rounds(judge: Judge, source: Subject, bits: int) -> Measurement:
+    """The layers' matrices as `mlx_lm convert -q` would quantize them. The head stays as it is."""
+    plain, meter = streamed(source.model), Meter()
+
+    def matmul(slot: Slot, x: np.ndarray) -> np.ndarray:
+        if slot.name == layout.HEAD_MATRIX:
+            return plain.matmul(slot, x)
+        matrix, size = dense.through_mlx(plain.checkpoint.weights[slot.name], bits)
+        meter.count(len(x), len(x), Cost(math.prod(slot.shape), 1, size, 0, size))
+        return x @ np.asarray(matrix()).T
+
+    verdict = judge.verdict(replace(plain, matmul=matmul))
+    described = {"format": f"MLX {bits}-bit", "setting": bits, "size": None}
+    return _row(source, "mlx", verdict, **described, **bits_of(meter))
+
+
+def _of_buckets(
+    judge: Judge,
+    subject: Subject,
+    efforts: Sequence[float],
+    ranks: int | None,
+    backend: str,
+    threads: int | None,
+    progress: Progress,
+) -> Iterator[Measurement]:
+    """Through the runtime's own kernels. It is loaded if it fits in memory, to time it too."""
+    opened = subject.model
+    assert isinstance(opened, Store)
+    row = functools.partial(_row, subject, "buckets")
+    if memory.shortage(opened, ranks):
+        multiplier = choose_multiplier(backend, progress.warn, threads, opened.formats.values())
+        for effort in efforts:
+            meter = Meter()
+            verdict = judge.verdict(_one_matrix_at_a_time(opened, multiplier, effort, ranks, meter))
+            yield row(verdict, setting=effort, **bits_of(meter))
+        return
+    model = loading.load_buckets(opened, ranks, backend, threads)
+    model.warm_up(progress.say)
+    for model.effort in efforts:
+        meter = Meter()
+        verdict = judge.compare(log_probabilities(model, each, meter) for each in judge.windows)
+        speed = decode_speed(model, judge.windows[0])
+        progress.advance(opened.config["num_hidden_layers"] + 1)
+        yield row(verdict, setting=model.effort, tokens_per_second=speed, **bits_of(meter))
+
+
+def _one_matrix_at_a_time(
+    opened: Store, multiplier: Multiplier, effort: float, ranks: int | None, meter: Meter
+) -> Streamed:
+    decoded, device = streamed(opened), mx.default_device()
+
+    def matmul(slot: Slot, x: np.ndarray) -> np.ndarray:
+        if slot not in opened.formats:  # a dense head
+            return decoded.matmul(slot, x)
+        matrix, is_head = opened.matrix(slot, ranks), slot == opened.head
+        cost = Cost(*matrix.traffic, is_head)
+        share = min(effort + is_head * matrix.format.head_effort_bonus, 1.0)
+        with mx.stream(device):
+            y, rows_read = multiplier.place([matrix])(mx.array(x), None, share)
+            meter.add(np.array(rows_read), cost)
+            return np.array(y)
+
+    return replace(decoded, matmul=matmul)
+
+
+def bits_of(meter: Meter) -> dict[str, float]:
+    """The fields of a `Measurement` that say what the matmuls read."""
+    found = {"share_read": meter.share}
+    for prefix, totals in (("", meter.totals()), ("head_", meter.totals(head=True))):
+        if totals.weights:
+            found[f"{prefix}bits_read"] = 8 * totals.bytes_read / totals.weights
+            found[f"{prefix}bits_resident"] = 8 * totals.bytes_resident / totals.weights
+    return found
 
 
 def log_probabilities(model: Any, window: np.ndarray, meter: Meter | None = None) -> np.ndarray:
-    """Of each token after the first."""
-    events = Engine(model).run(
-        window.tolist(), Settings(model.effort, 0, prompt_logits=True), meter
-    )
-    logits = np.concatenate([event.logits for event in events if isinstance(event, PromptLogits)])
-    logits -= logits.max(axis=1, keepdims=True)
-    return logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
+    """A loaded model's predictions `[tokens, vocabulary]` of each token after the first."""
+    settings = Settings(model.effort, 0, prompt_logits=True)
+    events = Engine(model).run(window.tolist(), settings, meter)
+    return log_softmax(np.concatenate([e.logits for e in events if isinstance(e, PromptLogits)]))
 
 
 def compare(truth: np.ndarray, ours: np.ndarray, window: np.ndarray) -> tuple[float, float, float]:
@@ -75,83 +287,13 @@ def compare(truth: np.ndarray, ours: np.ndarray, window: np.ndarray) -> tuple[fl
     return float(kl), float(top1), -float(ours[np.arange(len(ours)), window[1:]].mean())
 
 
-def reply_speed(model: Any, window: np.ndarray) -> float:
-    """Tokens per second of a greedy reply to the text's first token."""
-    times = [time.perf_counter()]
-    with contextlib.closing(
-        Engine(model, context=model.context).run(
-            window[:1].tolist(), Settings(model.effort, TIMED_TOKENS)
-        )
-    ) as events:
+def decode_speed(model: Any, window: np.ndarray) -> float:
+    """Tokens per second of greedy decoding from the window's first token."""
+    times, engine = [time.perf_counter()], Engine(model, context=model.context)
+    events = engine.run(window[:1].tolist(), Settings(model.effort, TIMED_TOKENS))
+    with contextlib.closing(events):
         for _ in (event for event in events if isinstance(event, Sampled)):
             times.append(time.perf_counter())
             if times[-1] - times[0] > TIMED_SECONDS:
                 break
     return 1 / float(np.median(np.diff(times)))
-
-
-@dataclasses.dataclass(frozen=True)
-class Judge:
-    """Scores models against the source, which comes first. Its predictions wait in `folder`."""
-
-    windows: np.ndarray
-    folder: Path
-    advanced: Callable[[str], None]
-
-    def score(self, model: Any, method: str, setting: Any) -> Measurement:
-        meter = Meter()
-        results, label = [], _LABELS.get(method, "{}").format(setting)
-        for number, window in enumerate(self.windows):
-            ours, saved = log_probabilities(model, window, meter), self.folder / f"{number}.npy"
-            if method == "source":
-                np.save(saved, ours)
-            results.append(compare(np.load(saved), ours, window))
-            self.advanced(f"{label}: window {number + 1}/{len(self.windows)}")
-        kl, top1, loss = np.mean(results, axis=0).tolist()
-        layers, head = meter.totals(), meter.totals(head=True)
-        return Measurement(
-            method,
-            setting,
-            kl,
-            top1,
-            perplexity=math.exp(min(loss, 700)),
-            bits_read=8 * layers.bytes_read / layers.weights,
-            share_read=meter.share,
-            bits_resident=8 * layers.bytes_resident / layers.weights,
-            head_bits_read=8 * head.bytes_read / head.weights if head.weights else None,
-            head_bits_resident=8 * head.bytes_resident / head.weights if head.weights else None,
-        )
-
-
-def evaluate(
-    store: Store,
-    source: Checkpoint,
-    windows: np.ndarray,
-    efforts: Sequence[float],
-    peers: Sequence[int],
-    *,
-    ranks: int | None,
-    backend: str,
-    threads: int | None,
-    progress: Progress,
-) -> Iterator[Measurement]:
-    """One model is in memory at a time."""
-
-    def advanced(what: str) -> None:
-        progress.advance(1)
-        progress.say(f"{what}, ETA {time_text(progress.step(1)[1])}")
-
-    runs = 1 + len(efforts) + len(peers)
-    with tempfile.TemporaryDirectory() as scratch, progress.working(runs * len(windows), "window"):
-        files.check_room((Path(scratch), 4 * windows.size * source.config["vocab_size"]))
-        judge = Judge(windows, Path(scratch), advanced)
-        yield judge.score(dense.unchanged(source), "source", None)
-        model = loading.load_buckets(store, ranks, backend, threads)
-        model.warm_up(progress.say)
-        for model.effort in efforts:
-            score = judge.score(model, "buckets", model.effort)
-            yield dataclasses.replace(score, tokens_per_second=reply_speed(model, windows[0]))
-        del model
-        for bits in peers:
-            mx.clear_cache()
-            yield judge.score(dense.quantized(source, bits), "mlx", bits)

@@ -98,7 +98,7 @@ class Judge:
         folder: Path,
         advanced: Callable[[], None] | None = None,
     ) -> None:
-        self._windows, self._folder, self._advanced = windows, folder, advanced or (lambda: None)
+        self.windows, self._folder, self._advanced = windows, folder, advanced or (lambda: None)
         self._path, model = folder / "log_probabilities.f32", streamed(reference)
         self._vocabulary = model.checkpoint.config["vocab_size"]
         if windows.max() >= self._vocabulary:
@@ -112,14 +112,14 @@ class Judge:
     def verdict(self, model: Model | None = None) -> Verdict:
         """Without a model, the reference's own, which gives its perplexity."""
         if model is None:
-            return self._compare(self._cached())
+            return self.compare(self._cached())
         model = streamed(model)
         if (size := model.checkpoint.config["vocab_size"]) != self._vocabulary:
             raise EffortError(
                 f"{model.checkpoint.folder.label} has a vocabulary of {size} tokens, "
                 f"and the reference one of {self._vocabulary}"
             )
-        return self._compare(self._predictions(model))
+        return self.compare(self._predictions(model))
 
     def _cached(self) -> Iterator[np.ndarray]:
         step = max(MOST_LOGITS // self._vocabulary, 1) * self._vocabulary
@@ -127,8 +127,9 @@ class Judge:
             while (chunk := np.fromfile(file, np.float32, step)).size:
                 yield chunk.reshape(-1, self._vocabulary)
 
-    def _compare(self, predictions: Iterable[np.ndarray]) -> Verdict:
-        targets, done = self._windows[:, 1:].ravel(), 0
+    def compare(self, predictions: Iterable[np.ndarray]) -> Verdict:
+        """The verdict on log-probabilities `[tokens, vocabulary]` that come in chunks, in order."""
+        targets, done = self.windows[:, 1:].ravel(), 0
         kl, top1, loss = np.empty((3, len(targets)))
         with self._path.open("rb") as file:
             for ours in predictions:
@@ -142,7 +143,7 @@ class Judge:
             kl_error=_standard_error(kl),
             top1=float(top1.mean()),
             perplexity=math.exp(min(loss.mean(), 700)),
-            window_kls=tuple(kl.reshape(len(self._windows), -1).mean(axis=1).tolist()),
+            window_kls=tuple(kl.reshape(len(self.windows), -1).mean(axis=1).tolist()),
         )
 
     def _predictions(self, model: Streamed) -> Iterator[np.ndarray]:
@@ -151,7 +152,7 @@ class Judge:
         def hook(stack: Stack, x: mx.array, experts: np.ndarray) -> mx.array:
             return mx.array(by_expert(stack, np.asarray(x), experts, model.matmul))
 
-        stages, inputs = Stages(model.checkpoint, mx.cpu, self._folder), self._windows[:, :-1]
+        stages, inputs = Stages(model.checkpoint, mx.cpu, self._folder), self.windows[:, :-1]
         step = max(BATCH_TOKENS // inputs.shape[1], 1)
         batches = [Batch(inputs[n : n + step]) for n in range(0, len(inputs), step)]
         for layer in range(stages.layers):
