@@ -6,20 +6,27 @@ corrections, so each is put into the config, or reported, or the model is refuse
 
 from __future__ import annotations
 
+import contextlib
 import importlib
+import inspect
+import math
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten
+from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.utils import MODEL_REMAPPING
 
 from effort.errors import EffortError
 from effort.families import layout, rope
 from effort.families.config import FULL, SLIDING, expert_count, family_of, is_generic, windows
 from effort.families.generic import classes, manifest, quirks
+from effort.families.generic.table import GenericFamily
 from effort.families.layout import Slot
 from effort.families.values import Config, untagged
 from effort.io.arrays import Shape
@@ -28,8 +35,8 @@ from effort.runtime.model.rope import Rope
 _OTHER_SENSES = ("vision_config", "audio_config")  # LM Studio would look for their weights
 _EXPERT_PROJECTIONS = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 _FIRST_EXPERT = re.compile(r"\.experts\.0(\.w[123]\.weight)?$")
-# When tied, these classes multiply by the embeddings' array, which must then be dense.
-_NEVER_TIED = ("llama4_text", "minicpm", "seed_oss")
+# When tied, these classes need dense embeddings, or leave out the scale of the logits.
+_NEVER_TIED = ("llama4_text", "minicpm", "minicpm3", "seed_oss")
 
 
 class Parameter(NamedTuple):
@@ -46,12 +53,8 @@ class StockModel:
         self.notes: list[str] = []
         generic = is_generic(source)
         self.config = _generic_config(source, where) if generic else _built_in_config(source)
-        self._limit_context()
-        tied = source["tie_word_embeddings"] and self._class_name() not in _NEVER_TIED
-        slots = self._build(tied)
-        if tied and _ends(source)[1] in dict(self._graph.named_modules()):  # it never ties
-            slots = self._build(tied=False)
-        self.parameters = self._match(slots)
+        self._check_windows()
+        self.parameters = self._tied_parameters() or self._parameters(tied=False)
         self._check_ropes()
 
     def keeps_type(self, name: str) -> bool:
@@ -73,39 +76,46 @@ class StockModel:
         for settings in filter(None, (self.config, self.config.get("text_config"))):
             settings[key] = value
 
-    def _limit_context(self) -> None:
-        """A class without the model's sliding window is right only for texts that fit in it."""
-        source = self._source
-        if is_generic(source):
-            missed = manifest.of(source)["windows"]
-        else:
-            missed = [] if SLIDING in self.config.get("layer_types", ()) else windows(source)
-        if self.config.get("sliding_window_pattern") == source["num_hidden_layers"] + 1:
-            raise self._refusal("needs a layer of full attention among the layer_types")
-        window, context = min(filter(None, missed), default=None), source["max_position_embeddings"]
-        if window and (context is None or window < context):
-            self._set("max_position_embeddings", window)
-            self.notes.append(
-                f"mlx-lm lacks this model's sliding window, so the folder's context is {window} "
-                "tokens"
-            )
-
-    def _build(self, tied: bool) -> dict[str, tuple[Slot, ...]]:
-        """Make the graph as the loader does, and return the slots of each tensor to be stored."""
-        self._set("tie_word_embeddings", tied)
-        slots, name = _slots_by_parameter(self._source, tied), self._class_name()
-        # Stand-ins: these arrays, like the graph's own, are lazy and never computed.
-        stored = {key: mx.zeros(_stacked(each)) for key, each in slots.items()}
-        with classes.blaming(f"{self._where}: mlx-lm's {name} cannot load this model"):
+    def _build(self) -> Any:
+        """The graph, as the loader makes it. Its random weights are lazy, and never computed."""
+        name = self._class_name()
+        with classes.blaming(f"{self._where}: mlx-lm's {name} cannot take this config"):
             module = importlib.import_module(f"{classes.PACKAGE}.{name}")
-            self._graph = module.Model(module.ModelArgs.from_dict(untagged(self.config)))
-            loaded = getattr(self._graph, "sanitize", dict)(dict(stored))
-        for key in stored:
-            if loaded.get(key) is not stored[key]:
-                raise self._refusal(f"would drop or alter {key} as it loads the folder")
-        return slots
+            return module.Model(module.ModelArgs.from_dict(untagged(self.config)))
 
-    def _match(self, slots: Mapping[str, tuple[Slot, ...]]) -> dict[str, Parameter]:
+    def _check_windows(self) -> None:
+        """A class without the model's sliding window is right only for texts that fit in it."""
+        source, text = self._source, self.config.get("text_config", self.config)
+        if text.get("sliding_window_pattern") == source["num_hidden_layers"] + 1:
+            raise self._refusal("needs a layer of full attention among the layer_types")
+        wanted = manifest.of(source)["windows"] if is_generic(source) else windows(source)
+        caches = make_prompt_cache(self._build()) if any(wanted) else []
+        for window, cache in zip(wanted, caches, strict=False):
+            own = getattr(cache, "max_size", None)
+            if window and own and own != window:
+                self._note(f"mlx-lm gives this model a sliding window of {own}, not {window}")
+            elif window and not own and window < (source["max_position_embeddings"] or math.inf):
+                self._set("max_position_embeddings", window)
+                self._note(
+                    "mlx-lm lacks this model's sliding window, so the folder's context is "
+                    f"{window} tokens"
+                )
+
+    def _note(self, note: str) -> None:
+        if note not in self.notes:
+            self.notes.append(note)
+
+    def _tied_parameters(self) -> dict[str, Parameter] | None:
+        """None if the model is not tied, or its class must be given the embeddings twice."""
+        if self._source["tie_word_embeddings"] and self._class_name() not in _NEVER_TIED:
+            with contextlib.suppress(EffortError):
+                return self._parameters(tied=True)
+        return None
+
+    def _parameters(self, tied: bool) -> dict[str, Parameter]:
+        self._set("tie_word_embeddings", tied)
+        self._graph, slots = self._build(), _slots_by_parameter(self._source, tied)
+        self._check_sanitize({name: _stacked(each) for name, each in slots.items()})
         modules, spare = dict(self._graph.named_modules()), classes.spare_modules(self._graph)
         shapes = {name: a.shape for name, a in dict(tree_flatten(self._graph.parameters())).items()}
         found = {}
@@ -119,53 +129,89 @@ class StockModel:
             found[name] = Parameter(shapes[name], slots.get(name, ()), module)
         return found
 
-    def _check_ropes(self) -> None:
-        for stock, exact in self._rope_pairs():
-            if _turn_alike(stock, exact):
-                continue
-            settings = exact.rotation.settings
-            if settings["rope_type"] == "longrope":
-                note = "mlx-lm uses longrope's long_factor for short texts too"
-            elif settings["rope_type"] == "yarn" and settings.get("truncate") is False:
-                note = "mlx-lm rounds the ends of YaRN's ramp, which this model does not"
-            else:
-                raise self._refusal(f"does not apply this model's {settings['rope_type']} rope")
-            self.notes += [note] * (note not in self.notes)
+    def _check_sanitize(self, shapes: Mapping[str, Shape]) -> None:
+        """The loader runs `sanitize` on tensors that have been through it: it must leave them."""
+        stored = {name: mx.random.normal(shape) for name, shape in shapes.items()}  # lazily
+        with classes.blaming(f"{self._where}: mlx-lm's {self._class_name()} cannot load this"):
+            loaded = getattr(self._graph, "sanitize", dict)(dict(stored))
+        for name, array in stored.items():
+            kept = loaded.get(name)
+            comparable = kept is not None and array.ndim <= 1  # a matrix is too large to compute
+            if kept is not array and not (comparable and mx.array_equal(kept, array)):
+                raise self._refusal(f"would drop or alter {name} as it loads the folder")
 
-    def _rope_pairs(self) -> Iterator[tuple[Any, Rope]]:
-        """Each rope of the class, and the one that effort's runtime would put in its place."""
-        source, generic = self._source, is_generic(self._source)
+    def _check_ropes(self) -> None:
+        """Two departures are mlx-lm's own choice for every such model, and only get a note."""
+        for stock, rotation, traditional in self._ropes():
+            settings, note = dict(rotation.settings), None
+            if rotation.kind == "longrope":
+                settings["short_factor"] = settings["long_factor"]
+                note = "mlx-lm uses longrope's long_factor for short texts too"
+            elif rotation.kind == "yarn":
+                settings["truncate"] = True
+                note = "mlx-lm rounds the ends of YaRN's ramp, which this model does not"
+            if _turn_alike(stock, Rope(rotation, traditional)):
+                continue
+            if note and _turn_alike(stock, Rope(replace(rotation, settings=settings), traditional)):
+                self._note(note)
+                continue
+            setting = "rope_theta" if rotation.kind == "default" else f"{rotation.kind} rope"
+            if rotation.size != classes.rope_size(stock):
+                setting = "partial_rotary_factor"
+            raise self._refusal(f"does not apply this model's {setting} as it is set")
+
+    def _ropes(self) -> Iterator[tuple[Any, rope.Rotation, bool]]:
+        """Each rope of the class, what it should compute, and whether it pairs neighbours."""
+        source = self._source
         for number, layer in enumerate(self._graph.layers):
             for stock in classes.ropes_in(layer).values():
-                if not generic:
-                    yield stock, Rope(rope.of_whole_heads(source, self._where))
-                elif recorded := manifest.of(source)["ropes"][number]:
-                    settings = quirks.rope_settings(self._class_name(), recorded)
+                if not is_generic(source):
+                    yield stock, rope.of_whole_heads(source, self._where), False
+                elif settings := manifest.of(source)["ropes"][number]:
                     size = settings.get("size", classes.rope_size(stock))
                     rotation = rope.Rotation(settings, size, self._where)
-                    yield stock, Rope(rotation, getattr(stock, "traditional", False))
+                    yield stock, rotation, getattr(stock, "traditional", False)
 
 
 def _turn_alike(stock: Any, exact: Rope) -> bool:
     x = mx.ones((1, 1, 1, max(classes.rope_size(stock), exact.dims)))
-    positions = (min(position, exact.rotation.steady_length - 1) for position in (1, 2000))
-    return all(
-        np.allclose(stock(x, offset=int(at)), exact(x, int(at)), atol=2e-3) for at in positions
-    )
+    positions = (int(min(position, exact.rotation.steady_length - 1)) for position in (1, 2000))
+    return all(np.allclose(stock(x, offset=at), exact(x, at), atol=2e-3) for at in positions)
 
 
 def _generic_config(source: Config, where: str) -> Config:
-    recorded = manifest.of(source)["arguments"]
-    config = {key: value for key, value in recorded.items() if key not in _OTHER_SENSES}
-    family = classes.family_of(config, where)
-    if "text_config" not in source and family.module.endswith("_text"):
-        del config["text_config"]  # which only a wrapper's class reads
-    elif "text_config" in config:
-        config["text_config"] = dict(config["text_config"])
-        config["model_type"] = family.name.partition("/")[0]  # the wrapper's, for a model alone
+    """The source's config, with each setting that the class reads in the words that it knows.
+
+    transformers must accept the result too: the loader's tokenizer reads it.
+    """
+    arguments = manifest.of(source)["arguments"]
+    family, kind = classes.family_of(arguments, where), arguments["model_type"]
+    translated = arguments.get("text_config", arguments)
+    needed = (family.read | family.placeholders | {"num_hidden_layers"}) - _derived(family)
+    if "rope_scaling" in needed:  # which transformers takes in place of all of `rope_parameters`
+        needed |= {"rope_theta", "partial_rotary_factor"}
+    read = {key: value for key, value in translated.items() if key in needed}
     # These are in the weights now, and effort would apply them again when it reads the folder.
-    folded = quirks.MISSED_MULTIPLIERS.get(config["model_type"], {}).values()
-    return config | dict.fromkeys(folded, 1.0)
+    read |= dict.fromkeys(quirks.MISSED_MULTIPLIERS.get(kind, {}).values(), 1.0)
+    config = {k: v for k, v in source.items() if k not in (*_OTHER_SENSES, manifest.KEY)}
+    config = {k: v for k, v in config.items() if v is not None or k != "max_position_embeddings"}
+    if "text_config" in config:
+        inner = config["text_config"] | read | {"model_type": translated["model_type"]}
+        return config | {"text_config": inner}
+    config |= read | {"model_type": kind}
+    if kind.endswith("_text") and MODEL_REMAPPING.get(kind, kind) != family.module:
+        # The loader finds this class only under the type of the model that wraps it.
+        shared = {key: config[key] for key in ("vocab_size", "eos_token_id") if key in config}
+        return shared | {"model_type": kind.removesuffix("_text"), "text_config": config}
+    return config
+
+
+def _derived(family: GenericFamily) -> set[str]:
+    """The settings that transformers works out from others, and refuses to be given."""
+    from transformers import CONFIG_MAPPING
+
+    members = inspect.getmembers(CONFIG_MAPPING[family.reference]) if family.reference else []
+    return {name for name, member in members if isinstance(member, property) and not member.fset}
 
 
 def _built_in_config(source: Config) -> Config:

@@ -1,5 +1,6 @@
 """MLX folders filled by MLX's own rounding, and what stock mlx-lm makes of them."""
 
+import copy
 import dataclasses
 import itertools
 import subprocess
@@ -74,12 +75,14 @@ def _with_values(checkpoint, values):
         array = np.array(values[name].astype(mx.float32))
         return Weight(name, Deferred(Spec(F32, array.shape), (), lambda: array))
 
-    config = checkpoint.config
+    config = copy.deepcopy(checkpoint.config)
+    shards = config["effort"]["tensors"] if "effort" in config else []
     if layout.HEAD in values and config["tie_word_embeddings"]:  # the folder has it twice
-        tensors = [list(shard) for shard in config["effort"]["tensors"]]
-        tensors[0].append([layout.HEAD, "F16", list(values[layout.HEAD].shape)])
-        config = config | {"tie_word_embeddings": False}
-        config["effort"] = config["effort"] | {"tensors": tensors}
+        shards[0].append([layout.HEAD, "F16", list(values[layout.HEAD].shape)])
+        config["tie_word_embeddings"] = False
+    for entry in itertools.chain(*shards):  # or effort would round the embeddings to fp16
+        if entry[1] == "F16" and entry[0] != layout.HEAD:
+            entry[1] = "F32"
     return dataclasses.replace(checkpoint, config=config, weights={n: weight(n) for n in values})
 
 

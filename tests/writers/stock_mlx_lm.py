@@ -16,10 +16,13 @@ import mlx.core as mx  # noqa: E402
 import mlx_lm  # noqa: E402
 import numpy as np  # noqa: E402
 from mlx_lm.models.cache import make_prompt_cache  # noqa: E402
+from mlx_lm.models.switch_layers import SwitchLinear  # noqa: E402
 
 
 def run(folder, tokens):
     model, tokenizer = mlx_lm.load(str(folder))
+    if any(type(module) is SwitchLinear for module in model.modules()):
+        model.set_dtype(mx.float32)  # on a CPU, MLX has dense experts in no other type
     native = model(tokens[:, :3], cache=make_prompt_cache(model)).astype(mx.float32)
     mx.eval(native)
     model.set_dtype(mx.float32)  # so that rounding hides no fault
