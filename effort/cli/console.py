@@ -1,9 +1,7 @@
-"""A reply as `generate` and `chat` show it."""
+"""A reply as `run`, `generate` and `chat` show it."""
 
-import contextlib
 import os
 import sys
-import time
 from typing import Any
 
 from tqdm import tqdm
@@ -13,34 +11,6 @@ from effort.io.terminal import inert, warn
 from effort.runtime import memory
 from effort.runtime.engine import End, Engine, Outcome, PromptRead, Settings
 from effort.text.events import Text, Thought
-
-BAR_AFTER_SECONDS, SECONDS_BETWEEN_LINES = 1.0, 10.0
-
-
-class _PromptProgress:
-    """A bar on a terminal, and elsewhere a line now and then. A quick prompt shows nothing."""
-
-    def __init__(self) -> None:
-        self._bar: Any = None
-        self._start = self._said = time.monotonic()
-
-    def show(self, read: PromptRead) -> None:
-        now = time.monotonic()
-        if self._bar is not None:
-            self._bar.update(read.done - self._bar.n)
-        elif read.done == read.total:
-            return
-        elif sys.stderr.isatty() and now - self._start >= BAR_AFTER_SECONDS:
-            self._bar = tqdm(
-                desc="prompt", initial=read.done, total=read.total, unit=" tokens", leave=False
-            )
-        elif now - self._said >= SECONDS_BETWEEN_LINES:
-            self._said = now
-            print(f"reading the prompt: {read.done} of {read.total} tokens", file=sys.stderr)
-
-    def close(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
 
 
 class Printer:
@@ -64,25 +34,25 @@ class Printer:
 
     def _stream(self, engine: Engine, prompt: list[int], settings: Settings) -> Outcome:
         sequence = engine.add(prompt, settings)
-        with contextlib.closing(_PromptProgress()) as progress:
+        with _prefill_bar(len(prompt)) as bar:
             while engine.busy:
                 if self.halted:
                     engine.cancel(sequence)
                 for _, event in engine.step():
                     if isinstance(event, PromptRead):
-                        progress.show(event)
-                    elif isinstance(event, Text):
-                        progress.close()
+                        bar.update(event.done - bar.n)
+                        continue
+                    bar.close()
+                    if isinstance(event, Text):
                         self._show(event.text)
                     elif isinstance(event, Thought):
-                        progress.close()
                         self._show_thought(event.text)
                     elif isinstance(event, End) and event.error:
                         raise event.error
         return sequence.outcome
 
     def _show_thought(self, text: str) -> None:
-        """On stderr, so that a program which reads the reply gets only the answer."""
+        """Thoughts go to stderr, so that a program reads only the answer."""
         self._thinking = True
         print(_dimmed(inert(text.replace("\r", ""))), end="", file=sys.stderr, flush=True)
 
@@ -99,15 +69,20 @@ class Printer:
         print(text, end="", flush=True)
 
 
+def _prefill_bar(total: int) -> Any:
+    """A quick prompt shows nothing, and a log gets an update only now and then."""
+    in_log = {"delay": 10, "mininterval": 10}
+    pace = {"delay": 1, "leave": False} if sys.stderr.isatty() else in_log
+    return tqdm(desc="reading the prompt", total=total, unit=" tokens", **pace)
+
+
 def _dimmed(text: str) -> str:
-    """For stderr."""
-    return (
-        f"\x1b[2m{text}\x1b[0m" if sys.stderr.isatty() and not os.environ.get("NO_COLOR") else text
-    )
+    has_color = sys.stderr.isatty() and not os.environ.get("NO_COLOR")
+    return f"\x1b[2m{text}\x1b[0m" if has_color else text
 
 
 def _figures(outcome: Outcome) -> str:
-    """Scripts read this line: add to its end only."""
+    """The line of speeds and sizes. Scripts read it: add to its end only."""
     read = outcome.prompt_tokens - outcome.cached_tokens
     line = (
         f"prompt: {read} tokens, {read / outcome.prompt_seconds:.1f} tokens/s; "

@@ -22,12 +22,12 @@ HELP = (
     "/reset forgets the conversation, /quit ends it"
 )
 _PROMPT = ">> "
-# Dropping a turn means reading all the rest again, so enough go to last for a while.
+# Dropping a turn means a prefill of all the rest, so enough go to last for a while.
 _FULL_AFTER_DROPPING = 0.75
 
 
 def _editor() -> Callable[[], str]:
-    """It takes a pasted block whole, whatever its length and its line breaks."""
+    """A line editor that takes a pasted block whole, whatever its length."""
     keys = KeyBindings()
     keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
     editor: PromptSession[str] = PromptSession(_PROMPT, key_bindings=keys)
@@ -43,7 +43,7 @@ def _editor() -> Callable[[], str]:
 
 @contextlib.contextmanager
 def _halting(printer: console.Printer) -> Iterator[None]:
-    """Ctrl-C waits for the token in hand, since half a token would spoil the cache."""
+    """Make Ctrl-C wait for the current token, since half of one would spoil the KV cache."""
     before = signal.signal(signal.SIGINT, lambda *_: setattr(printer, "halted", True))
     try:
         yield
@@ -105,19 +105,15 @@ class Conversation:
         printer = console.Printer()
         with _halting(printer) if self._typed else contextlib.nullcontext():
             earlier, prompt = self._trimmed(earlier, message)
-            chat = self._session.chat(earlier, message)
-            settings = self._session.settings(chat, prompt.reply_format, effort=effort)
+            settings = self._session.settings(prompt.reply_format, effort=effort)
             printer.reply(self._session.engine, prompt.tokens, settings)
         self._asked = earlier, message
         # Templates refuse a reply without text, and two messages in a row from the user.
         self._turns = [*earlier, (message, printer.text)] if printer.text else earlier
 
-    def _prompt(self, earlier: list[Turn], message: str) -> ChatPrompt:
-        return self._session.encode(self._session.chat(earlier, message))
-
     def _trimmed(self, earlier: list[Turn], message: str) -> tuple[list[Turn], ChatPrompt]:
         """The turns that leave room for a reply, and their prompt."""
-        prompt, context = self._prompt(earlier, message), self._session.engine.context
+        prompt, context = self._session.encode(earlier, message), self._session.engine.context
         if context is None:
             return earlier, prompt
         room = context - max(1, min(self._session.defaults.max_tokens or context, context // 4))
@@ -125,7 +121,7 @@ class Conversation:
         if len(prompt.tokens) > room:
             while dropped < len(earlier) and len(prompt.tokens) > room * _FULL_AFTER_DROPPING:
                 dropped += 1
-                prompt = self._prompt(earlier[dropped:], message)
+                prompt = self._session.encode(earlier[dropped:], message)
         self._session.engine.check(prompt.tokens)  # a message that cannot fit costs no turn
         if dropped:
             gone = "turn is" if dropped == 1 else f"{dropped} turns are"

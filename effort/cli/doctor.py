@@ -11,7 +11,7 @@ from functools import partial
 from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
-from effort.backends import BACKENDS, PIPELINES
+from effort.backends import PIPELINES
 from effort.cli import options
 from effort.errors import one_line
 from effort.version import __version__
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 PACKAGES = ("mlx", "mlx-lm", "numpy", "llvmlite", "transformers")
 SIDE = 4096  # of the square bf16 matrix that is timed
-PRODUCTS = 16  # copies of it, so that together they are too large for any cache
+COPIES = 16  # copies of it, so that together they are too large for any cache
 EFFORTS = (1.0, 0.5, 0.25)
 PEER_BITS = (8, 4)
 MODEL_EFFORTS = (1.0, 0.5)
@@ -32,11 +32,8 @@ Check = tuple[str, Callable[[], str | None]]
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "The exit status is 1 if a kernel, a back end or the model's route fails."
-    add = parser.add_argument
-    add("--model", help="also say which route this bucket model takes, and time it")
-    add("--revision", help="the repository's branch, tag or commit")
-    add("--ranks", type=options.bounded(int, 1, 16), metavar="N", help="load the first N ranks")
-    add("--backend", choices=BACKENDS, default="auto", help="the model's (default: auto)")
+    parser.add_argument("--model", help="also say which route this bucket model takes, and time it")
+    options.add_loading(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -49,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
     opened = None if args.model is None else store.open_store(args.model, args.revision)
     system = f"macOS {platform.mac_ver()[0]}" if platform.mac_ver()[0] else platform.platform()
     print(f"effort {__version__}, Python {platform.python_version()}, {system}")
-    print(", ".join(f"{package} {_version(package)}" for package in PACKAGES))
+    print(", ".join(f"{package} {metadata.version(package)}" for package in PACKAGES))
     print(f"processor: {platform.machine()}, {os.cpu_count()} cores")
     metal = kernel.has_device()
     device = ", ".join(f"{key} {value}" for key, value in mx.device_info().items())
@@ -58,11 +55,11 @@ def run(args: argparse.Namespace) -> int:
     passed = True
     if metal:
         passed = _report("Metal kernels, each against the reference", _kernel_checks())
-    bench = Bench(SIDE, PRODUCTS)
+    bench = Bench(SIDE, COPIES)
     title = f"Back ends on {SIDE} x {SIDE} bf16: GB/s of weights converted, and of Q8 rows read"
     passed &= _report(title, _backend_checks(bench, metal))
-    title = f"One vector times {SIDE} x {SIDE}, by effort: microseconds per product"
-    passed &= _report(title, _product_checks(bench, metal))
+    title = f"One vector times {SIDE} x {SIDE}, by effort: microseconds per matvec"
+    passed &= _report(title, _matvec_checks(bench, metal))
     if opened:
         del bench
         title = f"{one_line(args.model)}: tokens a second"
@@ -70,15 +67,8 @@ def run(args: argparse.Namespace) -> int:
     return 0 if passed else 1
 
 
-def _version(package: str) -> str:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return "missing"
-
-
 def _report(title: str, checks: Iterator[Check]) -> bool:
-    """A check's name comes out before it runs, so that a crash leaves its cause on the screen."""
+    """Run checks. Each one's name is printed first, so that a crash shows its cause."""
     print(f"\n{title}")
     passed = True
     for name, check in checks:
@@ -101,7 +91,7 @@ def _kernel_checks() -> Iterator[Check]:
 
     yield from kernel_checks(selftest.sample()).items()
     for fmt in (FP16(), Q8(), Planes(), Fitted()):
-        yield f"whole products, {fmt.name}", partial(selftest.check_kernels, fmt)
+        yield f"whole matmuls, {fmt.name}", partial(selftest.check_kernels, fmt)
     for fmt in (Planes(), Fitted()):
         yield f"{fmt.name} by MLX alone", partial(selftest.check_stand_in, StockMultiplier(), fmt)
 
@@ -115,7 +105,7 @@ def _backend_checks(bench: Bench, metal: bool) -> Iterator[Check]:
         yield f"multiply, {backend}", partial(bench.reading_q8, backend)
 
 
-def _product_checks(bench: Bench, metal: bool) -> Iterator[Check]:
+def _matvec_checks(bench: Bench, metal: bool) -> Iterator[Check]:
     for backend in ("metal", "cpu") if metal else ("cpu",):
         for effort in EFFORTS:
             yield f"Planes {effort:g}, {backend}", partial(bench.planes, backend, effort)
@@ -143,7 +133,7 @@ def _model_checks(opened: Store, args: argparse.Namespace, metal: bool) -> Itera
 
     def peer() -> str:
         if not metal:
-            return "not timed: its products are made for Metal"
+            return "not timed: its matmuls are made for Metal"
         loaded.clear()  # the two may not fit together
         gc.collect()
         mx.clear_cache()

@@ -10,6 +10,8 @@ from effort.errors import EffortError
 from effort.io import files
 from effort.text import json_text
 
+MODEL = "a cached model's name, a bucket folder or index, a Hub name, a checkpoint or a GGUF file"
+
 Number = TypeVar("Number", int, float)
 
 
@@ -58,9 +60,6 @@ SAMPLING: dict[str, tuple[Callable[[str], float], float, str]] = {
     "repetition_penalty": (bounded(float, 0, 1000), 0.0, "above 1 discourages repeats; 0 is none"),
     "repetition_context_size": (bounded(int, 0, 2**31 - 1), 20, "the tokens that it looks over"),
 }
-
-
-MODEL = "a cached model's name, a bucket folder or index, a Hub name, a checkpoint or a GGUF file"
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
@@ -115,10 +114,9 @@ def _add_session(parser: argparse.ArgumentParser, samples_as_the_model: bool) ->
 
     add = parser.add_argument_group("sampling").add_argument
     for name, (kind, default, summary) in SAMPLING.items():
-        usual = "the model's" if samples_as_the_model else default
-        add(f"--{name.replace('_', '-')}", type=kind, metavar="N",
-            default=None if samples_as_the_model else default,
-            help=f"{summary} (default: {usual})")  # fmt: skip
+        value, usual = (None, "the model's") if samples_as_the_model else (default, default)
+        flag = f"--{name.replace('_', '-')}"
+        add(flag, type=kind, default=value, metavar="N", help=f"{summary} (default: {usual})")
 
     add = parser.add_argument_group("the KV cache").add_argument
     add("--kv-bits", type=int, choices=(2, 4, 8), help="quantize it (default: no)")

@@ -51,9 +51,8 @@ def answer(args: argparse.Namespace) -> None:
         raise EffortError("the prompt is empty: give one as an argument, or on standard input")
 
     session = Session(args)
-    request = session.chat([], text)
     if session.tokenizer.has_chat_template and not args.ignore_chat_template:
-        prompt, reply_format = session.encode(request)
+        prompt, reply_format = session.encode([], text)
     else:
         why = "which is being ignored" if args.ignore_chat_template else "and the model has none"
         for flag in ("system_prompt", "chat_template_config"):
@@ -61,7 +60,7 @@ def answer(args: argparse.Namespace) -> None:
                 warn(f"--{flag.replace('_', '-')} is left out: it needs a chat template, {why}")
         prompt, reply_format = session.tokenizer.encode(text), ReplyFormat(continuing=True)
     session.engine.check(prompt)
-    settings = session.settings(request, reply_format)
+    settings = session.settings(reply_format)
     say(session.model.description)
     session.engine.warm_up(say)
     Printer().reply(session.engine, prompt, settings)

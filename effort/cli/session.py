@@ -82,28 +82,28 @@ class Session:
         self._compiler = ConstraintCompiler(self.tokenizer)
         self._seeds = np.random.default_rng(args.seed)
 
-    def chat(self, earlier: Sequence[Turn], message: str) -> Chat:
-        system, schema = self._args.system_prompt, self._args.json_schema
+    def encode(self, earlier: Sequence[Turn], message: str) -> ChatPrompt:
+        system = self._args.system_prompt
         messages = [{"role": "system", "content": system}] if system else []
         for said, reply in earlier:
             messages += [{"role": "user", "content": said}, {"role": "assistant", "content": reply}]
         messages.append({"role": "user", "content": message})
-        # No one is here to run a tool, so whatever looks like a call is shown as it was written.
+        (message + (system or "")).encode()  # undecodable arguments arrive as surrogates
+        return self._encoder.encode(self._chat(messages))
+
+    def _chat(self, messages: Sequence[dict[str, str]]) -> Chat:
+        """No one is here to run a tool, so whatever looks like a call is shown as written."""
+        schema = self._args.json_schema
         output_format = None if schema is None else OutputFormat(schema)
         return Chat(messages, tool_choice=ToolChoice(()), output_format=output_format)
 
-    def settings(self, chat: Chat, reply_format: ReplyFormat, **changes: Any) -> Settings:
+    def settings(self, reply_format: ReplyFormat, **changes: Any) -> Settings:
         """The settings of the next reply. Each has a seed of its own, drawn from `--seed`."""
         seed = int(self._seeds.integers(2**63))
         return dataclasses.replace(
             self.defaults,
             sampling=dataclasses.replace(self.defaults.sampling, seed=seed),
             parser=MarkupParser(self.tokenizer, reply_format),
-            constraint=self._compiler.compile(chat, reply_format),
+            constraint=self._compiler.compile(self._chat(()), reply_format),
             **changes,
         )
-
-    def encode(self, chat: Chat) -> ChatPrompt:
-        for message in chat.messages:
-            message["content"].encode()  # undecodable arguments arrive as surrogates
-        return self._encoder.encode(chat)

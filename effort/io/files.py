@@ -98,10 +98,9 @@ def file_names(folder: Path) -> set[str]:
 
 
 def _sync(descriptor: int, barrier: bool) -> None:
-    """On macOS `fsync` stops at the drive's cache, which a power cut empties in any order.
+    """Flush a file. With `barrier`, also the drive's own cache, where macOS's `fsync` stops.
 
-    `F_FULLFSYNC` flushes that cache, with all that was synced to the drive before. It is slow,
-    so it is kept for the points where order matters.
+    A power cut loses that cache in any order. It is slow to flush: do so only where order matters.
     """
     if barrier and hasattr(fcntl, "F_FULLFSYNC"):
         with _if_supported():
@@ -203,7 +202,7 @@ def leftovers(path: Path) -> list[Path]:
 
 
 def _lock(descriptor: int, path: Path, waiting: Callable[[], None] | None = None) -> bool:
-    """False where the drive has no locks, as some network and external ones do not."""
+    """Take the lock. False on a drive that has none, as some network and external ones do not."""
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -241,7 +240,7 @@ def locked(folder: Path, waiting: Callable[[], None] | None = None) -> Iterator[
 
 
 def _is_at(descriptor: int, path: Path) -> bool:
-    """A lock's last holder may have deleted what was opened: a lock on that guards nothing."""
+    """Whether the open file is still at `path`: the lock's last holder may have deleted it."""
     return path.exists() and os.path.samestat(path.stat(), os.fstat(descriptor))
 
 

@@ -16,7 +16,7 @@ _SNAPSHOT = re.compile(r".*/models--([\w.-]+?)--([\w.-]+)/snapshots/([0-9a-f]{40
 
 
 class Folder:
-    """Files that are all here already."""
+    """A local folder. A subclass may fetch its files when they are asked for."""
 
     def __init__(self, path: Path) -> None:
         self.path = path

@@ -1,6 +1,4 @@
-"""How well bucket files stand for their source."""
-
-from __future__ import annotations
+"""The error of decoded weights against their source, and figures by layer for plots."""
 
 import math
 import re
@@ -11,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from effort.backends.cpu.decoder import decode
 from effort.checkpoint import Checkpoint, open_checkpoint
 from effort.families import identity, layout
 from effort.families.layout import Slot
@@ -47,8 +46,6 @@ def source_of(store: Store, model: PathLike) -> Checkpoint:
 
 
 def decoding_errors(store: Store, source: Checkpoint, ranks: int | None = None) -> list[Error]:
-    from effort.backends.cpu.decoder import decode
-
     errors, head = [], layout.head_source(layout.slots(source.config))
     for slot in store.formats:
         original = head if head and slot.name == layout.HEAD_MATRIX else slot
@@ -63,9 +60,7 @@ def decoding_errors(store: Store, source: Checkpoint, ranks: int | None = None) 
 
 
 def estimated_errors(store: Store, ranks: int | None = None) -> list[Error]:
-    """With no source, from the width of the format's cells and from the ranks left out."""
-    from effort.backends.cpu.decoder import decode
-
+    """Estimate the errors with no source, from the format's step sizes and the ranks left out."""
     errors = []
     for slot, fmt in store.formats.items():
         matrix = store.matrix(slot)
@@ -95,8 +90,7 @@ def by_layer(errors: Sequence[Error]) -> dict[str, list[float]]:
 
 def bits_by_layer(store: Store, ranks: int | None = None) -> dict[str, list[float]]:
     """Each role's bits per weight in each layer."""
-    sizes = {s: sum(t.spec.nbytes for t in store.parts(s, ranks).values()) for s in store.formats}
-    return _ratios([(slot, 8 * size, math.prod(slot.shape)) for slot, size in sizes.items()])
+    return _ratios([(s, 8 * store.nbytes([s], ranks), math.prod(s.shape)) for s in store.formats])
 
 
 def _ratios(amounts: Sequence[tuple[Slot, float, float]]) -> dict[str, list[float]]:
@@ -116,7 +110,7 @@ def _ratios(amounts: Sequence[tuple[Slot, float, float]]) -> dict[str, list[floa
 
 
 def magnitude_by_rank(store: Store, ranks: int | None = None) -> dict[str, list[float]]:
-    """For each role and format, over the matrices that have each rank."""
+    """What each rank adds to a weight, on average, for each role and format."""
     sizes = defaultdict(list)
     for slot, fmt in store.formats.items():
         matrix = store.matrix(slot, ranks)

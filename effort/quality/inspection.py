@@ -1,7 +1,5 @@
 """`effort.inspect` and `effort.verify`: what a bucket folder holds, and whether it is intact."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Collection, Iterable
@@ -14,8 +12,6 @@ from effort.errors import EffortError
 from effort.families import companions, filenames
 from effort.families.config import expert_count
 from effort.families.layout import Slot
-from effort.formats.base import check_count
-from effort.formats.registry import most_ranks
 from effort.io.folders import PathLike
 from effort.store import Store, checks, records, seal
 
@@ -31,19 +27,15 @@ def inspect(path: PathLike, *, ranks: int | None = None) -> dict[str, Any]:
     The result is what `effort inspect --json` prints. With `ranks`, the sizes and bits are those
     of loading only that many. A head that is a matrix is counted apart from the layers.
     """
-    _check_ranks(ranks)
     opened = store.open_store(path, small_files=False)
     config, metadata = opened.config, opened.metadata
     in_layers = [slot for slot in opened.formats if slot != opened.head]
-
-    def size(slots: Iterable[Slot], ranks: int | None) -> int:
-        return sum(t.spec.nbytes for slot in slots for t in opened.parts(slot, ranks).values())
 
     def weights(slots: Iterable[Slot]) -> int:
         return sum(math.prod(slot.shape) for slot in slots)
 
     def bits(slots: Collection[Slot]) -> float:
-        return round(8 * size(slots, ranks) / max(weights(slots), 1), 3)
+        return round(8 * opened.nbytes(slots, ranks) / max(weights(slots), 1), 3)
 
     head = opened.head and {
         "format": opened.format(opened.head).name,
@@ -64,19 +56,14 @@ def inspect(path: PathLike, *, ranks: int | None = None) -> dict[str, Any]:
         "matrices": dict(Counter(fmt.name for fmt in opened.formats.values())),
         "bytes": {
             "files": _file_bytes(opened),
-            "buckets": size(opened.formats, ranks),
-            "dense": everything - size(opened.formats, None),
+            "buckets": opened.nbytes(opened.formats, ranks),
+            "dense": everything - opened.nbytes(opened.formats),
         },
         "bucketed_weights": weights(in_layers),
         "bits_per_weight": bits(in_layers),
         "bits_with_head": bits(opened.formats),
         "head": head or {"format": "dense"},
     }
-
-
-def _check_ranks(ranks: int | None) -> None:
-    if ranks is not None:
-        check_count(ranks, 1, most_ranks(), "ranks")
 
 
 def _file_bytes(opened: Store) -> int:
@@ -108,8 +95,7 @@ def verify(
     With `model`, the source, it also measures the decoding errors, of the first `ranks` if given.
     `accept` first records the tokenizer or template files that the user has changed.
     """
-    _check_ranks(ranks)
-    if ranks and not model:
+    if ranks is not None and not model:
         raise EffortError("--ranks applies to the decoding errors: add --model")
     folder, name = store.find_index(path)
     if accept:

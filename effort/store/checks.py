@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,51 +27,34 @@ def damaged(path: Path, evidence: str) -> DamagedError:
 
 
 def shard_record(header: Header) -> dict[str, Any]:
-    """What an index keeps about a shard."""
+    """An index's record of a shard."""
     own = {key: header.metadata[key] for key in ("checksum", "source") if key in header.metadata}
     tensors = {name: " ".join(sums) for name, sums in header.sums.items()}
     return own | {"header": Sum(header.raw).hexdigest(), "tensors": tensors}
 
 
 class Guard:
-    """Checks the headers of a model's shards now, and their data when it is read."""
+    """Checks a shard's header against the index's record now, and its tensors as they are read."""
 
-    def __init__(self, shards: Mapping[str, Header], records: Mapping[str, Any]) -> None:
-        self._shards, self._records, self._order = shards, records, list(shards)
-        self._failures: dict[str, Future[bool]] = {}
-        self._worker = ThreadPoolExecutor(1)
-        for name, header in shards.items():
-            if records.get(name, {}).get("header") not in (None, Sum(header.raw).hexdigest()):
-                raise damaged(header.path, "its header has changed")
+    def __init__(self, header: Header, record: Mapping[str, Any]) -> None:
+        self._header, self._sums = header, record.get("tensors", {})
+        if record.get("header") not in (None, Sum(header.raw).hexdigest()):
+            raise damaged(header.path, "its header has changed")
 
-    def tensor(self, shard: str, name: str) -> Checked:
-        whole = self._shards[shard].tensors[name]
-        sums = self._records.get(shard, {}).get("tensors", {}).get(name, "")
-        return Checked(whole.path, whole.offset, whole.spec, self, shard, name, whole, sums)
+    def tensor(self, name: str) -> Checked:
+        whole, sums = self._header.tensors[name], self._sums.get(name, "")
+        return Checked(whole.path, whole.offset, whole.spec, self, name, whole, sums)
 
-    def check_whole(self, shard: str) -> None:
-        """Once per shard. The next is hashed meanwhile, since readers go layer by layer."""
-        at = self._order.index(shard)
-        for name in self._order[at : at + 2]:
-            if name not in self._failures:
-                self._failures[name] = self._worker.submit(self._shards[name].fails_checksum)
-        if self._failures[shard].result():
-            raise damaged(self._shards[shard].path, "its checksum does not match its data")
-
-    @contextlib.contextmanager
-    def checking(self, tensor: Checked) -> Iterator[None]:
-        """Check a tensor that is not wanted, on another core, while the block runs."""
-        checked = self._worker.submit(tensor.check)
-        yield
-        checked.result()
+    @functools.cached_property
+    def fails_checksum(self) -> bool:
+        return self._header.fails_checksum()
 
 
 @dataclass(frozen=True)
 class Checked(Stored):
-    """A part for which the index has no sum is read only once its whole shard has passed."""
+    """A tensor, or rows of one. If the index has no sum of them, the whole shard is checked."""
 
     guard: Guard
-    shard: str
     name: str
     whole: Stored
     sums: str  # as the index has them
@@ -90,8 +72,8 @@ class Checked(Stored):
             array = super().read(allocate, found := Sum())
             self._compare(found)
             return array
-        if self.spec.nbytes:
-            self.guard.check_whole(self.shard)
+        if self.spec.nbytes and self.guard.fails_checksum:
+            raise damaged(self.path, "its checksum does not match its data")
         return super().read(allocate, digest)
 
     def check(self) -> None:

@@ -32,15 +32,11 @@ def read_index(path: Path, verify: bool = True) -> dict[str, Any]:
     if not isinstance(metadata, dict) or type(version) is not int or version < 1:
         raise DamagedError(f"{path} is damaged, or is no bucket index: it has no format_version")
     broken, newest = verify and seal.is_broken(path, metadata), registry.newest_version()
+    newer = f"has format version {version}, and this effort reads up to {newest}: upgrade effort"
+    if version > newest and broken:
+        raise DamagedError(f"{path} is damaged, or {newer}")
     if version > newest:
-        newer = (
-            f"has format version {version}, and this effort reads up to {newest}: upgrade effort"
-        )
-        raise (
-            DamagedError(f"{path} is damaged, or {newer}")
-            if broken
-            else EffortError(f"{path} {newer}")
-        )
+        raise EffortError(f"{path} {newer}")
     if broken:
         raise damaged(path, "its checksum does not match its text")
     for key in ("config", "shards", "settings", "source"):
@@ -119,7 +115,7 @@ def declared_format(metadata: Mapping[str, Any], slot: Slot) -> Format:
 
 
 def guessed_format(specs: Mapping[str, Spec], slot: Slot) -> Format:
-    """The first release declared nothing, and its two formats differ in their tensors."""
+    """The format of a matrix in a version 1 index, which may not declare it."""
     names = {part: f"{slot.name}.{part}" for part in _VERSION_1_PARTS}
     parts = {part: specs[name] for part, name in names.items() if name in specs}
     if fmt := FP16.of_version_1(parts) or Q8.of_version_1(parts):

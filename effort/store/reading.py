@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,8 @@ from effort.families import config as configs
 from effort.families import filenames, layout
 from effort.families.layout import Slot
 from effort.formats import Format, Matrix
+from effort.formats.base import check_count
+from effort.formats.registry import most_ranks
 from effort.io import files, sources, tensorfile
 from effort.io.arrays import F16, Spec
 from effort.io.folders import WEIGHT_ENDINGS, Folder, PathLike
@@ -46,7 +48,7 @@ class Store:
 
     @functools.cached_property
     def formats(self) -> dict[Slot, Format]:
-        """Of every matrix, the head's included."""
+        """The format of every matrix, the head's included."""
         if "matrices" in self.metadata:
             format_of = functools.partial(declared_format, self.metadata)
         else:
@@ -79,7 +81,7 @@ class Store:
 
     def ranks_to_load(self, slot: Slot, ranks: int | None) -> int:
         fmt = self.formats[slot]
-        ranks = ranks or fmt.all_ranks
+        ranks = fmt.all_ranks if ranks is None else check_count(ranks, 1, most_ranks(), "ranks")
         is_head = slot.name == layout.HEAD_MATRIX
         return min(fmt.head_ranks(ranks) if is_head else ranks, fmt.stored_ranks)
 
@@ -90,11 +92,14 @@ class Store:
         whole = {part: self.tensors[f"{slot.name}.{part}"] for part in fmt.specs(*slot.shape)}
         return whole | {part: whole[part].rows(0, rows) for part in fmt.row_parts}
 
+    def nbytes(self, slots: Iterable[Slot], ranks: int | None = None) -> int:
+        return sum(t.spec.nbytes for slot in slots for t in self.parts(slot, ranks).values())
+
     def matrix(self, slot: Slot, ranks: int | None = None) -> Matrix:
-        """A whole matrix's dense copy is checked too, so that a whole load misses no byte."""
-        copy = None if ranks else self.tensors.get(f"{slot.name}.core")
-        with copy.guard.checking(copy) if isinstance(copy, Checked) else contextlib.nullcontext():
-            tensors = {part: tensor.read() for part, tensor in self.parts(slot, ranks).items()}
+        """Read a matrix. With all its ranks, any dense copy is checked too: no byte is missed."""
+        if not ranks and isinstance(copy := self.tensors.get(f"{slot.name}.core"), Checked):
+            copy.check()
+        tensors = {part: tensor.read() for part, tensor in self.parts(slot, ranks).items()}
         self.formats[slot].check_tensors(tensors, f"{slot.name} in {self.folder.label}")
         return Matrix(self.formats[slot], slot.shape[0], slot.shape[1], tensors)
 
@@ -104,13 +109,16 @@ def kinds_in(folder: Folder) -> list[str]:
 
 
 def shards_in(folder: Folder, kind: str) -> set[str]:
-    """Strictly by name, so that a user's "... copy.safetensors" is none."""
+    """The names of a format's shards. A user's "... copy.safetensors" is not one."""
     pattern = re.escape(filenames.shard_prefix(kind)) + r"\d{5}-of-\d{5}\.safetensors(\.new)?"
     return {name for name in folder.names if re.fullmatch(pattern, name)}
 
 
 def locate(model: PathLike, revision: str | None = None) -> tuple[Folder, str | None]:
-    """The folder of a path, a repository or a cached model's name, and any bucket index in it."""
+    """The folder of a path, a repository or a cached model's name, and any bucket index in it.
+
+    This is for commands that can read a source too, so a source stands for itself.
+    """
     path = files.expand(model)
     if path.is_file():
         if sources.is_gguf(path):
@@ -147,9 +155,9 @@ def find_index(model: PathLike, revision: str | None = None) -> tuple[Folder, st
 def open_store(
     model: PathLike, revision: str | None = None, verify: bool = True, small_files: bool = True
 ) -> Store:
-    """With `verify`, the index is checked now, and each tensor when it is read.
+    """Open the bucket files that a path or a name stands for.
 
-    So are the tokenizer and the other `small_files`, unless the caller has no use for them.
+    With `verify`, the index and the `small_files` are checked now, and each tensor when it is read.
     """
     return open_index(*find_index(model, revision), verify, small_files)
 
@@ -162,25 +170,26 @@ def open_index(folder: Folder, name: str, verify: bool = True, small_files: bool
     present = folder.names | {name.removesuffix(".new") for name in folder.names}
     names = sources.shard_names(index_path, index, present)
     files.check_room((folder.path, sum(map(folder.download_size, names))))
-    shards = {}
+    shards, guards = {}, {}
     for shard in names:
-        checksum = index["metadata"]["shards"].get(shard, {}).get("checksum")
+        record = index["metadata"]["shards"].get(shard, {})
+        checksum = record.get("checksum")
         shards[shard] = tensorfile.read_header(current_shard(folder.fetch(shard), checksum))
         if verify and checksum and shards[shard].metadata.get("checksum") != checksum:
             raise EffortError(f"{folder.path / shard} is damaged, or is from another conversion")
-    guard = Guard(shards, index["metadata"]["shards"]) if verify else None
+        guards[shard] = Guard(shards[shard], record if verify else {})
     tensors = {}
     for tensor, shard in index["weight_map"].items():
         if tensor not in shards[shard].tensors:
             raise EffortError(f"{folder.path / shard} lacks {tensor}, which the index puts there")
-        tensors[tensor] = guard.tensor(shard, tensor) if guard else shards[shard].tensors[tensor]
+        tensors[tensor] = guards[shard].tensor(tensor) if verify else shards[shard].tensors[tensor]
     store = Store(folder, index_path, index["metadata"], shards, tensors)
     _check_structure(store)
     return store
 
 
 def _check_structure(store: Store) -> None:
-    """Kernels trust these shapes."""
+    """Check every tensor's shape against the config, since kernels trust them."""
     expected = {s.name: Spec(s.dtype, s.shape) for s in store.slots if not s.bucketed}
     for slot, fmt in store.formats.items():
         fmt.check_shape(slot.shape[0], slot.shape[1], slot.name)

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.metal
 
 def doctor_lines(capsys, monkeypatch, *arguments):
     monkeypatch.setattr(doctor, "SIDE", 64)
-    monkeypatch.setattr(doctor, "PRODUCTS", 1)
+    monkeypatch.setattr(doctor, "COPIES", 1)
     monkeypatch.setattr(speed, "RUNS", 1)
     code, out, _ = running.run(capsys, "doctor", *arguments)
     assert f"mlx {mx.__version__}" in out
@@ -65,7 +65,7 @@ def folder(tmp_path_factory):
 @pytest.fixture
 def model_lines(capsys, monkeypatch, folder):
     """Only the model's part of the report, with a short reply."""
-    for name in ("_kernel_checks", "_backend_checks", "_product_checks"):
+    for name in ("_kernel_checks", "_backend_checks", "_matvec_checks"):
         monkeypatch.setattr(doctor, name, lambda *_: ())
     monkeypatch.setattr(selftest, "check_kernels", lambda fmt: None)  # test_guard.py runs it
     for name, value in (("RUNS", 1), ("REPLY_TOKENS", 1), ("PROMPT_TOKENS", 3)):
