@@ -8,13 +8,15 @@ from effort.version import __version__
 
 if TYPE_CHECKING:
     from effort import formats, reference
+    from effort.exchange.export import export
+    from effort.quality.evaluation import evaluate
     from effort.quality.inspection import inspect, verify
     from effort.runtime.loading import load
     from effort.runtime.matrices import bucket_mul, load_matrix
 
 __all__ = [
-    "EffortError", "__version__", "bucket_mul", "formats", "inspect", "load", "load_matrix",
-    "reference", "verify",
+    "EffortError", "__version__", "bucket_mul", "evaluate", "export", "formats", "inspect",
+    "load", "load_matrix", "reference", "verify",
 ]  # fmt: skip
 
 # The runtime takes seconds to import, and `--help` does not even need NumPy.
@@ -24,6 +26,8 @@ _FUNCTIONS = {
     "load_matrix": "runtime.matrices",
     "inspect": "quality.inspection",
     "verify": "quality.inspection",
+    "evaluate": "quality.evaluation",
+    "export": "exchange.export",
 }
 
 

@@ -62,12 +62,6 @@ SAMPLING: dict[str, tuple[Callable[[str], float], float, str]] = {
 }
 
 
-def add_model(parser: argparse.ArgumentParser) -> None:
-    summary = "a cached model's name, a bucket folder, its index file, or a Hub repository"
-    parser.add_argument("--model", required=True, help=summary)
-    add_loading(parser)
-
-
 def add_loading(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--revision", help="the repository's branch, tag or commit")

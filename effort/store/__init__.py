@@ -1,7 +1,6 @@
 """Bucket folders: their index, and reading them back. Every reader goes through here."""
 
 from effort.families.filenames import index_name, shard_name
-from effort.store import cache as kept
 from effort.store.index import current_shard, index_bytes, ranked, read_index, shard_metadata
 from effort.store.reading import (
     Store,
@@ -14,7 +13,7 @@ from effort.store.reading import (
 )
 
 __all__ = [
-    "Store", "current_shard", "find_index", "index_bytes", "index_name", "kept", "kinds_in",
-    "locate", "open_index", "open_store", "ranked", "read_index", "shard_metadata",
-    "shard_name", "shards_in",
+    "Store", "current_shard", "find_index", "index_bytes", "index_name", "kinds_in", "locate",
+    "open_index", "open_store", "ranked", "read_index", "shard_metadata", "shard_name",
+    "shards_in",
 ]  # fmt: skip
