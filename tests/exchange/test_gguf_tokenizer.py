@@ -9,12 +9,15 @@ import transformers
 from transformers.integrations.mistral.tokenizer import MistralConverter
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from effort.checkpoint import open_checkpoint
+from effort.io import sources
 from tests import mistral_tokenizers as real
 from tests import models
 from tests.exchange import llama_cpp, vocabularies
 from tests.exchange.test_gguf import export
 from tests.exchange.vocabularies import MIXED
 from tests.running import refuses, run, succeeds
+from tests.sources.make_samples import with_byte_fallback
 from tests.tokenizing.test_mistral import chat
 
 
@@ -42,8 +45,10 @@ def keys(path):
         (vocabularies.LLAMA3, False, "smaug-bpe"),
         (vocabularies.QWEN2, False, "qwen2"),
         (vocabularies.TEKKEN, True, "tekken"),
+        (vocabularies.QWEN35, False, "qwen35"),
+        (vocabularies.GPT_4O, True, "gpt-4o"),
     ],
-    ids=["llama-bpe", "smaug-bpe", "qwen2", "tekken"],
+    ids=["llama-bpe", "smaug-bpe", "qwen2", "tekken", "qwen35", "gpt-4o"],
 )
 def test_byte_level_bpe(pattern, ignore_merges, pre, bare, capsys):
     tokenizer = vocabularies.byte_level(pattern, ignore_merges)
@@ -60,6 +65,38 @@ def test_byte_level_bpe(pattern, ignore_merges, pre, bare, capsys):
     assert found["pre"] == pre
     assert found["token_type"][start : start + 3] == [3, 4, 5]  # control, user-defined, unused
     assert llama_cpp.tokenize(path, text) == tokenizer.encode(text).ids
+
+
+def test_a_split_that_removes_what_does_not_match(bare, capsys):
+    """As Phi-4's and Granite 4's do."""
+    tokenizer, steps = vocabularies.byte_level(vocabularies.LLAMA3), tokenizers.pre_tokenizers
+    split = steps.Split(tokenizers.Regex(vocabularies.LLAMA3), "removed", invert=True)
+    tokenizer.pre_tokenizer = steps.Sequence([split, tokenizer.pre_tokenizer[1]])
+    tokenizer.save(str(bare / "tokenizer.json"))
+    assert llama_cpp.tokenize(export(capsys, bare), MIXED) == tokenizer.encode(MIXED).ids
+
+
+def test_gemmas_tokenizer_json_alone(bare, capsys):
+    tokenizer, text = with_byte_fallback(), "the fox  met a café\nthe end"
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Split(" ", "merged_with_previous")
+    tokenizer.save(str(bare / "tokenizer.json"))
+    assert llama_cpp.tokenize(export(capsys, bare), text)[1:] == tokenizer.encode(text).ids
+
+
+@pytest.mark.parametrize(("name", "strips"), [("tuned", True), ("phi3-distilled", False)])
+def test_spaces_after_phi_3s_tokens_go_whatever_the_models_name(name, strips, bare, capsys):
+    tokenizer, text = vocabularies.byte_level(vocabularies.QWEN2), "x<|end|>\n y<s> z"
+    tokenizer.add_special_tokens(["<unk>", "<s>", "<|endoftext|>"])
+    tokenizer.add_special_tokens(
+        [tokenizers.AddedToken(t, rstrip=strips) for t in ("</s>", "<|end|>")]
+    )
+    tokenizer.save(str(bare / "tokenizer.json"))
+    path = export(capsys, bare.rename(bare.with_name(name)))
+    read_back = open_checkpoint(sources.locate(path)).folder
+    again = tokenizers.Tokenizer.from_file(str(read_back.fetch("tokenizer.json")))
+    assert llama_cpp.tokenize(path, text) == tokenizer.encode(text).ids == again.encode(text).ids
+    stops = json.loads(read_back.fetch("generation_config.json").read_text())["eos_token_id"]
+    assert tokenizer.token_to_id("<|end|>") in stops
 
 
 def test_chat_template_and_stop_tokens(source, capsys):

@@ -7,16 +7,19 @@ import numpy as np
 import pytest
 import transformers
 
-from effort.checkpoint import open_checkpoint
+from effort.checkpoint import Checkpoint, open_checkpoint
+from effort.checkpoint.generic import unread
 from effort.checkpoint.gguf.architectures import WRITTEN
 from effort.errors import EffortError
 from effort.families import layout
-from effort.families.config import FAMILIES
+from effort.families.config import FAMILIES, complete
+from effort.families.generic import blueprint
 from effort.io.arrays import to_float32
 from effort.io.folders import Folder
-from effort.writers.gguf import GgufFile
+from effort.writers.gguf import GgufFile, tokenizer
 from tests import models, tiny
 from tests.exchange import llama_cpp
+from tests.families.published import CONFIGS
 
 PROMPT = models.TEXT[:120]  # several times the tiny models' sliding window
 TIED = {"tie_word_embeddings": True}
@@ -127,6 +130,18 @@ def test_llama_cpp_runs_the_file_and_it_reads_back(family, tmp_path):
 def test_what_llama_cpp_would_run_otherwise_is_refused(family, changes, named, tmp_path):
     with pytest.raises(EffortError, match=f"{named}.*--format mlx"):
         GgufFile(save(tmp_path, family, **changes))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [n for n, raw in CONFIGS.items() if raw["model_type"] in WRITTEN])
+def test_a_published_config_is_taken(name, source, monkeypatch):
+    monkeypatch.setattr(tokenizer, "add_to", lambda *_: None)
+    raw = CONFIGS[name]
+    built_in = raw["model_type"] in FAMILIES
+    config = complete(raw, name) if built_in else unread(blueprint.draw(raw, name), name)
+    file = GgufFile(Checkpoint(Folder(source), [], config, {}, []))
+    slots = {slot for unit in file.units for slot in unit.slots}
+    assert slots > set(layout.matrices(config))
 
 
 def test_creating_again_keeps_what_was_put(source, tmp_path):

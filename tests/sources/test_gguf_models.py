@@ -7,6 +7,7 @@ import pytest
 import effort
 from effort import cli
 from effort.convert import convert
+from effort.exchange.export import export
 from tests import models
 from tests.exchange import llama_cpp, vocabularies
 from tests.sources.make_samples import MODELS, PROMPTS, SAMPLES
@@ -59,10 +60,18 @@ def test_a_file_from_the_quantizer(unquantized, tmp_path, out, kind):
     assert models.kl(want, logits) < 0.004 < models.kl(want, logits[::-1].copy())
 
 
-def test_a_converted_file_exports_with_its_own_tokens(tmp_path, out):
-    convert(SAMPLES / "qwen3.gguf", out, planes=True, quiet=True)
-    file = tmp_path / "again.gguf"
-    assert cli.main(["export", "--model", str(out), "--format", "gguf", "--out", str(file)]) == 0
-    assert (
-        llama_cpp.tokenize(file, PROMPTS[3]) == np.load(SAMPLES / "qwen3.npz")["tokens3"].tolist()
-    )
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=() if name in ("qwen3", "qwen3_5_moe") else pytest.mark.slow)
+        for name in MODELS
+        if not name.startswith("gemma4")
+    ],
+)
+def test_a_converted_file_exports_as_it_came(name, tmp_path, out):
+    convert(SAMPLES / f"{name}.gguf", out, planes=True, quiet=True)
+    file = export(out, tmp_path / "again.gguf", format="gguf", dtype="f32", quiet=True).path
+    tokens, logits = llama_cpp.last_logits(file, PROMPTS[3])
+    want = np.load(SAMPLES / f"{name}.npz")
+    assert tokens == want["tokens3"].tolist()
+    assert models.kl(want["logits"][3].astype(np.float32), logits) < 0.004

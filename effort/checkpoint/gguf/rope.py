@@ -18,6 +18,7 @@ _LONGROPE = {"short_factor": "rope_factors_short.weight", "long_factor": "rope_f
 TENSORS = (DIVISORS, *_LONGROPE.values())
 # llama.cpp's yarn runs with these values, whatever a file says.
 _FIXED = {"beta_fast": (32, 0, None), "beta_slow": (1, 0, None), "truncate": (True,)}
+_LONG = 1 << 32  # a length past any short context
 _LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, TRAINED: 8192}
 
 
@@ -85,6 +86,9 @@ def keys_for(settings: Config, kinds: tuple[str, ...], partial: bool) -> tuple[C
     else:
         rotation = of_whole_heads(settings, "the config")
     kind, theta, size = rotation.kind, rotation.number("rope_theta"), rotation.size
+    steady = np.array_equal(rotation.speeds(1), rotation.speeds(_LONG)) and rotation.magnitude == 1
+    if kind == "longrope" and steady and "llama3" in kinds:  # as `_divided` reads other divisors
+        kind = "llama3"
     if kind not in ("default", *kinds):
         raise EffortError(
             f"GGUF cannot express {kind!r} rope scaling for {family}, only {', '.join(kinds)}"
@@ -104,7 +108,7 @@ def keys_for(settings: Config, kinds: tuple[str, ...], partial: bool) -> tuple[C
     plain = theta ** -(np.arange(0, size, 2) / size)
     lengths = {
         "llama3": {DIVISORS: 1},
-        "longrope": dict(zip(_LONGROPE.values(), (1, 1 << 32), strict=True)),
+        "longrope": dict(zip(_LONGROPE.values(), (1, _LONG), strict=True)),
     }
     return found, {name: plain / rotation.speeds(n) for name, n in lengths.get(kind, {}).items()}
 
@@ -118,8 +122,9 @@ def _yarn_keys(rotation: Rotation, family: str) -> Config:
     }
     for key, usual in _FIXED.items():
         value = rotation.settings.get(key, usual[0])
-        if (family, key) == ("gpt_oss", "truncate"):  # whose published models do not truncate
-            found["rope.scaling.yarn_truncate"] = bool(value)
+        if (family, key) == ("gpt_oss", "truncate"):
+            # The published models do not truncate, so a file of theirs is read so without the key.
+            found |= {"rope.scaling.yarn_truncate": True} if value else {}
         elif value not in usual:
             raise EffortError(f"GGUF cannot express a rope {key} other than {usual[0]}")
     return found

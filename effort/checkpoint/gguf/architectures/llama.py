@@ -43,8 +43,11 @@ def _mistral3(keys: Keys, common: Config, names: Collection[str]) -> Config:
 
 
 def _mistral3_keys(settings: Config) -> Config:
-    beta, _ = rope.query_growth(rope.of_whole_heads(settings, "the config"))
-    return {"attention.temperature_scale": beta}
+    beta, period = rope.query_growth(rope.of_whole_heads(settings, "the config"))
+    return {
+        "attention.temperature_scale": beta,
+        "rope.scaling.original_context_length": int(period),
+    }
 
 
 def _smollm3(keys: Keys, common: Config, names: Collection[str]) -> Config:
