@@ -77,7 +77,7 @@ def _add_sampling(writer: GGUFWriter, generation: dict[str, Any], progress: Prog
         generation = generation | {"temperature": 0}
     lost = [name for name, idle in _NO_KEY.items() if generation.get(name) not in (None, idle)]
     for key, (name, kind) in small_files.SAMPLING.items():
-        value = generation.get(name)
+        value: Any = generation.get(name)
         if type(value) in (int, kind) and 0 <= value < 2**31:
             add = writer.add_int32 if kind is int else writer.add_float32
             add(f"general.sampling.{key}", value)
