@@ -33,10 +33,11 @@ class Progress:
             warn(message)
 
     @contextlib.contextmanager
-    def working(self, total: int, unit: str = "B") -> Iterator[None]:
-        self._left = total
-        self._marks = [(time.perf_counter(), total)]
-        self._warm: tuple[float, int] | None = None
+    def working(self, total: int, unit: str = "B", work: float | None = None) -> Iterator[None]:
+        """The bar counts to `total`. So do the steps, unless `work` is the sum of their shares."""
+        self._left: float = total if work is None else work
+        self._marks = [(time.perf_counter(), self._left)]
+        self._warm: tuple[float, float] | None = None if work is None else self._marks[0]
         if total and not self.quiet and sys.stderr.isatty():
             from tqdm import tqdm
 
@@ -53,7 +54,7 @@ class Progress:
         if self._bar is not None:
             self._bar.update(count)
 
-    def step(self, done: int) -> tuple[float, float]:
+    def step(self, done: float) -> tuple[float, float]:
         """Mark a part as finished: its seconds, and the seconds left.
 
         The first piece of work pays for loading kernels, and the first part fills the pipeline,
@@ -66,7 +67,7 @@ class Progress:
             since, left_then = self._warm
         took = now - self._marks[-1][0]
         self._marks.append((now, self._left))
-        return took, self._left * (now - since) / max(left_then - self._left, 1)
+        return took, self._left * (now - since) / max(left_then - self._left, 1e-9)
 
     def layer(self, label: str, read: int, written: int, stages: Mapping[str, float]) -> None:
         took, left = self.step(read)

@@ -19,6 +19,7 @@ from effort.families.layout import Slot
 from effort.formats import Format
 from effort.io import tensorfile
 from effort.io.arrays import Allocate, Spec
+from effort.io.progress import Progress
 from effort.io.tensorfile import BLANK_DIGEST, Digest, Header
 
 PIECE_BYTES = 16 << 20  # dense tables, such as the embeddings, go through in pieces of this size
@@ -123,6 +124,14 @@ def check_shapes(checkpoint: Checkpoint, target: Output) -> None:
         weight = checkpoint.weights.get(slot.name)
         fmt.check_shape(
             slot.shape[0], slot.shape[1], weight.source_name if weight else slot.hf_name
+        )
+
+
+def warn_of_wasted_bits(checkpoint: Checkpoint, bits: float, progress: Progress) -> None:
+    if (precision := checkpoint.precision) and bits > precision.bits:
+        progress.warn(
+            f"the output has {bits:.2f} bits per weight, and the source only {precision.bits:.2f}: "
+            "more bits keep closer to the source, but bring back nothing that it has lost"
         )
 
 

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from effort import store
 from effort.checkpoint import Checkpoint, discovery
@@ -22,6 +22,8 @@ from effort.pipeline.plan import Output, pieces
 from effort.store.checks import DamagedError
 
 Fingerprints = Callable[[int], str]
+FIT_METHOD = 2  # raised whenever a fit would give other bytes, so that no two are mixed
+_SETTINGS = "other settings"
 _ELSEWHERE = "choose another folder with --out"
 
 
@@ -37,6 +39,45 @@ def fingerprints(checkpoint: Checkpoint) -> Fingerprints:
         return digest.hexdigest()
 
     return fingerprint
+
+
+def whole_source(checkpoint: Checkpoint, fingerprint: Fingerprints) -> str:
+    """A checksum of the config and all the weights: a fitted layer depends on every one."""
+    layers = map(fingerprint, range(checkpoint.config["num_hidden_layers"]))
+    return Digest(files.json_bytes(checkpoint.config) + "".join(layers).encode()).hexdigest()
+
+
+class Calibration(NamedTuple):
+    checksum: str  # of the tokens
+    tokens: int
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {
+            "calibration": self.checksum,
+            "calibration_tokens": self.tokens,
+            "method": FIT_METHOD,
+        }
+
+
+def is_other_fit(
+    place: Path, theirs: Mapping[str, Any], ours: Mapping[str, Any], force: bool
+) -> bool:
+    """Whether an unfinished fit's settings differ from ours, which is refused unless `force`."""
+    ways = {
+        "method": "by another release of effort",
+        "format": f"into {theirs.get('format')}",
+        "budget": f"to {theirs.get('bits')} bits",
+        "calibration": "of another calibration text",
+        "model": "of other weights, or of another config",
+    }
+    found = [way for key, way in ways.items() if ours.get(key) not in (None, theirs.get(key))]
+    if found and not force:
+        raise EffortError(
+            f"{place} holds an unfinished fit {found[0]}: "
+            "finish it as it was begun, start again with --force, or choose another --out"
+        )
+    return bool(found)
 
 
 def shares_source(folder: Path, checkpoint: Checkpoint) -> bool:
@@ -81,9 +122,23 @@ def check_other_formats(
             difference := _compare(target, kind, layers, fingerprint)[1]
         ):
             raise EffortError(
-                f"{target.folder} holds {kind} files with {difference}: "
-                f"replace them too with --force, or {_ELSEWHERE}"
+                f"{target.folder} holds {kind} files with {difference}, and its formats must share "
+                f"one model: delete {filenames.shard_prefix(kind)}* and "
+                f"{store.index_name(kind)} there, or {_ELSEWHERE}"
             )
+
+
+def check_settings(target: Output) -> None:
+    """Refuse a finished conversion with other settings, which needs no weight to be read."""
+    if target.index_path.exists() and _compare(target, target.format.name, (), str)[1] == _SETTINGS:
+        raise _finished(target, _SETTINGS)
+
+
+def _finished(target: Output, difference: str) -> EffortError:
+    return EffortError(
+        f"{target.folder} holds a finished {target.format.name} conversion with {difference}: "
+        f"replace it with --force, or {_ELSEWHERE}"
+    )
 
 
 @dataclass(frozen=True)
@@ -108,10 +163,7 @@ def survey(target: Output, layers: Sequence[int], fingerprint: Fingerprints, for
     if target.index_path.exists():
         old, difference = _compare(target, target.format.name, layers, fingerprint)
     if difference and not force:
-        raise EffortError(
-            f"{target.folder} holds a finished {target.format.name} conversion with {difference}: "
-            f"replace it with --force, or {_ELSEWHERE}"
-        )
+        raise _finished(target, difference)
     if difference and layers != target.layers:
         raise EffortError(f"--layers cannot replace a finished conversion: {_ELSEWHERE}")
     kept = {}
@@ -171,7 +223,7 @@ def _compare(
             if header := _header(target.folder / name):
                 other_settings = same_kind and header.metadata.get("settings") != settings
                 if (other_settings or other_weights(layer, header.metadata)) and _is_sound(header):
-                    return None, "other settings" if other_settings else "other weights"
+                    return None, _SETTINGS if other_settings else "other weights"
         return None, None
     except EffortError as error:
         return None, f"an index that cannot be used ({error})"
@@ -179,7 +231,7 @@ def _compare(
     if found := identity.difference(old["config"], target.config):
         return index, f"another model's config ({found})"
     if same_kind and old["settings"] != target.settings:
-        return index, "other settings"
+        return index, _SETTINGS
     if any(other_weights(layer, old["shards"].get(name, {})) for layer, name in names.items()):
         return index, "other weights"
     return index, None

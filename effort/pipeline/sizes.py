@@ -24,19 +24,6 @@ DEFAULT_CONTEXT = 8192  # tokens that `--memory auto` leaves room for
 FEWEST_TOKENS, MOST_TOKENS = 16_384, 32_768  # of calibration, unless a count is given
 
 _STORED_SHARE = 0.995  # of the memory: a back end adds a few bytes for each input and output
-_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
-_SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?|\.\d+) *(?:([kmgt])(i?))?b?", re.IGNORECASE | re.ASCII)
-
-
-def parse_memory(size: int | str) -> int:
-    """Bytes, or a text such as `9GB` or `8.5 GiB`."""
-    if isinstance(size, int) and not isinstance(size, bool):
-        return size
-    found = _SIZE.fullmatch(size.strip()) if isinstance(size, str) else None
-    if not found:
-        raise EffortError(f"--memory is auto, or a size such as 9GB or 800MB, not {size!r:.40}")
-    unit = (found[2] or "").lower()
-    return round(float(found[1]) * (1024 ** list(_UNITS).index(unit) if found[3] else _UNITS[unit]))
 
 
 def check_bits(bits: object) -> None:

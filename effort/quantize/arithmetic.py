@@ -2,31 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
-from scipy.linalg import blas
+from scipy.linalg import blas, hadamard
 
 from effort.backends.cpu.encoder import CpuEncoder
-from effort.backends.cpu.fitting import code, gram, products
+from effort.backends.cpu.fitting import code, gram, groups, products
 from effort.backends.cpu.multiplier import CpuMultiplier
 from effort.backends.cpu.workspace import Workspace
 from effort.formats import Fitted, Matrix, Planes
 from effort.formats.fitted import SCALES_TRIED
-from effort.formats.planes import SCALES
-from effort.io.arrays import U16, is_bf16, to_float32
+from effort.formats.grid import Grid
+from effort.formats.planes import SCALES, SIGNS
+from effort.io.arrays import F32, U8, U16, is_bf16, to_float32
+from effort.reference import groups as reference_groups
 
 Multiply = Callable[[np.ndarray], np.ndarray]  # from fp32 `x[T, in]` to `x @ W.T`
 
+BUCKET = Fitted.size
+ROTATION = (SIGNS[:, None] * hadamard(BUCKET) / 8).astype(F32)
 _GPU_ROWS = 2048  # of a Gram matrix at once, so that the GPU holds no second copy of it
 
 
-class Block(NamedTuple):
+class Narrowed(NamedTuple):
     """Some tokens' inputs to a matrix, in a quarter of the memory of fp32.
 
-    Rounding adds to a moment's diagonal only, and far less than the damping does.
+    Rounding adds to a Hessian's diagonal only, and far less than the damping does.
     """
 
     values: np.ndarray  # int8 `[tokens / 4, in, 4]`: four tokens lie together, padded with zeros
@@ -48,37 +52,69 @@ class PlainArithmetic:
         matrix = to_float32(weights)
         return lambda x: x @ matrix.T
 
-    def narrow(self, x: np.ndarray) -> Block:
+    def narrow(self, x: np.ndarray) -> Narrowed:
         steps = np.abs(x).max(axis=0) / np.float32(127)
         values = np.rint(np.divide(x, steps, out=np.zeros_like(x), where=steps > 1e-30))
         values = np.pad(values.astype(np.int8), ((0, -len(x) % 4), (0, 0)))
-        return Block(np.ascontiguousarray(values.reshape(-1, 4, x.shape[1]).swapaxes(1, 2)), steps)
+        return Narrowed(
+            np.ascontiguousarray(values.reshape(-1, 4, x.shape[1]).swapaxes(1, 2)), steps
+        )
 
-    def gram(self, blocks: Sequence[Block], order: np.ndarray) -> np.ndarray:
+    def gram(self, blocks: Sequence[Narrowed], order: np.ndarray) -> np.ndarray:
         """`X.T @ X` for the inputs in `order`. Only its upper triangle counts."""
         out = np.zeros((len(order), len(order)), np.float32)
         for block in blocks:
             blas.ssyrk(1.0, block.widened(order).T, 1.0, out.T, lower=True, overwrite_c=True)
         return out
 
-    def code_block(
+    def row_sizes(self, band: np.ndarray) -> tuple[np.ndarray, float]:
+        """Each row's mean magnitude, and the greatest magnitude of all: NaN if there is a NaN."""
+        strips = (np.abs(strip) for _, strip in _strips(band))
+        means, peaks = zip(*((sizes.mean(axis=1), sizes.max()) for sizes in strips), strict=True)
+        return np.concatenate(means), float(np.max(peaks))
+
+    def column_energies(self, band: np.ndarray, weighing: np.ndarray) -> np.ndarray:
+        """`weighing @ band**2`."""
+        weighing = weighing.astype(F32)
+        return np.sum([weighing[rows] @ np.square(s) for rows, s in _strips(band)], axis=0)
+
+    def transposed(self, band: np.ndarray) -> np.ndarray:
+        """As fp32 `[in, 64 * n]`, padded with zeros."""
+        out = np.zeros((band.shape[1], len(band) + -len(band) % BUCKET), F32)
+        for rows, strip in _strips(band):
+            out[:, rows] = strip.T
+        return out
+
+    def rotated(self, band: np.ndarray, levels: np.ndarray) -> np.ndarray:
+        """The same, with each output times its level, and then each bucket rotated."""
+        out = np.empty((band.shape[1], len(band) + -len(band) % BUCKET), F32)
+        for rows, strip in _strips(band):
+            turn = levels[rows, None] * ROTATION[: len(strip)]
+            np.matmul(strip.T, turn, out=out[:, rows.start : rows.start + BUCKET])
+        return out
+
+    def code_buckets(
         self,
         weights: np.ndarray,
         carried: np.ndarray,
-        feedback: np.ndarray,
+        feedback: np.ndarray | None,
         depths: np.ndarray,
-        codes: np.ndarray,
-        scales: np.ndarray,
-        losses: np.ndarray,
-    ) -> None:
-        """Code rotated `weights[columns, 64 * n]`, last column first, and leave their errors there.
+    ) -> tuple[np.ndarray, ...]:
+        """Code rotated `weights[columns, 64 * n]`, last column first, as `ldlq.Block` describes.
 
-        Column `j` aims at its weights, plus `carried[j]`, plus `feedback[j, i]` times the error of
-        each later column `i`. `losses[columns, n]` gets the squares by which it misses.
+        It gives the errors, the codes, the scales `[columns, n]` and each bucket's squared miss.
         """
+        shape = len(weights), weights.shape[1] // BUCKET
+        codes, scales, losses = (
+            np.zeros(weights.shape, U8),
+            np.zeros(shape, U8),
+            np.empty(shape, F32),
+        )
         for j in reversed(range(len(weights))):
-            target = weights[j] + carried[j] + feedback[j, j + 1 :] @ weights[j + 1 :]
-            target, depth = target.reshape(-1, Fitted.size), int(depths[j])
+            target = weights[j] + carried[j]
+            if feedback is not None:
+                target += feedback[j, j + 1 :] @ weights[j + 1 :]
+            target, depth = target.reshape(-1, BUCKET), int(depths[j])
             decoded = np.zeros_like(target)
             if depth:
                 scales[j] = _best_scales(target, depth)
@@ -86,6 +122,20 @@ class PlainArithmetic:
                 codes[j] = cells.ravel().astype(np.uint8) << (8 - depth)
             losses[j] = np.square(target - decoded).sum(axis=1)
             weights[j] -= decoded.ravel()
+        return weights, codes, scales, losses
+
+    def code_groups(self, grid: Grid, *block: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        return reference_groups.code_groups(grid, *block)
+
+    def gather_bits(self, fields: np.ndarray, sources: np.ndarray) -> np.ndarray:
+        return reference_groups.gather_bits(fields, sources)
+
+
+def _strips(band: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
+    """In fp32, a bucket of outputs at a time, which fits the cache."""
+    for start in range(0, len(band), BUCKET):
+        rows = slice(start, min(start + BUCKET, len(band)))
+        yield rows, to_float32(band[rows])
 
 
 def _rounded(buckets: np.ndarray, scales: np.ndarray, depth: int) -> tuple[np.ndarray, np.ndarray]:
@@ -104,7 +154,7 @@ def _best_scales(buckets: np.ndarray, depth: int) -> np.ndarray:
 
 
 class CpuArithmetic(PlainArithmetic):
-    """Products are in bytes, or in all four ranks of Planes: the error is far below any fit's."""
+    """Matmuls are in bytes, or in all four ranks of Planes: the error is far below any fit's."""
 
     name = "cpu"
     held_bytes = 1
@@ -121,20 +171,26 @@ class CpuArithmetic(PlainArithmetic):
         )
         return lambda x: np.asarray(product(mx.array(x), None, 1.0)[0])
 
-    def narrow(self, x: np.ndarray) -> Block:
-        return Block(*gram.narrow(self._work, x))
+    def narrow(self, x: np.ndarray) -> Narrowed:
+        return Narrowed(*gram.narrow(self._work, x))
 
-    def gram(self, blocks: Sequence[Block], order: np.ndarray) -> np.ndarray:
+    def gram(self, blocks: Sequence[Narrowed], order: np.ndarray) -> np.ndarray:
         if gram.has_dot_products():
             return gram.gram(self._work, blocks, order)
         return super().gram(blocks, order)
 
-    def code_block(self, *arrays: np.ndarray) -> None:
-        code.code_block(self._work, *arrays)
+    def code_buckets(self, *block: Any) -> tuple[np.ndarray, ...]:
+        return code.code_buckets(self._work, *block)
+
+    def code_groups(self, grid: Grid, *block: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        return groups.code_groups(self._work, grid, *block)
+
+    def gather_bits(self, fields: np.ndarray, sources: np.ndarray) -> np.ndarray:
+        return groups.gather_bits(self._work, fields, sources)
 
 
 class MlxArithmetic(CpuArithmetic):
-    """The products and the moments, most of the work, as MLX's operations.
+    """The matmuls and the Hessians, most of the work, as MLX's operations.
 
     Coding stays on the CPU: each column waits for the one before it, which suits no GPU.
     """
@@ -157,7 +213,7 @@ class MlxArithmetic(CpuArithmetic):
 
         return multiply
 
-    def gram(self, blocks: Sequence[Block], order: np.ndarray) -> np.ndarray:
+    def gram(self, blocks: Sequence[Narrowed], order: np.ndarray) -> np.ndarray:
         out = np.zeros((len(order), len(order)), np.float32)
         with mx.stream(self.device):
             for start in range(0, len(blocks), 8):
@@ -169,7 +225,7 @@ class MlxArithmetic(CpuArithmetic):
         return out
 
 
-def _on_device(block: Block, order: np.ndarray) -> mx.array:
+def _on_device(block: Narrowed, order: np.ndarray) -> mx.array:
     values = mx.array(block.values)[:, mx.array(order)].swapaxes(1, 2).reshape(-1, len(order))
     return values.astype(mx.float32) * mx.array(block.steps[order])
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,22 +17,26 @@ import mlx.core as mx
 import numpy as np
 
 from effort.errors import EffortError
+from effort.families import layout
+from effort.quantize import hessian
 from effort.quantize.layers import Batch, Stack, Stages, by_expert
 from effort.quantize.sinks import Candidates
-from effort.quantize.weights import SourceMatrices
+from effort.quantize.weights import SourceMatrices, SourceMatrix
 
 WINDOWS, WINDOW_TOKENS = 8, 192
+EVEN_SHARE = 0.5  # of the mean, added to each output's information, which is from few tokens
 _MOST_OF_A_WINDOW = 2  # times the median window's information
 
 
 @dataclass
 class Sensitivity:
-    """Of a projection, its experts pooled."""
+    """A squared error in a weight costs its output's figure times its input's, in KL."""
 
-    outputs: np.ndarray  # the KL of a unit of squared error in each output
-    inputs: np.ndarray  # the sum of each input's squares, over `vectors`
-    vectors: int = 0
+    outputs: np.ndarray  # Fisher information, its experts pooled
+    inputs: np.ndarray  # an estimate of `Factor.costs`
     sinks: np.ndarray | None = None  # their inputs, whose share `outputs` leaves out
+    is_reached: bool = True  # by a gradient
+    as_embeddings: float = 0.0  # what a tied head's second role adds to each input's cost
 
 
 def sample(windows: np.ndarray) -> np.ndarray:
@@ -47,11 +51,13 @@ class Gradients:
     def __init__(self, stack: Stack, windows: int) -> None:
         self._squares = np.zeros((windows, stack[0].shape[0]))
         self._candidates = Candidates() if len(stack) == 1 else None
+        self.inputs: list[np.ndarray] = []
 
     def add(self, window: int, inputs: np.ndarray, gradients: np.ndarray) -> None:
         self._squares[window] += np.einsum("to,to->o", gradients, gradients)
         if not np.isfinite(self._squares[window]).all():
             raise EffortError("the model's activations are not finite on the calibration text")
+        self.inputs.append(inputs)
         if self._candidates:
             self._candidates.add(window, inputs, gradients)
 
@@ -72,13 +78,41 @@ def measure(
     stages: Stages,
     source: SourceMatrices,
     windows: np.ndarray,
+    stacks: Sequence[Stack],
     scratch: Path,
     advanced: Callable[[], None],
 ) -> dict[Stack, Sensitivity]:
-    """`advanced` hears of each stage, forward and back. The layers' inputs wait in `scratch`."""
-    found = {
-        s: Sensitivity(np.zeros(s[0].shape[0]), np.zeros(s[0].shape[1])) for s in stages.stacks
-    }
+    """Of each of `stacks`, which may be embedding tables too, from a sample of the `windows`.
+
+    `advanced` hears of each stage, forward and back. The layers' inputs wait in `scratch`.
+    """
+    found, embeddings = _backpropagate(stages, source, windows, scratch, advanced)
+    costs = [each.outputs.mean() * each.inputs.mean() for each in found.values()]
+    typical = float(np.median(costs)) if costs else 1.0
+    for stack in stacks:
+        slot = stack[0]
+        if stack not in found:  # a matrix that does nothing on this text may on another
+            outputs, inputs = np.ones(slot.shape[0]), np.full(slot.shape[1], typical)
+            found[stack] = Sensitivity(outputs, inputs, is_reached=False)
+        if not slot.bucketed or (slot.name == layout.HEAD_MATRIX and source.is_tied):
+            rows, fisher = SourceMatrix(source, slot, found[stack].outputs).sample()
+            cost = embeddings / (fisher * float(np.square(rows).sum()) or 1)
+            if slot.bucketed:
+                found[stack].as_embeddings = cost
+            else:
+                found[stack].inputs[:] = cost or typical
+    return found
+
+
+def _backpropagate(
+    stages: Stages,
+    source: SourceMatrices,
+    calibration: np.ndarray,
+    scratch: Path,
+    advanced: Callable[[], None],
+) -> tuple[dict[Stack, Sensitivity], float]:
+    """What a gradient reaches, and the KL of an error in the embeddings as large as they are."""
+    windows, found = sample(calibration), dict[Stack, Sensitivity]()
     of_stage: dict[Stack, Gradients] = {}
 
     def hook(stack: Stack, x: mx.array, experts: np.ndarray, window: int = 0) -> mx.array:
@@ -89,8 +123,6 @@ def measure(
         @product.vjp
         def _(x: mx.array, cotangent: mx.array, _: mx.array) -> mx.array:
             gradient, vectors = np.asarray(cotangent), np.asarray(x)
-            found[stack].inputs += np.einsum("ti,ti->i", vectors, vectors)
-            found[stack].vectors += len(vectors)
             if stack not in of_stage:
                 of_stage[stack] = Gradients(stack, len(windows))
             of_stage[stack].add(window, vectors, gradient)
@@ -109,17 +141,17 @@ def measure(
                     stages.advance(stage, batch, hook)
             source.release()
             advanced()
-        gradients: list[mx.array | None] = [None] * len(batches)
+        gradients = [mx.array(0.0)] * len(batches)
         for stage in reversed(range(stages.layers + 1)):
             file.seek(places[stage])
             for n in range(len(batches)):
-                hidden = mx.array(np.load(file))
+                hidden = mx.array(np.load(file)) if stage else mx.zeros_like(gradients[n])
 
                 def weighed(h: mx.array, stage: int = stage, n: int = n) -> mx.array:
                     output = stages.run(stage, batches[n], h, functools.partial(hook, window=n))
                     gradient = gradients[n]
                     assert output is not None
-                    if gradient is None:
+                    if stage == stages.layers:
                         gradient = mx.array(_noise(np.asarray(output), seed=n))
                     return (output * gradient).sum()
 
@@ -127,13 +159,21 @@ def measure(
                 mx.eval(gradients[n])
             while of_stage:
                 stack, its = of_stage.popitem()
-                outputs, found[stack].sinks = its.summed()
-                found[stack].outputs += outputs
+                outputs, sinks = its.summed()
+                if outputs.any():
+                    outputs = (outputs + EVEN_SHARE * outputs.mean()) / (1 + EVEN_SHARE)
+                    outputs = outputs / (2 * windows.size) + (
+                        found[stack].outputs if stack in found else 0
+                    )
+                    x = hessian.capped(np.concatenate(its.inputs))
+                    tokens = calibration.size * len(x) / windows.size / len(stack)
+                    found[stack] = Sensitivity(outputs, hessian.estimated_costs(x, tokens), sinks)
             source.release()
             advanced()
-    for each in found.values():
-        each.outputs /= 2 * windows.size
-    return found
+    each = [
+        float(g.square().sum()) * b.input_power for g, b in zip(gradients, batches, strict=True)
+    ]
+    return found, float(np.median(each)) / (2 * windows.shape[1])
 
 
 def _noise(logits: np.ndarray, seed: int) -> np.ndarray:

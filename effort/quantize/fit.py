@@ -1,10 +1,13 @@
-"""A model's fit, a layer at a time."""
+"""A model's fit, a layer at a time, into any number of targets at once."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,26 +17,60 @@ import numpy as np
 from effort.checkpoint import Checkpoint
 from effort.families import layout
 from effort.families.layout import Slot
-from effort.formats import Matrix
-from effort.quantize import coding, fisher
-from effort.quantize.allocate import Forecast, Offers, fixed_bytes
+from effort.io.arrays import Tensors
+from effort.quantize import fisher
+from effort.quantize.allocate import Options, RunningBudget, allocate
 from effort.quantize.arithmetic import PlainArithmetic
-from effort.quantize.hessian import Factor, Inputs
-from effort.quantize.layers import Batch, EndOfStage, Stack, Stages, by_expert
-from effort.quantize.weights import SourceMatrices
+from effort.quantize.capture import Capture
+from effort.quantize.codebooks import Codebook, Unit
+from effort.quantize.fisher import Sensitivity
+from effort.quantize.hessian import Hessians
+from effort.quantize.layers import Batch, Stack, Stages
+from effort.quantize.ldlq import Factor, ldlq, nested_order
+from effort.quantize.weights import SourceMatrices, SourceMatrix
 
 BATCH_TOKENS = 2048
-_SAMPLED_EXPERTS = 2  # of a projection, for the forecast
+_SAMPLED_EXPERTS = 4  # of a projection, to estimate its losses
 _CACHED_BYTES = 256 << 20
 
 
-class Result(NamedTuple):
-    """One matrix at each size."""
+@dataclass(eq=False)
+class Target:
+    """A codebook and a budget, in bytes of packed matrices.
 
+    With `units`, each gets one option before any is coded, and `types` has their names. Without,
+    every matrix is fitted, and chooses when its Hessian is known.
+    """
+
+    codebook: Codebook
+    budget: int
+    units: Sequence[Unit] | None = None
+    types: dict[str, str] = field(default_factory=dict)
+
+    @functools.cached_property
+    def unit_of(self) -> dict[Slot, Unit]:
+        return {slot: unit for unit in self.units or () for slot in unit.slots}
+
+    def takes(self, slot: Slot) -> bool:
+        return slot.bucketed if self.units is None else slot in self.unit_of
+
+
+class Record(NamedTuple):
+    """What a resumed fit needs to know of a finished matrix."""
+
+    size: int
+    shift: float  # see `RunningBudget`
+    kl: float  # as its Hessian and Fisher information predict
+
+
+class Result(NamedTuple):
+    """One matrix of one target."""
+
+    target: Target
     slot: Slot
-    matrices: list[Matrix]
-    errors: list[float]  # of its outputs on the calibration text, relative to their size
-    shift: float  # with its size, all that the rest of the fit needs to know of it
+    tensors: Tensors
+    error: float  # of its outputs on the calibration text, relative to their size
+    record: Record
 
 
 @contextlib.contextmanager
@@ -48,163 +85,188 @@ def _reusing_memory() -> Iterator[None]:
         mx.clear_cache()
 
 
-class Capture:
-    """The inputs of the projections that one stage calls, and the size of their outputs."""
-
-    def __init__(self, fit: Fit, wanted: set[Stack]) -> None:
-        self._fit, self._wanted = fit, wanted
-        self.groups: dict[Stack, tuple[Inputs, list[Stack]]] = {}  # by the first that takes them
-        self.powers: dict[Stack, float] = {}
-        self._last: tuple[Stack, np.ndarray, np.ndarray] | None = None
-
-    def hook(self, stack: Stack, x: mx.array, experts: np.ndarray) -> mx.array:
-        vectors = np.asarray(x)
-        if stack in self._wanted:
-            self._record(stack, vectors, experts)
-        if is_head := stack[0].name == layout.HEAD_MATRIX:
-            vectors = vectors[-32:]  # only their size is wanted, and logits are large
-        y = by_expert(stack, vectors, experts, self._fit.source.forward)
-        if stack in self._wanted:
-            self.powers[stack] += float(np.vdot(y, y)) * len(x) / len(y)
-        if is_head:
-            raise EndOfStage
-        return mx.array(y)
-
-    def _record(self, stack: Stack, x: np.ndarray, experts: np.ndarray) -> None:
-        if stack not in self.powers:
-            self.powers[stack] = 0.0
-            first, *given = self._last or (stack,)
-            if given and len(first) == len(stack) and all(map(np.array_equal, given, (x, experts))):
-                self.groups[first][1].append(stack)
-            else:
-                self.add_group(stack)
-                self._last = stack, x, experts
-        if stack in self.groups:
-            self.groups[stack][0].add(x, experts)
-
-    def add_group(self, stack: Stack) -> None:
-        shape = len(stack), stack[0].shape[1], self._fit.checkpoint.config["hidden_size"]
-        self.groups[stack] = Inputs(self._fit.arithmetic, *shape), [stack]
-
-    def end_batch(self) -> None:
-        self._last = None
-
-
 class Fit:
-    """To one or more budgets at once, in bytes of matrices: most of the work is the same for all.
-
-    Call `weigh`, and then `stage` or `replay` for each layer in turn, and `stage` for the head.
-    """
+    """Call `allocate`, then `stage` or `replay` for each layer, and `stage` for the head."""
 
     def __init__(
         self,
         checkpoint: Checkpoint,
         windows: np.ndarray,
-        budgets: Sequence[int],
+        targets: Sequence[Target],
         arithmetic: PlainArithmetic,
         scratch: Path,
     ) -> None:
-        self.checkpoint, self.arithmetic, self._windows = checkpoint, arithmetic, windows
-        self.source = SourceMatrices(checkpoint, arithmetic)
-        self._scratch = scratch
+        self._checkpoint, self._windows, self._targets = checkpoint, windows, targets
+        self._source, self._scratch = SourceMatrices(checkpoint, arithmetic), scratch
         # On the CPU at first, since a GPU's fused kernels may have no gradient.
         self._stages = Stages(checkpoint, mx.cpu, scratch)
-        self._waiting = list(self._stages.stacks)
-        slots = [slot for stack in self._waiting for slot in stack]
-        self._rooms = np.array(budgets) - sum(map(fixed_bytes, slots))
-        self._rates = self._rooms / sum(math.prod(slot.shape) for slot in slots)
-        self._forecast = Forecast()
-        self._worth: dict[Stack, np.ndarray] = {}
-        self._sinks: dict[Stack, np.ndarray | None] = {}
+        tables = {slot: None for t in targets for slot in t.unit_of if not slot.bucketed}
+        self._waiting = [*self._stages.stacks, *((slot,) for slot in tables)]
+        self._budgets = {t: RunningBudget(t.budget) for t in targets if t.units is None}
+        self._measured: dict[Stack, Sensitivity] = {}
         step = max(BATCH_TOKENS // windows.shape[1], 1)
         self._batches = [Batch(windows[n : n + step]) for n in range(0, len(windows), step)]
 
-    def weigh(self, advanced: Callable[[], None]) -> None:
-        """Find what each matrix is worth. `advanced` is called twice for each stage."""
-        windows = fisher.sample(self._windows)
+    def allocate(self, advanced: Callable[[], None]) -> None:
+        """Measure Fisher information, and share out the bytes. Each stage advances 3 times."""
         with _reusing_memory():
-            measured = fisher.measure(self._stages, self.source, windows, self._scratch, advanced)
-        for stack, found in measured.items():
-            if not found.outputs.any():  # it does nothing on this text, but may on another
-                self._rooms -= len(stack) * self._average_share(stack[0])
-                continue
-            self._worth[stack], self._sinks[stack] = found.outputs, found.sinks
-            sampled = stack[:_SAMPLED_EXPERTS]
-            energies = [coding.level(self.source, slot, found.outputs).energies for slot in sampled]
-            costs = np.mean(energies, axis=0) * found.inputs / found.vectors / len(stack)
-            self._forecast.expect(stack[0], len(stack), Offers(stack[0], costs))
-        if self.arithmetic.device != mx.cpu:
+            given = self._stages, self._source, self._windows, self._waiting, self._scratch
+            self._measured = fisher.measure(*given, advanced)
+        losses: dict[tuple[Codebook, Slot], np.ndarray] = {}
+        for layer in range(self._stages.layers + 1):
+            for stack in self._waiting:
+                if stack[0].layer == layer:
+                    self._estimate(stack, losses)
+            advanced()
+        for target in self._targets:
+            if target.units is not None and not target.types:
+                _choose_types(target, losses)
+        if self._source.arithmetic.device != mx.cpu:
             del self._stages
-            self._stages = Stages(self.checkpoint, self.arithmetic.device, self._scratch)
+            self._stages = Stages(self._checkpoint, self._source.arithmetic.device, self._scratch)
+
+    def _estimate(self, stack: Stack, losses: dict[tuple[Codebook, Slot], np.ndarray]) -> None:
+        """The options of a projection's matrices, from a few of them."""
+        first, found = stack[0], {}
+        for target in self._targets:
+            codebook = target.codebook
+            if not target.takes(first) or target.types:
+                continue
+            if codebook not in found:
+                costs = self._measured[stack].inputs / len(stack) + self._ridge(target, stack)
+                sampled = stack[:: max(len(stack) // _SAMPLED_EXPERTS, 1)]
+                each = [codebook.losses(self._matrix(target, stack, s), costs) for s in sampled]
+                found[codebook] = np.mean(each, axis=0)
+            if target.units is None:
+                self._budgets[target].expect(
+                    first, len(stack), _options(target, first, found[codebook])
+                )
+            else:
+                losses |= {(codebook, slot): found[codebook] for slot in stack}
 
     def stage(self, number: int) -> Iterator[Result]:
         """The matrices of a layer. Those outside the layers come when the model first uses them."""
         last = number == self._stages.layers
-        recording = self._run(number, {s for s in self._waiting if s[0].layer in (0, number)})
+        capture = self._run(number, {s for s in self._waiting if s[0].layer in (0, number)})
         for stack in self._waiting:
             is_due = last or 0 < number == stack[0].layer
-            if is_due and stack not in recording.powers:
-                recording.add_group(stack)
-        while recording.groups:
-            inputs, stacks = recording.groups.pop(next(iter(recording.groups)))
+            if is_due and stack not in capture.powers:
+                capture.add_group(stack)
+        while capture.groups:
+            hessians, stacks = capture.groups.pop(next(iter(capture.groups)))
             self._waiting = [stack for stack in self._waiting if stack not in stacks]
-            plain = [stack for stack in stacks if self._sinks.get(stack) is None]
-            for sharing in filter(None, [plain, *([s] for s in stacks if s not in plain)]):
-                yield from self._fit_together(sharing, inputs, recording.powers)
+            for expert in range(len(stacks[0])):
+                yield from self._fit_together(stacks, expert, hessians, capture.powers)
 
-    def replay(self, number: int, sizes: Sequence[int], shifts: Mapping[str, float]) -> None:
-        """Pass a layer that an earlier run fitted, given its matrices' bytes and their shifts."""
+    def replay(self, number: int, records: Mapping[Target, Mapping[str, Record]]) -> None:
+        """Pass a layer that an earlier run fitted, given its matrices' records by name."""
         self._run(number, set())
-        self._rooms -= np.array(sizes)
-        for stack in [stack for stack in self._waiting if stack[0].layer == number]:
-            self._waiting.remove(stack)
-            for slot in stack:
-                self._rooms += fixed_bytes(slot)
-                if stack in self._worth:
-                    self._forecast.settle(stack[0], shifts[slot.name])
-                else:
-                    self._rooms += self._average_share(slot)
+        for stack in list(self._waiting):
+            if any(stack[0].name in its for its in records.values()):
+                self._waiting.remove(stack)
+        first = {slot.name: stack[0] for stack in self._measured for slot in stack}
+        for target, budget in self._budgets.items():
+            for name, record in records[target].items():
+                budget.settle(first[name], record.size, record.shift)
 
     def _run(self, number: int, wanted: set[Stack]) -> Capture:
-        recording = Capture(self, wanted)
+        capture = Capture(self._source, self._checkpoint.config["hidden_size"], wanted)
         with _reusing_memory():
             for batch in self._batches:
-                self._stages.advance(number, batch, recording.hook)
-                recording.end_batch()
-        self.source.release()
-        return recording
+                self._stages.advance(number, batch, capture.hook)
+                capture.end_batch()
+        self._source.release()
+        return capture
 
-    def _average_share(self, slot: Slot) -> np.ndarray:
-        return (self._rates * math.prod(slot.shape)).astype(int)
+    def _matrix(self, target: Target, stack: Stack, slot: Slot) -> SourceMatrix:
+        columns = target.unit_of[slot].columns if target.units else None
+        return SourceMatrix(self._source, slot, self._measured[stack].outputs, columns)
+
+    def _ridge(self, target: Target, stack: Stack) -> float:
+        """With units there is no copy of tied embeddings, so their errors count in the head's."""
+        is_head = stack[0].name == layout.HEAD_MATRIX
+        return self._measured[stack].as_embeddings if is_head and target.units else 0.0
 
     def _fit_together(
-        self, stacks: Sequence[Stack], inputs: Inputs, powers: Mapping[Stack, float]
+        self,
+        stacks: Sequence[Stack],
+        expert: int,
+        hessians: Hessians,
+        powers: Mapping[Stack, float],
     ) -> Iterator[Result]:
-        """Projections that share a factor."""
-        for expert in range(len(stacks[0])):
-            factor = inputs.factor(expert, self._sinks.get(stacks[0]))
-            for stack in stacks:
-                power = powers.get(stack, 0) / max(inputs.counts.sum(), 1)
-                yield self._fit(stack, expert, factor, inputs.share(expert), power)
-            del factor
+        """Matrices with the same inputs. Each distinct factor is made once, and held alone."""
+        jobs: dict[tuple[object, ...], dict[tuple[Stack, Codebook], list[Target]]] = {}
+        recipes = {}
+        for stack in stacks:
+            slot, sinks = stack[expert], self._measured[stack].sinks
+            for target in (target for target in self._targets if target.takes(slot)):
+                stored = self._matrix(target, stack, slot).stored
+                squares = hessians.squares(expert, sinks)[stored]
+                order, ridge = (
+                    stored[nested_order(squares, target.codebook.nesting)],
+                    self._ridge(target, stack),
+                )
+                key = order.tobytes(), id(sinks), ridge, self._measured[stack].is_reached
+                jobs.setdefault(key, defaultdict(list))[stack, target.codebook].append(target)
+                recipes[key] = order, sinks, ridge
+        for key, its in jobs.items():
+            factor = hessians.factor(expert, *recipes[key]) if key[-1] else None
+            for (stack, _), targets in its.items():
+                order, measured = recipes[key][0], self._measured[stack]
+                power = powers.get(stack, 0) / max(hessians.counts.sum(), 1)
+                share = hessians.share(expert) if factor else 1 / len(stack)
+                used = factor or Factor(order, None, measured.inputs[order])
+                yield from self._fit(targets, stack, stack[expert], used, share, power)
+            factor = used = None
 
-    def _fit(self, stack: Stack, expert: int, factor: Factor, share: float, power: float) -> Result:
-        slot = stack[expert]
-        gains, costs = coding.level(
-            self.source, slot, self._worth.get(stack, np.ones(slot.shape[0]))
+    def _fit(
+        self,
+        targets: Sequence[Target],
+        stack: Stack,
+        slot: Slot,
+        factor: Factor,
+        share: float,
+        power: float,
+    ) -> Iterator[Result]:
+        """One matrix, for targets of one codebook."""
+        codebook, matrix = targets[0].codebook, self._matrix(targets[0], stack, slot)
+        costs = factor.costs[np.argsort(factor.order)] * share
+        places = np.argsort(matrix.stored)[factor.order]
+        columns = functools.lru_cache(maxsize=1)(
+            lambda start, stop: codebook.columns(
+                matrix, slice(start, stop), matrix.band(start, stop)
+            )
         )
-        costs[factor.order] *= factor.costs * share
-        offers, shift, others = Offers(slot, costs), 0.0, None
-        if stack in self._worth:
-            shift = self._forecast.shift_of(stack[0], offers)
-            self._forecast.settle(stack[0], shift)
-            rooms, others = self._rooms, self._forecast.curve()
-        else:
-            rooms = self._average_share(slot)
-            self._rooms += rooms
-        choices = [offers.depths(room, others) for room in rooms]
-        coded = coding.code(self.source, slot, gains, factor, choices, self.arithmetic)
-        sizes = [each.matrix.traffic.resident_bytes for each in coded]
-        self._rooms -= np.array(sizes) - fixed_bytes(slot)
-        errors = [math.sqrt(each.lost / power) if power else 0.0 for each in coded]
-        return Result(slot, [each.matrix for each in coded], errors, shift)
+        for target in targets:
+            if target.units is None:
+                options = _options(target, slot, codebook.losses(matrix, costs))
+                choice, size, shift = self._budgets[target].spend(stack[0], options)
+            else:
+                prices, name = codebook.prices(slot), target.types[target.unit_of[slot].name]
+                choice, size, shift = np.array([list(prices).index(name)]), int(prices[name]), 0.0
+            tensors: Tensors = {}
+            code, lost = functools.partial(codebook.code, matrix, choice), 0.0
+            for rows in matrix.band_rows():
+                given = columns(rows.start, rows.stop), rows, factor, codebook.block
+                fields, loss = ldlq(*given, code)
+                codebook.join(
+                    matrix, tensors, codebook.pack(matrix, choice, rows, fields, places), rows
+                )
+                lost += float(loss)
+            record = Record(size, shift, lost * share * float(matrix.fisher.mean()))
+            yield Result(target, slot, tensors, math.sqrt(lost / power) if power else 0.0, record)
+
+
+def _options(target: Target, slot: Slot, losses: np.ndarray) -> Options:
+    return Options(np.array(list(target.codebook.prices(slot).values()), float), losses)
+
+
+def _choose_types(target: Target, losses: Mapping[tuple[Codebook, Slot], np.ndarray]) -> None:
+    def summed(slots: Iterable[Slot]) -> Options:
+        each = [_options(target, slot, losses[target.codebook, slot]) for slot in slots]
+        return Options(*map(sum, zip(*each, strict=True)))
+
+    units = target.units or ()
+    chosen = allocate([summed(unit.slots) for unit in units], target.budget)
+    for unit, option in zip(units, chosen, strict=True):
+        target.types[unit.name] = list(target.codebook.prices(unit.slots[0]))[option]

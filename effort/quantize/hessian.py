@@ -1,16 +1,16 @@
-"""What a matrix's inputs say about its errors: which cost most, and which can cancel others."""
+"""Hessians: which of a matrix's errors cost most, and which can cancel others."""
 
 from __future__ import annotations
 
 import functools
 import math
-from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import lapack
 
 from effort.errors import EffortError
-from effort.quantize.arithmetic import Block, PlainArithmetic
+from effort.quantize.arithmetic import Narrowed, PlainArithmetic
+from effort.quantize.ldlq import Factor
 
 BLOCK_TOKENS = 512
 
@@ -19,21 +19,52 @@ BLOCK_TOKENS = 512
 DAMPING, DAMPING_PER_INPUT = 0.02, 0.4
 QUIET_INPUTS = 0.05  # of the median square, added to each: other text may wake a silent input
 PRIOR_TOKENS = 256  # an expert's inputs are eked out with so many of its whole layer's
+# Times the median token's length. A massive activation would swamp the Hessian, and call for
+# corrections that no code can hold. The norm after it makes only its relative error count.
+LONGEST_TOKEN = 4
+_DIRECTIONS = 64  # that `estimated_costs` finds
 
 
-class Factor(NamedTuple):
-    """A moment `M` as `F.T @ diag(costs) @ F`, for the inputs in `order`, the quietest first.
+def capped(x: np.ndarray) -> np.ndarray:
+    """`x[tokens, in]`, with no token longer than `LONGEST_TOKEN` allows."""
+    squares = np.einsum("ti,ti->t", x, x)
+    if not np.isfinite(squares).all():
+        raise EffortError("the model's activations are not finite on the calibration text")
+    most = LONGEST_TOKEN**2 * np.median(squares[squares > 0]) if squares.any() else 0
+    return x * np.sqrt(most / np.maximum(squares, most))[:, None] if squares.max() > most else x
 
-    Columns are coded from the last. `F` is unit upper triangular: `feedback[j, i]` is the share of
-    column `i`'s error that column `j` takes on, and `costs[j]` what its own miss then costs.
+
+def _damping(width: int, tokens: float) -> float:
+    return DAMPING + DAMPING_PER_INPUT * min(width / max(tokens, 1), 2)
+
+
+def _quiet(squares: np.ndarray) -> float:
+    return QUIET_INPUTS * float(np.median(squares) or squares.mean() or 1)
+
+
+def estimated_costs(x: np.ndarray, tokens: float) -> np.ndarray:
+    """What `Factor.costs` will be after `tokens` tokens, by input, from a few tokens `x`.
+
+    Feedback cancels the error along the directions that inputs share. Half of the tokens give the
+    strongest of those, and the other half what lies outside them.
     """
+    squares = np.einsum("ti,ti->i", x, x, dtype=np.float64) / len(x)
+    width, quiet = len(squares), _quiet(squares)
+    count = min(_DIRECTIONS, width // 4, len(x) // 4)
+    left = np.ones(width)
+    if count:
+        sizes = np.sqrt(squares + quiet).astype(np.float32)
+        seen, unseen = x[::2] / sizes, x[1::2] / sizes
+        basis = np.linalg.qr(seen.T @ (seen @ seen[:: len(seen) // count][:count].T))[0]
+        rest = unseen - unseen @ basis @ basis.T
+        whole = np.einsum("ti,ti->i", unseen, unseen) + 1e-9
+        left = np.minimum(
+            (np.einsum("ti,ti->i", rest, rest) + 1e-9) / whole / (1 - count / width), 1
+        )
+    return squares * (left + _damping(width, tokens)) + quiet
 
-    order: np.ndarray
-    feedback: np.ndarray
-    costs: np.ndarray
 
-
-class Inputs:
+class Hessians:
     """The vectors that a projection was given, by expert. q, k and v share theirs."""
 
     def __init__(
@@ -41,11 +72,13 @@ class Inputs:
     ) -> None:
         self._arithmetic, self._width = arithmetic, width
         self._is_shared = width == hidden_size  # whether an input means the same to every expert
-        self._blocks: list[list[Block]] = [[] for _ in range(experts)]
+        self._blocks: list[list[Narrowed]] = [[] for _ in range(experts)]
         self._squares = np.zeros((experts, width), np.float32)
+        self._prior = PRIOR_TOKENS * (experts > 1)
         self.counts = np.zeros(experts, int)
 
     def add(self, x: np.ndarray, experts: np.ndarray) -> None:
+        x = capped(x)
         for expert in np.unique(experts):
             its = x if len(self.counts) == 1 else x[experts == expert]
             self._squares[expert] += np.einsum("ti,ti->i", its, its)
@@ -53,40 +86,42 @@ class Inputs:
             for start in range(0, len(its), BLOCK_TOKENS):
                 block = self._arithmetic.narrow(its[start : start + BLOCK_TOKENS])
                 self._blocks[expert].append(block)
-        if not np.isfinite(self._squares).all():
-            raise EffortError("the model's activations are not finite on the calibration text")
 
     def share(self, expert: int) -> float:
         """Of the vectors, but halfway to an even share: other text may favour other experts."""
         return (self.counts[expert] / max(self.counts.sum(), 1) + 1 / len(self.counts)) / 2
 
-    def factor(self, expert: int, sinks: np.ndarray | None = None) -> Factor:
-        """The outer products of `sinks` are added to the mean of the inputs' own."""
-        count, prior = self.counts[expert], PRIOR_TOKENS * (len(self.counts) > 1)
+    def squares(self, expert: int, sinks: np.ndarray | None = None) -> np.ndarray:
+        """The Hessian's diagonal, times its count of tokens."""
         pooled = self._squares.sum(axis=0) / max(self.counts.sum(), 1)
-        squares, blocks = self._squares[expert] + prior * pooled, self._blocks[expert]
+        squares = self._squares[expert] + self._prior * pooled
+        return squares if sinks is None else squares + self.counts[expert] * np.square(sinks).sum(0)
+
+    def factor(
+        self, expert: int, order: np.ndarray, sinks: np.ndarray | None = None, ridge: float = 0
+    ) -> Factor:
+        """Of the mean of `x x.T`, plus the outer products of `sinks`, plus `ridge` times `I`."""
+        count, blocks = self.counts[expert], self._blocks[expert]
+        squares, tokens = self.squares(expert, sinks), max(count + self._prior, 1)
         if sinks is not None:
-            squares = squares + count * np.square(sinks).sum(axis=0)
             blocks = [*blocks, self._arithmetic.narrow(sinks * math.sqrt(count))]
-        order = np.argsort(squares, kind="stable")
-        moment = self._arithmetic.gram(blocks, order)
-        if prior and self._is_shared:
-            moment += (prior * self._pooled_moment).take(order, axis=0).take(order, axis=1)
-        damping = DAMPING + DAMPING_PER_INPUT * min(self._width / max(count + prior, 1), 2)
-        typical = np.median(squares) or squares.mean() or 1
-        diagonal = np.maximum(moment.diagonal(), squares[order])
-        np.fill_diagonal(moment, diagonal * (1 + damping) + QUIET_INPUTS * typical)
+        hessian = self._arithmetic.gram(blocks, order)
+        if self._prior and self._is_shared:
+            hessian += (self._prior * self._pooled).take(order, axis=0).take(order, axis=1)
+        diagonal = np.maximum(hessian.diagonal(), squares[order])
+        diagonal = diagonal * (1 + _damping(self._width, tokens)) + _quiet(squares)
+        np.fill_diagonal(hessian, diagonal + ridge * tokens)
 
         # LAPACK sees the transpose, so its lower factor is left here as an upper one.
-        _, failed = lapack.spotrf(moment.T, lower=True, clean=False, overwrite_a=True)
-        assert not failed, "damping keeps a moment positive definite"
-        pivots = moment.diagonal().copy()
+        _, failed = lapack.spotrf(hessian.T, lower=True, clean=False, overwrite_a=True)
+        assert not failed, "damping keeps a Hessian positive definite"
+        pivots = hessian.diagonal().copy()
         for row, pivot in enumerate(pivots):
-            moment[row, row:] /= pivot
-        return Factor(order, moment, np.square(pivots, dtype=np.float64) / max(count + prior, 1))
+            hessian[row, row:] /= pivot
+        return Factor(order, hessian, np.square(pivots, dtype=np.float64) / tokens)
 
     @functools.cached_property
-    def _pooled_moment(self) -> np.ndarray:
+    def _pooled(self) -> np.ndarray:
         blocks = [block for its in self._blocks for block in its]
         upper = np.triu(self._arithmetic.gram(blocks, np.arange(self._width)))
         return (upper + np.triu(upper, 1).T) / np.float32(max(self.counts.sum(), 1))

@@ -2,7 +2,7 @@
 
 They can hold nineteen twentieths of a matrix's Fisher information, and so make all its columns seem
 precious. But they have nearly the same input in every text, and feedback can cancel the error in
-one direction for next to nothing. So they count as part of the moment, and not of the worth.
+one direction for next to nothing. So they count as part of the Hessian instead.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import numpy as np
 _EACH_WINDOW = 2
 _HEAVY = 16  # times the median token's squared gradient
 _ALIKE = 0.8  # the cosine with an input from another window: a token that does not recur is no sink
-_LEAST_SHARE = 0.25  # of the information, to be worth a moment of its own
+_LEAST_SHARE = 0.25  # of the information, to be worth a Hessian of its own
 
 
 class Candidates:
@@ -32,7 +32,7 @@ class Candidates:
         """From each output's squared gradients, summed with the windows' `weights`: the other
         tokens' sums, and the sinks' inputs.
 
-        Those are scaled so that their outer products add to a moment that is a mean.
+        Those are scaled so that their outer products add to a Hessian that is a mean.
         """
         window, inputs, squares = map(np.concatenate, zip(*self._found, strict=True))
         squares *= weights[window, None]

@@ -4,24 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple, Protocol
-
-import numpy as np
+from typing import Protocol
 
 from effort.families.layout import Slot
 from effort.io.arrays import Tensors
+from effort.quantize.codebooks import Unit
 
-
-class Unit(NamedTuple):
-    """Matrices that the format stores in one type: a projection, with all its experts.
-
-    The head is the slot `layout.HEAD_MATRIX`, which in a tied model stands for the embeddings too.
-    Other embedding tables are units whose slot is not `bucketed`.
-    """
-
-    name: str
-    slots: tuple[Slot, ...]
-    columns: np.ndarray | None = None  # the input at each stored place, if the format reorders them
+__all__ = ["Container", "Unit"]
 
 
 class Container(Protocol):

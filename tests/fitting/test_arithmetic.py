@@ -11,9 +11,9 @@ from effort.backends.cpu.fitting import products
 from effort.errors import NonFiniteError
 from effort.formats import planes
 from effort.formats.fitted import ERROR_AT_DEPTH
-from effort.quantize import attention, coding, substitutes
+from effort.quantize import attention, ldlq, substitutes
 from effort.quantize.arithmetic import CpuArithmetic, MlxArithmetic, PlainArithmetic
-from effort.quantize.hessian import Inputs
+from effort.quantize.hessian import Hessians
 from tests import cases
 from tests.cpu.test_targets import four_ways, pretend
 
@@ -31,7 +31,7 @@ def correlated(tokens, inputs, seed=0):
 
 @each_tuned
 @pytest.mark.parametrize("inputs", [7, 300])
-def test_moments_are_those_of_the_inputs(arithmetic, inputs):
+def test_hessians_are_those_of_the_inputs(arithmetic, inputs):
     x = correlated(130, inputs)
     x[:, 3] = 0
     order = np.random.default_rng(0).permutation(inputs)
@@ -107,10 +107,7 @@ def test_products_hide_nothing_that_is_not_finite(kernel, bad):
 
 
 def coded(arithmetic, weights, feedback, depths):
-    errors, shape = weights.copy(), (len(weights), weights.shape[1] // 64)
-    results = np.zeros(weights.shape, "u1"), np.zeros(shape, "u1"), np.empty(shape, "f4")
-    arithmetic.code_block(errors, weights / 16, feedback, depths, *results)
-    return errors, *results
+    return arithmetic.code_buckets(weights.copy(), weights / 16, feedback, depths)
 
 
 def test_the_coding_kernel_is_its_twin():
@@ -125,10 +122,16 @@ def test_the_coding_kernel_is_its_twin():
 
 
 def test_each_column_hears_of_every_later_error_across_blocks_and_runs():
-    rng, columns = np.random.default_rng(0), coding.RUN_COLUMNS + coding.BLOCK_COLUMNS + 9
+    rng, columns = np.random.default_rng(0), ldlq.RUN_COLUMNS + 128 + 9
     weights = rng.normal(size=(columns, 64)).astype("f4")
     feedback = rng.normal(0, 0.1, (columns, columns)).astype("f4")
-    *_, losses = coding._code_band(weights.copy(), np.zeros(columns, "u1"), feedback, PLAIN)
+
+    def code(block):
+        errors, *_, losses = PLAIN.code_buckets(*block[1:4], np.zeros(len(block.inputs), "u1"))
+        return ldlq.Coded(errors, losses, 0)
+
+    factor = ldlq.Factor(np.arange(columns), feedback, np.ones(columns))
+    losses = np.concatenate(ldlq.ldlq(weights, slice(0, 64), factor, 128, code)[0])
     targets = weights + np.triu(feedback, 1) @ weights  # at no bits, an error is the weight itself
     np.testing.assert_allclose(losses[:, 0], np.square(targets).sum(axis=1), rtol=1e-4)
 
@@ -140,9 +143,9 @@ def test_the_table_of_errors_is_what_coding_gives():
 
 
 def test_an_expert_that_no_token_reached_gets_its_layers_inputs():
-    inputs, x = Inputs(PLAIN, 3, 24, hidden_size=24), correlated(400, 24)
+    inputs, x = Hessians(PLAIN, 3, 24, hidden_size=24), correlated(400, 24)
     inputs.add(x, np.arange(400) % 2)
-    reached, unreached = inputs.factor(0), inputs.factor(2)
+    reached, unreached = (inputs.factor(n, np.arange(24)) for n in (0, 2))
     costs = [factor.costs[np.argsort(factor.order)] for factor in (reached, unreached)]
     assert np.abs(np.log2(costs[1] / costs[0])).mean() < 0.5
     assert inputs.share(2) > inputs.share(0) / 3

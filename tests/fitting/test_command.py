@@ -9,6 +9,7 @@ import pytest
 
 import effort
 from effort import store
+from effort.io import files
 from effort.pipeline import sizes
 from effort.quantize.fit import Fit
 from effort.runtime import memory
@@ -89,7 +90,7 @@ def test_refusals_come_before_any_work(capsys, saved_mistral, out, flags, cause)
     ("text", "size"), [("9GB", 9 * 10**9), (" 1.5 gib", 3 << 29), (".5G", 5 * 10**8), ("12", 12)]
 )
 def test_sizes_as_people_write_them(text, size):
-    assert sizes.parse_memory(text) == size
+    assert files.parse_size(text, "--memory") == size
 
 
 def test_a_stopped_fit_resumes_only_as_it_began(capsys, fitted, saved_mistral, out, monkeypatch):
@@ -110,7 +111,7 @@ def test_a_stopped_fit_resumes_only_as_it_began(capsys, fitted, saved_mistral, o
     assert "kept 1 of 3 layers" in printed and "layer 2/3" not in printed
     assert "layer 3/3" in printed and "error" in printed and "ETA" in printed
     assert models.snapshot(out) == models.snapshot(fitted)
-    assert "kept all" in succeeds(capsys, *command, TOKENS, "--bits", 4.5)
+    assert "kept 3 of 3" in succeeds(capsys, *command, TOKENS, "--bits", 4.5)
 
 
 def test_a_finished_fit_is_replaced_only_with_force(fitted, saved_mistral, out):

@@ -1,1 +1,1 @@
-"""The loops of a fit that BLAS lacks, whose twins are in `calibrate.arithmetic`, and a decoder."""
+"""The loops of a fit that BLAS lacks. Their twins are in `quantize.arithmetic`."""

@@ -78,18 +78,21 @@ def _code(
             place.store(true - decoded.value)
 
 
-def code_block(
+def code_buckets(
     work: Workspace,
     weights: np.ndarray,
     carried: np.ndarray,
-    feedback: np.ndarray,
+    feedback: np.ndarray | None,
     depths: np.ndarray,
-    codes: np.ndarray,
-    scales: np.ndarray,
-    losses: np.ndarray,
-) -> None:
-    """As `calibrate.arithmetic.PlainArithmetic.code_block`. Only `feedback` may have a stride."""
+) -> tuple[np.ndarray, ...]:
+    """As `PlainArithmetic.code_buckets`. Only `feedback` may have a stride."""
     assert len(weights) <= MOST_COLUMNS
-    stride = feedback.strides[0] // feedback.itemsize
-    job = _code(weights, carried, feedback, stride, depths, *scales.shape, codes, scales, losses)
-    work.run([(job, scales.shape[1])])
+    shape = len(weights), weights.shape[1] // BUCKET
+    results = np.zeros(weights.shape, "u1"), np.zeros(shape, "u1"), np.empty(shape, "f4")
+    given = (
+        (np.zeros(len(weights), "f4"), 0)
+        if feedback is None
+        else (feedback, feedback.strides[0] // 4)
+    )
+    work.run([(_code(weights, carried, *given, depths, *shape, *results), shape[1])])
+    return weights, *results

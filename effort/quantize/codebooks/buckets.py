@@ -1,0 +1,109 @@
+"""The bucket codebook: 64 levelled, rotated outputs share a scale. A column has 0 to 8 bits."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from effort.families.layout import Slot
+from effort.formats import Fitted, fitted, planes
+from effort.formats.fitted import ERROR_AT_DEPTH, HALF_ROW_BYTES, MAX_DEPTH
+from effort.io.arrays import U8, Tensors
+from effort.quantize.codebooks import Codebook, priced
+from effort.quantize.ldlq import Block, Coded
+from effort.quantize.weights import SourceMatrix
+
+BUCKET = Fitted.size
+
+
+class Levelling(NamedTuple):
+    gains: np.ndarray
+    energies: np.ndarray  # by column: the KL of losing it, for an input of mean square 1
+
+
+@dataclass(frozen=True)
+class Buckets(Codebook):
+    """Its items are columns, and its options their depths."""
+
+    def prices(self, slot: Slot) -> dict[str, float]:
+        buckets, (outputs, inputs) = -(-slot.shape[0] // BUCKET), slot.shape
+        always = 1 + outputs / inputs  # its depth, and its share of the gains
+        return {
+            str(depth): always + buckets * (depth * HALF_ROW_BYTES + (depth > 0))
+            for depth in range(MAX_DEPTH + 1)
+        }
+
+    def losses(self, matrix: SourceMatrix, costs: np.ndarray) -> np.ndarray:
+        return np.outer(_levelling(matrix).energies * costs, priced(ERROR_AT_DEPTH))
+
+    def columns(self, matrix: SourceMatrix, rows: slice, band: np.ndarray) -> np.ndarray:
+        gains = _levelling(matrix).gains[rows]
+        return matrix.arithmetic.rotated(band, planes.SCALES[gains] / planes.HEADROOM)
+
+    def code(self, matrix: SourceMatrix, choice: np.ndarray, block: Block) -> Coded:
+        errors, codes, scales, losses = matrix.arithmetic.code_buckets(
+            block.weights, block.carried, block.feedback, choice[block.inputs].astype(U8)
+        )
+        factors = planes.OUTPUT_FACTORS[_levelling(matrix).gains[block.rows]]
+        spread = _bucket_means(np.square(factors, dtype=np.float64))
+        return Coded(errors, (codes, scales), block.costs @ losses @ spread)
+
+    def pack(
+        self,
+        matrix: SourceMatrix,
+        choice: np.ndarray,
+        rows: slice,
+        fields: Sequence[tuple[np.ndarray, np.ndarray]],
+        order: np.ndarray,
+    ) -> Tensors:
+        codes, scales = (np.concatenate(f)[np.argsort(order)] for f in zip(*fields, strict=True))
+        return fitted.pack(codes, scales, choice.astype(U8), _levelling(matrix).gains[rows])
+
+    def join(self, matrix: SourceMatrix, whole: Tensors, band: Tensors, rows: slice) -> None:
+        fmt = Fitted.of_depths(band["depths"])
+        if not whole:
+            specs = fmt.specs(*matrix.slot.shape)
+            whole |= {part: np.empty(spec.shape, spec.dtype) for part, spec in specs.items()}
+            whole |= {"depths": band["depths"], "gains": _levelling(matrix).gains}
+        fmt.join(whole, band, rows.start)
+
+
+def _levelling(matrix: SourceMatrix) -> Levelling:
+    if Levelling not in matrix.cache:
+        matrix.cache[Levelling] = level(matrix)
+    return matrix.cache[Levelling]
+
+
+def level(matrix: SourceMatrix) -> Levelling:
+    """Choose each output's gain from its size and its Fisher information.
+
+    A bucket's error is spread evenly over its levelled outputs, and is in proportion to their mean
+    square. It costs least when each gain is `(fisher / mean square) ** (1 / 4)`, times any factor.
+    """
+    fisher, (outputs, inputs) = matrix.fisher, matrix.slot.shape
+    gains, energies = np.empty(outputs, U8), np.zeros(inputs)
+    for rows, band in matrix.bands():
+        means = matrix.mean_sizes(band)
+        wanted = np.sqrt(means * _bucket_spread(means)) / (fisher[rows] / fisher.mean()) ** 0.25
+        gains[rows] = its = planes.gain_bytes(wanted * 2.0**24, 1)
+        costs = _bucket_means(fisher[rows] * np.square(planes.OUTPUT_FACTORS[its], dtype="f8"))
+        weighing = costs.repeat(BUCKET)[: len(band)] * np.square(
+            planes.SCALES[its] / planes.HEADROOM
+        )
+        peak = weighing.max() or 1  # keeps the sums within fp32
+        energies += peak * matrix.arithmetic.column_energies(band, weighing / peak)
+    return Levelling(gains, energies)
+
+
+def _bucket_means(values: np.ndarray) -> np.ndarray:
+    return np.add.reduceat(values, np.arange(0, len(values), BUCKET)) / BUCKET
+
+
+def _bucket_spread(values: np.ndarray) -> np.ndarray:
+    """For each output, the mean of its bucket."""
+    return (_bucket_means(values) / _bucket_means(np.ones_like(values))).repeat(BUCKET)[
+        : len(values)
+    ]
