@@ -1,14 +1,18 @@
 """`effort serve`: a server for OpenAI's and Anthropic's clients."""
 
 import argparse
+import functools
 import gc
 import logging
+import os
 import signal
+import socket
 import sys
 from typing import TYPE_CHECKING
 
 from effort.cli import options
 from effort.errors import one_line
+from effort.io import files
 from effort.io.terminal import warn
 
 if TYPE_CHECKING:
@@ -16,14 +20,6 @@ if TYPE_CHECKING:
     from effort.serve.service import Service
 
 _CACHED_PROMPTS = 16
-_UNITS = {"K": 10**3, "M": 10**6, "G": 10**9}
-
-
-def size(text: str) -> int:
-    """As mlx-lm reads one: `500M`, `2GB` or a number of bytes."""
-    number = text.upper().removesuffix("B")
-    scale = _UNITS.get(number[-1:], 1)
-    return int(options.bounded(float, 0, 10**15)(number[:-1] if scale > 1 else number) * scale)
 
 
 def key(text: str) -> str:
@@ -38,20 +34,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--host", default="127.0.0.1", help="default: %(default)s")
     port = options.bounded(int, 0, 65535)
     add("--port", type=port, default=8080, help="default: 8080; 0 picks a free one")
-    add("--api-key", type=key, metavar="KEY", help="refuse requests that do not bear it")
+    add("--api-key", type=key, default=os.environ.get("EFFORT_API_KEY"), metavar="KEY",
+        help="refuse requests that do not bear it (default: $EFFORT_API_KEY)")  # fmt: skip
+    add("--allowed-hosts", nargs="+", default=[], metavar="NAME",
+        help="other names that clients may call this machine by, or *")  # fmt: skip
     add("--allowed-origins", nargs="+", default=[], metavar="ORIGIN",
         help="the web pages that may call the API, or * (default: none)")  # fmt: skip
     add("--parallel", type=options.bounded(int, 1, 256), default=8, metavar="N",
         help="the replies that are written at once (default: 8)")  # fmt: skip
     add("--max-queue", type=options.bounded(int, 0), default=32, metavar="N",
         help="the requests that may wait (default: 32)")  # fmt: skip
-    add("--max-body-bytes", type=size, default="4MB", metavar="SIZE", help="default: 4MB")
     add("--send-timeout", type=options.bounded(float, 0.01, 86_400), default=60, metavar="SECONDS",
         help="drop a client that reads nothing for this long (default: 60)")  # fmt: skip
-    add("--prompt-cache-bytes", type=size, metavar="SIZE",
-        help="default: an eighth of the memory, if the model leaves that much")  # fmt: skip
-    add("--kv-cache-bytes", type=size, metavar="SIZE",
-        help="for the replies under way (default: the memory that is left)")  # fmt: skip
+    for flag, default, summary in (
+        ("--max-body-bytes", "4MB", "default: 4MB"),
+        ("--prompt-cache-bytes", None, "default: an eighth of the memory, if that much is left"),
+        ("--kv-cache-bytes", None, "for the replies under way (default: the memory that is left)"),
+    ):
+        size = functools.partial(files.parse_size, flag=flag)
+        add(flag, type=size, default=default, metavar="SIZE", help=summary)
 
 
 def prepare(args: argparse.Namespace) -> "tuple[Service, Rules]":
@@ -59,7 +60,6 @@ def prepare(args: argparse.Namespace) -> "tuple[Service, Rules]":
     from effort.cli.session import Session, say
     from effort.runtime import memory
     from effort.runtime.engine.prompts import PromptCache
-    from effort.serve.app import Rules
     from effort.serve.service import Service
 
     session = Session(args)
@@ -70,11 +70,20 @@ def prepare(args: argparse.Namespace) -> "tuple[Service, Rules]":
     asked = args.prompt_cache_bytes, args.kv_cache_bytes
     for_prompts, engine.max_cache_bytes = memory.share_out(session.model, *asked)
     engine.prompt_cache = PromptCache(for_prompts, _CACHED_PROMPTS)
-    origins = [o.strip(" /") for listed in args.allowed_origins for o in listed.split(",")]
-    return (
-        Service(args.model, engine, session.defaults, session.variables),
-        Rules(args.api_key, origins, args.max_body_bytes, args.max_queue, args.send_timeout),
+    return Service(args.model, engine, session.defaults, session.variables), rules_of(args)
+
+
+def rules_of(args: argparse.Namespace) -> "Rules":
+    from effort.serve.app import Rules
+
+    machine = socket.gethostname()
+    own = [args.host, machine, f"{machine}.local", "host.docker.internal"]
+    origins, hosts = (
+        [name.strip(" /").lower() for listed in given for name in listed.split(",")]
+        for given in (args.allowed_origins, [*own, *args.allowed_hosts])
     )
+    limits = args.max_body_bytes, args.max_queue, args.send_timeout
+    return Rules(args.api_key, origins, *limits, hosts)
 
 
 def run(args: argparse.Namespace) -> None:

@@ -6,7 +6,9 @@ import asyncio
 import contextlib
 import functools
 import hmac
+import ipaddress
 import json
+import re
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -50,6 +52,24 @@ class Rules:
     max_body_bytes: int
     max_queue: int  # the requests that wait behind those being answered
     send_timeout: float  # the seconds for which a client may leave its response unread
+    allowed_hosts: Sequence[str] = ()  # besides `localhost` and any numeric address
+
+    def refusal(self, request: Request) -> str | None:
+        """Why a request may be a web page's.
+
+        A page sends its `Origin`, unless its own name resolves to this machine. Then that name
+        is the `Host`.
+        """
+        origin = request.headers.get("origin")
+        if origin is not None and {origin.lower(), "*"}.isdisjoint(self.allowed_origins):
+            return f"the origin {origin:.100} is not allowed: add it to --allowed-origins"
+        host = re.sub(r":\d*$", "", request.headers.get("host", "localhost")).lower()
+        with contextlib.suppress(ValueError):
+            ipaddress.ip_address(host.strip("[]"))
+            return None
+        if host != "localhost" and {host, "*"}.isdisjoint(self.allowed_hosts):
+            return f"the host {host:.100} is not allowed: add it to --allowed-hosts"
+        return None
 
 
 def _json(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
@@ -62,8 +82,6 @@ def _from_anthropics_client(request: Request) -> bool:
 
 async def _failed(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        if request.method == "OPTIONS":
-            return Response(status_code=204)
         message = f"{request.method} {request.url.path}: {error.detail}"
         error = ApiError(message, status=error.status_code)
     elif not isinstance(error, ApiError):
@@ -109,9 +127,14 @@ class Api:
         ]
         handlers = dict.fromkeys((ApiError, HTTPException, Exception), _failed)
         app = Starlette(routes=routes, exception_handlers=handlers)
-        if origins := self._rules.allowed_origins:
-            return CORSMiddleware(app, origins, allow_methods=["*"], allow_headers=["*"])
-        return app
+        shared = CORSMiddleware(app, self._rules.allowed_origins, ["*"], allow_headers=["*"])
+
+        async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+            refusal = self._rules.refusal(request := Request(scope))
+            answer = await _failed(request, ApiError(refusal, status=403)) if refusal else shared
+            await answer(scope, receive, send)
+
+        return guarded
 
     async def _health(self, request: Request) -> Response:
         return _json({"status": "ok"})
@@ -131,7 +154,8 @@ class Api:
     def _model(self, name: str, request: Request) -> Json:
         if _from_anthropics_client(request):
             created = datetime.fromtimestamp(self._created, UTC).isoformat()
-            return {"id": name, "type": "model", "display_name": name, "created_at": created}
+            known = {"display_name": name, "created_at": created, "lifecycle": "active"}
+            return {"id": name, "type": "model"} | known
         return {"id": name, "object": "model", "created": self._created, "owned_by": "effort"}
 
     async def _count_tokens(self, request: Request) -> Response:

@@ -14,16 +14,37 @@ from pydantic import (
     model_validator,
 )
 
-from effort.serve.failures import ApiError, unsupported
-from effort.text import json_text
+from effort.serve.failures import ApiError, blaming, unsupported
+from effort.text import json_text, templates
 
 Json = dict[str, Any]
 
+_TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
+_HARMLESS = {"modalities": ["text"], "response_format": {"type": "text"}, "truncation": "disabled"}
 _LARGEST_SHIFT = 1e20  # a bias or a penalty this large decides the matter, and more overflows
 
 
 def listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
+
+
+def string(holder: Json, key: str, param: str) -> str:
+    if not isinstance(value := holder.get(key), str):
+        raise ApiError(f"{param}: {key} must be a string", param)
+    return value
+
+
+def text_of(content: Any, param: str, between: str = "") -> str:
+    """A message's content in any API: a string, or a list of parts that all are text."""
+    if content is None or isinstance(content, str):
+        return content or ""
+    if not (isinstance(content, list) and all(isinstance(part, dict) for part in content)):
+        raise ApiError(f"{param}: content must be a string or a list of parts", param)
+    for part in content:
+        if part.get("type") not in _TEXT_PARTS:
+            raise unsupported(f"a part of the type {part.get('type')!s:.60}", param)
+    texts = (string(p, "refusal" if p["type"] == "refusal" else "text", param) for p in content)
+    return between.join(texts)
 
 
 def _clamped(value: float) -> float:
@@ -37,17 +58,7 @@ def _minus_one_is_absent(value: Any) -> Any:
     return None if value == -1 else value
 
 
-def _number_as_flag(value: Any) -> Any:
-    return bool(value) if value in (0, 1) else value
-
-
-def _flag_as_number(value: Any) -> Any:
-    return int(value) if isinstance(value, bool) else value
-
-
-Flag = Annotated[bool, BeforeValidator(_number_as_flag)]
-Number = Annotated[float, BeforeValidator(_flag_as_number)]
-Share = Annotated[Number, Field(ge=0, le=1)]
+Share = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Shift = Annotated[float, Field(allow_inf_nan=True), AfterValidator(_clamped)]
 Unset = BeforeValidator(_minus_one_is_absent)
@@ -65,42 +76,31 @@ class Fields(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _drop_what_is_absent(cls, given: Any) -> Any:
-        """Clients write `null` for a field that they do not set, and some `false`, `[]` or `{}`."""
+        """Clients write `null` for a field that they do not set."""
         if not isinstance(given, dict):
             raise ValueError("must be a JSON object")
-        return {key: value for key, value in given.items() if not cls._is_absent(key, value)}
-
-    @classmethod
-    def _is_absent(cls, key: str, value: Any) -> bool:
-        if (field := cls.model_fields.get(key)) is None:
-            return value is None
-        if value in ([], {}):  # Lua and PHP cannot tell the two apart
-            return not field.is_required() and key != "json_schema"  # there `{}` is any JSON
-        return value is None or (value is False and field.annotation is not bool)
+        return {key: value for key, value in given.items() if value is not None}
 
 
 class GenerationFields(Fields):
     """OpenAI's sampling fields, mlx-lm's and `effort`. None means the server's default."""
 
-    # Ignoring one of these would give another answer than was asked for. Beside each are its
-    # harmless values, which `false` and an empty value always are.
-    refused: ClassVar[dict[str, list[Any]]] = {}
+    # Ignoring one of these would give another answer than was asked for.
+    refused: ClassVar[tuple[str, ...]] = ()
 
     model: str | None = None
     effort: Annotated[float, Field(gt=0, le=1)] | None = None
-    stream: Flag = False
+    stream: bool = False
     num_draft_tokens: Count | None = None
     chat_template_kwargs: Json = {}
 
-    temperature: Annotated[Number, Field(ge=0)] | None = None
+    temperature: Annotated[float, Field(ge=0)] | None = None
     top_p: Share | None = None
     top_k: Annotated[Count | None, Unset] = None
     min_p: Share | None = None
     xtc_probability: Share | None = None
     xtc_threshold: Annotated[float, Field(ge=0, le=0.5)] | None = None
-    logit_bias: (
-        dict[Annotated[int, Field(strict=False)], Annotated[Shift, Field(strict=False)]] | None
-    ) = None
+    logit_bias: dict[Annotated[int, Field(strict=False)], Shift] | None = None
     repetition_penalty: Annotated[Shift, Field(ge=0)] | None = None
     repetition_context_size: Count | None = None
     presence_penalty: Shift | None = None
@@ -108,13 +108,6 @@ class GenerationFields(Fields):
     frequency_penalty: Shift | None = None
     frequency_context_size: Count | None = None
     seed: Annotated[Annotated[int, Field(ge=0, lt=2**64)] | None, Unset] = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_what_does_nothing(cls, given: Any) -> Any:
-        if isinstance(given, dict) and not given.get("xtc_probability"):
-            return {key: value for key, value in given.items() if key != "xtc_threshold"}
-        return given
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
@@ -133,6 +126,8 @@ class GenerationFields(Fields):
             param = str(field[0]) if field else None
             raise ApiError(f"{name or 'the body'}: {reason:.300}", param) from None
         for name, value in (request.model_extra or {}).items():
-            if name in cls.refused and value not in (False, "", [], {}, *cls.refused[name]):
+            if name in cls.refused and value and value != _HARMLESS.get(name):
                 raise unsupported(name, name)
+        with blaming("chat_template_kwargs"):
+            templates.check_variables(request.chat_template_kwargs)
         return request

@@ -13,10 +13,10 @@ from effort.runtime.engine import Engine, Sampling, Settings
 from effort.runtime.engine.constraints import ConstraintCompiler, GrammarConstraint
 from effort.serve.failures import ApiError, blaming
 from effort.serve.fields import GenerationFields
-from effort.text import lengths, templates
+from effort.text import lengths
 from effort.text.chat import Chat, ChatEncoder, ChatPrompt
-from effort.text.grammars import GrammarError
 from effort.text.replies import MarkupParser, ReplyFormat
+from effort.text.schemas import GrammarError
 from effort.text.tools import OutputFormat
 
 MOST_CHOICES = 128
@@ -105,10 +105,7 @@ class Service:
             message = f"the effort in {model} must be above 0 and at most 1"
             raise ApiError(message, "model") from None
 
-    def encode(self, request: GenerationFields, chat: Chat, prompt_field: str) -> ChatPrompt:
-        with blaming("chat_template_kwargs"):
-            variables = templates.given_variables(request.chat_template_kwargs)
-        chat = dataclasses.replace(chat, variables={**variables, **chat.variables})
+    def encode(self, chat: Chat, prompt_field: str) -> ChatPrompt:
         offered = {tool.name for tool in chat.tools}
         if chat.tool_choice.required and not chat.callable_tools:
             raise ApiError("tool_choice asks for a tool that is not among tools", "tool_choice")
@@ -119,8 +116,9 @@ class Service:
             return self._encoder.encode(chat, self.engine.context)
 
     def chat(self, request: GenerationFields, chat: Chat, options: ReplyOptions) -> Completion:
-        tokens, reply_format = self.encode(request, chat, options.prompt_field)
-        return self._completion(request, [Prompt(tokens)], chat, reply_format, options)
+        tokens, reply_format = self.encode(chat, options.prompt_field)
+        prefix = self._encoder.shared_prefix(chat, tokens)
+        return self._completion(request, [Prompt(tokens)], chat, reply_format, options, prefix)
 
     def text(
         self,
@@ -135,7 +133,8 @@ class Service:
                 raise EffortError(f"a request can ask for at most {MOST_CHOICES} completions")
             encoded = [self._prompt(prompt) for prompt in prompts]
         chat = Chat((), output_format=output_format)
-        return self._completion(request, encoded, chat, ReplyFormat(continuing=True), options)
+        reply_format = ReplyFormat(continuing=True, formatted=output_format is not None)
+        return self._completion(request, encoded, chat, reply_format, options)
 
     def _prompt(self, prompt: str | list[int]) -> Prompt:
         if isinstance(prompt, list):
@@ -150,6 +149,7 @@ class Service:
         chat: Chat,
         reply_format: ReplyFormat,
         options: ReplyOptions,
+        prefix_tokens: int = 0,
     ) -> Completion:
         if options.max_tokens == 0 and not options.echo:
             name = options.limit_field
@@ -164,6 +164,7 @@ class Service:
             max_tokens=self._max_tokens(prompts, options),
             sampling=self._sampling(request),
             draft_tokens=self._defaults.draft_tokens if drafts is None else drafts,
+            prefix_tokens=prefix_tokens,
             top_logprobs=options.top_logprobs,
             score_prompt=options.echo and options.top_logprobs is not None,
         )

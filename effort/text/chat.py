@@ -1,5 +1,6 @@
 """From a chat to the tokens of its prompt, and to the format of the reply that follows them."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 
 from effort.errors import EffortError
 from effort.text import calls, history, lengths, messages, template_traits
+from effort.text.control import unmarked
 from effort.text.messages import Message
 from effort.text.replies import CHANNEL, END, MESSAGE, START, Part, ReplyFormat
 from effort.text.template_traits import TemplateTraits
@@ -62,6 +64,21 @@ class ChatEncoder:
         self._tokenizer, self._variables = tokenizer, dict(variables or {})
         self._template = str(tokenizer.chat_template or "")
 
+    def _escaped(self, chat: Chat) -> Chat:
+        """With plain messages, and all that a client wrote marked as text."""
+        said, control = messages.plain(chat.messages), self._tokenizer.control
+        if self._tokenizer.has_own_encoding:  # it takes no text for a control token
+            return dataclasses.replace(chat, messages=said)
+        return dataclasses.replace(
+            chat,
+            messages=control.escape_chat(said),
+            tools=[
+                tool._replace(definition=control.escape(tool.definition)) for tool in chat.tools
+            ],
+            reasoning_effort=control.escape(chat.reasoning_effort),
+            variables=control.escape(chat.variables),
+        )
+
     @functools.cached_property
     def traits(self) -> TemplateTraits:
         def render(chat: list[Message], tools: Any, **variables: Any) -> str:
@@ -83,13 +100,16 @@ class ChatEncoder:
 
     def encode(self, chat: Chat, context: int | None = None) -> ChatPrompt:
         """A chat that is far past `context` is refused before it is tokenized."""
-        said = self._messages(chat)
+        lengths.check_messages(len(chat.messages), context)
+        escaped = self._escaped(chat)
+        said = self._messages(escaped)
         continuing = chat.continuing and said[-1]["role"] == "assistant"
         if continuing and chat.constrained:
             raise EffortError("a reply that continues a message cannot be held to a format or tool")
-        lengths.check_messages(len(said), context)
-        variables, roles = self._variables_for(chat, continuing), chat.roles or _ROLES
-        tools = self._definitions(chat.tools)
+        variables, tools = (
+            self._variables_for(escaped, continuing),
+            self._definitions(escaped.tools),
+        )
         reply_format = self._reply_format(chat, continuing)
         if continuing:
             first = self._part_after(said[-1]["content"])
@@ -99,17 +119,25 @@ class ChatEncoder:
         if tokenizer.has_own_encoding:  # it goes from messages straight to tokens
             lengths.check_text(tokenizer, _all_text(said, tools), context)
             return ChatPrompt(tokenizer.apply_chat_template(said, tools, **variables), reply_format)
-        text = self._render(said, tools, variables, roles)
+        text = self._render(said, tools, variables, chat.roles or _ROLES)
         if not continuing:
-            own_turn = self._own_turn(text, said, tools, variables)
-            opening, reply_format = self._opened(own_turn, reply_format, chat)
+            opening, reply_format = self._opened(text, reply_format, chat)
             text += opening
-        lengths.check_text(tokenizer, text, context)
+        lengths.check_text(tokenizer, unmarked(text), context)
         encode = tokenizer.encode_rendered if tokenizer.has_chat_template else tokenizer.encode
-        return ChatPrompt(encode(text), reply_format)
+        return ChatPrompt(encode(tokenizer.control.resolve(text)), reply_format)
+
+    def shared_prefix(self, chat: Chat, tokens: list[int]) -> int:
+        """How many of the chat's `tokens` come before its first question."""
+        leading = history.instructions(messages.plain(chat.messages))
+        other = dataclasses.replace(chat, messages=[*leading, {"role": "user", "content": "?"}])
+        with contextlib.suppress(EffortError):  # the template may take only certain questions
+            pairs = enumerate(zip(tokens, self.encode(other).tokens, strict=False))
+            return next((at for at, (own, theirs) in pairs if own != theirs), 0)
+        return 0
 
     def _messages(self, chat: Chat) -> list[Message]:
-        said = messages.plain(chat.messages)
+        said = [dict(message) for message in chat.messages]
         if chat.continuing and said and said[-1]["role"] == "assistant":
             if "tool_calls" in said[-1]:
                 raise EffortError("a message that ends with a tool call cannot be continued")
@@ -162,17 +190,8 @@ class ChatEncoder:
             return roles.get("stop", "").join(turns)
         return roles.get("stop", "").join([*turns, roles.get("assistant", "")]).rstrip()
 
-    def _own_turn(
-        self, text: str, said: list[Message], tools: Any, variables: dict[str, Any]
-    ) -> str:
-        """The prompt, such that a marker at its end is the template's and not the question's."""
-        last = said[-1]["content"]
-        if not any(marker and marker in last for marker in self._think_markers):
-            return text
-        return self._render([*said[:-1], said[-1] | {"content": "?"}], tools, variables, _ROLES)
-
     def _opened(
-        self, own_turn: str, reply_format: ReplyFormat, chat: Chat
+        self, prompt: str, reply_format: ReplyFormat, chat: Chat
     ) -> tuple[str, ReplyFormat]:
         """What is added to the prompt to turn thinking off, and where the reply then starts."""
         start, end = self._think_markers
@@ -187,11 +206,11 @@ class ChatEncoder:
             return f"{CHANNEL}final{MESSAGE}", dataclasses.replace(unthinking, first="content")
         # A model that is free may open its thoughts even so, and they are still not content.
         closed = unthinking if chat.constrained else reply_format
-        if own_turn.rstrip().endswith(start):
+        if prompt.rstrip().endswith(start):
             if chat.thinking is False:
                 return f"\n{end}\n\n", closed
             return "", dataclasses.replace(unthinking, first="thoughts")
-        if own_turn.rstrip().endswith(end):
+        if prompt.rstrip().endswith(end):
             return "", closed
         if chat.thinking is False:
             has_switch = self.traits.switches or self.traits.reasoning_effort

@@ -1,6 +1,6 @@
 """The parts of a reply, whatever model wrote it and whatever API sends it."""
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 
 class Text(NamedTuple):
@@ -22,17 +22,3 @@ class ToolCall(NamedTuple):
 
 
 ReplyPart = Text | Thought | ToolCall
-
-
-class ReplyParser(Protocol):
-    """Turns the tokens of one reply into its parts. It is not given an end-of-turn token."""
-
-    @property
-    def stopped(self) -> bool:
-        """Whether it has met a stop string."""
-
-    def add(self, token: int) -> list[ReplyPart]:
-        """What this token makes certain."""
-
-    def finish(self) -> list[ReplyPart]:
-        """What was held back."""

@@ -12,11 +12,11 @@ from typing import Any
 
 from llguidance import gbnf_to_lark
 
-from effort.errors import EffortError
-from effort.text import json_text
+from effort.text import json_text, schemas
 from effort.text.calls import CallSyntax
 from effort.text.chat import Chat
 from effort.text.replies import CHANNEL, END, MESSAGE, START, ReplyFormat
+from effort.text.schemas import GrammarError
 from effort.text.tools import OutputFormat, Schema, Tool
 
 # llguidance recurses once for each of a chain of references or rules, and its time grows with the
@@ -37,28 +37,20 @@ _GAP = r"[ \n]{0,2}"
 Grammar = dict[str, Any]  # one of llguidance's, which others can refer to by its name
 
 
-class GrammarError(EffortError):
-    """A schema or a grammar cannot be enforced. `tool` names the tool whose schema it is."""
-
-    def __init__(self, reason: str, tool: str | None = None) -> None:
-        super().__init__(reason)
-        self.tool = tool
-
-
 def of_schema(schema: Schema) -> Grammar:
     text = json.dumps(schema, ensure_ascii=False)
     if len(text) > MOST_SCHEMA_CHARACTERS:
         raise GrammarError(f"it is longer than {MOST_SCHEMA_CHARACTERS} characters")
-    if _objects(schema) > MOST_SUBSCHEMAS:
+    count = sum(isinstance(each, dict) for level in json_text.levels([schema]) for each in level)
+    if count > MOST_SUBSCHEMAS:
         raise GrammarError(f"it holds more than {MOST_SUBSCHEMAS} objects")
+    if schemas.inexact_constants(schema):  # a list of texts keeps every digit
+        listed = schema["enum"] if isinstance(schema.get("enum"), list) else [schema.get("const")]
+        texts = [text for text in map(json.dumps, listed) if not schemas.fault(schema, text)]
+        if texts:
+            return {"lark_grammar": f"start: /{'|'.join(map(_literal, texts))}/"}
     # A schema's own options could tell llguidance to skip what it cannot enforce.
-    return {"json_schema": schema | {"x-guidance": _JSON_OPTIONS}}
-
-
-def _objects(value: Any) -> int:
-    if isinstance(value, dict):
-        return 1 + sum(map(_objects, value.values()))
-    return sum(map(_objects, value)) if isinstance(value, list) else 0
+    return {"json_schema": schemas.enforceable(schema) | {"x-guidance": _JSON_OPTIONS}}
 
 
 def of_output(output: OutputFormat) -> Grammar:

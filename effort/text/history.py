@@ -28,7 +28,7 @@ def adapt(chat: list[Message], tools: Sequence[Tool], traits: TemplateTraits) ->
     """`chat` is as `messages.plain` gives it."""
     native = traits.syntax is not None
     if not traits.later_system:
-        leading = _instructions(chat)
+        leading = instructions(chat)
         rest = chat[len(leading) :]
         chat = leading + [m | {"role": "user"} if m["role"] == "system" else m for m in rest]
     if tools and not native:
@@ -107,13 +107,13 @@ def _one_call_a_turn(chat: list[Message]) -> Iterator[Message]:
         yield from results[len(made) :]
 
 
-def _instructions(chat: list[Message]) -> list[Message]:
+def instructions(chat: list[Message]) -> list[Message]:
     return list(itertools.takewhile(lambda message: message["role"] == "system", chat))
 
 
 def _placed_instructions(chat: list[Message], traits: TemplateTraits) -> list[Message]:
     """The first system messages become one, or the user's, where they have no place."""
-    leading = _instructions(chat)
+    leading = instructions(chat)
     rest = chat[len(leading) :]
     if not traits.second_system:
         leading = _joined(leading, {("system", "system")})

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from effort.errors import EffortError
@@ -36,16 +37,16 @@ def dumps(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, allow_nan=False)
 
 
-def depth(value: Any) -> int:
-    levels, level = 0, [value]
+def levels(value: Any) -> Iterator[list[Any]]:
+    """What the outermost object or array holds, then what those hold, and so on."""
+    level = [value]
     while holders := [each for each in level if isinstance(each, dict | list)]:
-        levels += 1
-        level = [
-            inner
-            for holder in holders
-            for inner in (holder.values() if isinstance(holder, dict) else holder)
-        ]
-    return levels
+        level = [v for each in holders for v in (each.values() if isinstance(each, dict) else each)]
+        yield level
+
+
+def depth(value: Any) -> int:
+    return sum(1 for _ in levels(value))
 
 
 def ends_inside_string(text: str) -> bool:

@@ -69,13 +69,14 @@ def new_call_id() -> str:
     return secrets.token_hex(5)[:9]
 
 
-def shorten_call_ids(messages: list[Message]) -> None:
-    """Mistral's ids are nine letters or digits. Others always shorten to the same nine."""
+def with_short_ids(messages: list[Message]) -> list[Message]:
+    """Hash each call's id, in place, to the nine letters or digits that Mistral demands."""
     for message in messages:
         calls = [(call, "id") for call in message.get("tool_calls", ())]
         for holder, key in [(message, "tool_call_id"), *calls]:
             if key in holder and not _MISTRAL_ID.fullmatch(text := str(holder[key])):
                 holder[key] = hashlib.sha256(text.encode()).hexdigest()[:9]
+    return messages
 
 
 def parse_mistral_calls(text: str, tools: Any = None) -> Any:

@@ -2,12 +2,10 @@
 
 import importlib
 import itertools
-import re
-from functools import partial
+from functools import cached_property
 from typing import Any
 
 from mlx_lm import tokenizer_utils
-from tokenizers import normalizers
 from transformers import CONFIG_MAPPING
 
 from effort.errors import EffortError
@@ -17,15 +15,13 @@ from effort.io import files
 from effort.io.folders import Folder
 from effort.io.terminal import warn
 from effort.text import detokenizer, messages, tokenizer_files
+from effort.text.control import BREAK, ControlTokens
 from effort.text.mistral_chat import MistralChat
 from effort.text.tokenizer_files import TokenizerFiles, blaming
 
-# Inside a control token's name, this noncharacter makes it plain text. The normalizer drops it.
-_BREAK = "\ufdd0"
-# Tokens that a message can hold: SentencePiece matches references, and replies bring back thoughts.
-_IN_TEXT = ("[REF", "[/REF]", "[THINK]", "[/THINK]")
 _TOOL_CALLS = "[TOOL_CALLS]"
 _CHANNEL_MARKERS = {"<|channel|>", "<|message|>"}
+_FOR_TENSORS = ("return_tensors", "padding", "truncation", "max_length")
 
 
 class Tokenizer(tokenizer_utils.TokenizerWrapper):
@@ -43,19 +39,18 @@ class Tokenizer(tokenizer_utils.TokenizerWrapper):
         self._own_chat: MistralChat | None = None
         if found.own_name and not found.template_name:
             self._own_chat = MistralChat(found, f"{folder.label}/{found.own_name}")
-        self._control: re.Pattern[str] | None = None
-        self._adds_space = self._warned = False
-        if found.is_mistrals:
-            self._follow_mistral_common()
+        self._warned = False
+        self._adds_space = found.is_mistrals and (
+            self._inner.backend_tokenizer.pre_tokenizer.pre_tokenize_str("a")[0][0] == "▁a"
+        )
         start, end, parser = loaded.tool_call_start, loaded.tool_call_end, loaded.tool_parser
         if _TOOL_CALLS in ids and (self._own_chat or start == _TOOL_CALLS):
             start, end, parser = _TOOL_CALLS, "", messages.parse_mistral_calls
-        markup = {*ids.keys() & _CHANNEL_MARKERS, *_named_in(self._inner.chat_template)}
+        markup = {m for m in _CHANNEL_MARKERS if m in ids or m in str(self._inner.chat_template)}
         self._has_channels = markup == _CHANNEL_MARKERS and not loaded.response_transitions
         ends = set(loaded.eos_token_ids)
         if self._has_channels:  # early copies of gpt-oss do not list them
             ends |= {ids[name] for name in ("<|call|>", "<|return|>") if name in ids}
-        has_template = loaded.has_chat_template or self._own_chat is not None
         super().__init__(
             self._inner,
             lambda _: self._token_reader,
@@ -68,16 +63,11 @@ class Tokenizer(tokenizer_utils.TokenizerWrapper):
                 "initial_state": loaded.response_initial_state,
             },
         )
-        self.has_chat_template = has_template
+        self.has_chat_template = loaded.has_chat_template or self._own_chat is not None
 
-    def _follow_mistral_common(self) -> None:
-        """There a control token's name in a message is only text."""
-        backend = self._inner.backend_tokenizer
-        added = backend.get_added_tokens_decoder().values()
-        control = [t.content for t in added if t.special and not t.content.startswith(_IN_TEXT)]
-        self._control = re.compile("|".join(map(re.escape, control)) or "(?!)")
-        backend.normalizer = normalizers.Replace(_BREAK, "")
-        self._adds_space = backend.pre_tokenizer.pre_tokenize_str("a")[0][0] == "▁a"
+    @cached_property
+    def control(self) -> ControlTokens:
+        return ControlTokens(self)
 
     @property
     def token_count(self) -> int:
@@ -112,8 +102,21 @@ class Tokenizer(tokenizer_utils.TokenizerWrapper):
         # SentencePiece adds its space even before a space. The tokenizers library does not.
         if self._adds_space and isinstance(text, str) and text.startswith((" ", "▁")):
             text = " " + text
-        options.setdefault("verbose", False)  # the model's config sets the limit on length
-        return self._inner.encode(text, *args, **options)
+        return self._encode(text, *args, **options)
+
+    def encode_rendered(self, text: str) -> list[int]:
+        """Encode a template's output, which spells its own first token and any space."""
+        return self._encode(text, add_special_tokens=False)
+
+    def _encode(self, text: Any, *args: Any, **options: Any) -> Any:
+        first, *rest = text.split(BREAK) if isinstance(text, str) else [text]
+        # Not verbose: the model's config sets the limit on length.
+        ids = self._inner.encode(first, *args, **{"verbose": False} | options)
+        for part in filter(None, rest):
+            # After a digit, which is then cut off, SentencePiece adds no space.
+            lead, led = map(self.encode_rendered, ("0", "0" + part))
+            ids += led[len(lead) :] if led[: len(lead)] == lead else self.encode_rendered(part)
+        return ids
 
     def apply_chat_template(
         self, conversation: Any, tools: Any = None, *, tokenize: bool = True, **settings: Any
@@ -128,36 +131,30 @@ class Tokenizer(tokenizer_utils.TokenizerWrapper):
             ]
         if not (self.has_chat_template or settings.get("chat_template")):
             raise EffortError("the model has no chat template")
+        chat = messages.plain(conversation)
         if self._own_chat and self.has_own_encoding and not settings.get("chat_template"):
-            ids = self._own_chat.encode(self._plain(conversation), tools, settings)
+            ids = self._own_chat.encode(messages.with_short_ids(chat), tools, settings)
             return ids if tokenize else self._spelled(ids)
-        return self._templated(self._inert(conversation), tools, tokenize, settings)
+        options = {key: settings.pop(key) for key in _FOR_TENSORS if key in settings}
+        if "documents" in settings:
+            settings["documents"] = self.control.escape(settings["documents"])
+        chat, tools = self.control.escape_chat(chat), self.control.escape(tools)
+        text = self.render_chat(chat, tools, settings)
+        self._check_omissions(text, chat, tools, settings)
+        text = self.control.resolve(text)
+        if not tokenize:
+            return text
+        with blaming(f"{self._template_name} fails on this chat"):
+            if options:
+                return self._inner(text, add_special_tokens=False, **options)["input_ids"]
+            return self.encode_rendered(text)
 
     def render_chat(self, chat: list[messages.Message], tools: Any, settings: Any) -> str:
-        """The template's text, for a caller that has seen to what the template leaves out."""
-        if self.has_own_encoding:
+        """Run the template. The caller escapes the chat, and resolves the text."""
+        if self.has_own_encoding and not settings.get("chat_template"):
             return self.apply_chat_template(chat, tools, tokenize=False, **settings)
-        return self._rendered(self._inert(chat), tools, settings)
-
-    def encode_rendered(self, text: str) -> list[int]:
-        """A template spells its own first token, and any space."""
-        return self._inner.encode(text, add_special_tokens=False, verbose=False)
-
-    def _plain(self, conversation: Any) -> list[messages.Message]:
-        chat = messages.plain(conversation)
         if self.tool_call_start == _TOOL_CALLS:
-            messages.shorten_call_ids(chat)
-        return chat
-
-    def _inert(self, conversation: Any) -> list[messages.Message]:
-        """With Mistral's control tokens, where a message names one, made plain text."""
-        chat = self._plain(conversation)
-        if self._control:
-            for message in chat:
-                message["content"] = self._control.sub(_broken, message["content"])
-        return chat
-
-    def _rendered(self, chat: list[messages.Message], tools: Any, settings: dict[str, Any]) -> str:
+            chat = messages.with_short_ids(messages.plain(chat))
         with blaming(f"{self._template_name} fails on this chat"):
             render = self._loaded.apply_chat_template
             text = render(chat, tools=tools or None, tokenize=False, **settings)
@@ -165,43 +162,26 @@ class Tokenizer(tokenizer_utils.TokenizerWrapper):
             raise EffortError(f"{self._template_name} gives no text for this chat")
         return text
 
-    def _templated(
-        self, chat: list[messages.Message], tools: Any, tokenize: bool, settings: dict[str, Any]
-    ) -> Any:
-        render = partial(self._loaded.apply_chat_template, tools=tools or None, **settings)
-        text = self._rendered(chat, tools, settings)
-        with blaming(f"{self._template_name} fails on this chat"):
-            unread = tools and "tools" not in str(settings.get("chat_template", self.chat_template))
-            if unread and text == render(chat, tools=None, tokenize=False):
-                raise EffortError(f"{self._template_name} has no place for tools")
-            if not self._warned and chat[0]["role"] == "system" and chat[0]["content"] not in text:
-                # No refusal, since some templates leave it out only while a tool is being called.
-                other = [chat[0] | {"content": "Another prompt"}, *chat[1:]]
-                if text == render(other, tokenize=False):
-                    self._warned = True
-                    warn(f"{self._template_name} leaves out the system prompt")
-            if not tokenize:
-                return text
-            if settings.keys().isdisjoint({"return_tensors", "padding", "truncation"}):
-                return self.encode_rendered(text)
-            return render(chat)
+    def _check_omissions(
+        self, text: str, chat: list[messages.Message], tools: Any, settings: dict[str, Any]
+    ) -> None:
+        unread = tools and "tools" not in str(settings.get("chat_template", self.chat_template))
+        if unread and text == self.render_chat(chat, None, settings):
+            raise EffortError(f"{self._template_name} has no place for tools")
+        if not self._warned and chat[0]["role"] == "system" and chat[0]["content"] not in text:
+            # No refusal, since some templates leave it out only while a tool is being called.
+            other = [chat[0] | {"content": "Another prompt"}, *chat[1:]]
+            if text == self.render_chat(other, tools, settings):
+                self._warned = True
+                warn(f"{self._template_name} leaves out the system prompt")
 
     def _spelled(self, ids: list[int]) -> str:
         """A text that `encode` turns into these ids."""
-        assert self._control
         added, text = self._inner.added_tokens_decoder, ""
         for is_added, run in itertools.groupby(ids, added.__contains__):
             part = b"".join(map(self.token_bytes, run)).decode()
-            text += part if is_added else self._control.sub(_broken, part)
-        return text
-
-
-def _named_in(template: Any) -> list[str]:
-    return [marker for marker in _CHANNEL_MARKERS if marker in str(template)]
-
-
-def _broken(match: re.Match[str]) -> str:
-    return match[0][0] + _BREAK + match[0][1:]
+            text += part if is_added else self.control.escape(part)
+        return self.control.resolve(text)
 
 
 @tokenizer_files.without_collecting()

@@ -21,6 +21,7 @@ from effort.families.config import LIMITS
 from effort.io import files
 from effort.io.folders import Folder
 from effort.text import mistral_vocabulary, spiece
+from effort.text.control import unmarked
 from effort.text.mistral_vocabulary import Described
 
 _ROLES = "special_tokens_map.json"
@@ -93,7 +94,7 @@ def blaming(message: str) -> Iterator[None]:
     except EffortError:
         raise
     except Exception as error:
-        reason = " ".join(str(error).split()) or type(error).__name__
+        reason = " ".join(unmarked(str(error)).split()) or type(error).__name__
         raise EffortError(f"{message}: {reason:.300}") from error
 
 

@@ -106,7 +106,7 @@ def test_the_prompt_has_an_effort_of_its_own(loaded, prompt_effort):
 )
 def test_a_cached_prompt_never_changes_a_bit(request, monkeypatch, model, kv):
     """Chats that branch, repeat and are abandoned, in pieces made small."""
-    monkeypatch.setattr(prompts, "SHORTEST_PIECE", 4)
+    monkeypatch.setattr(prompts, "SHORTEST_CHUNK", 4)
     monkeypatch.setattr(prompts, "LONGEST_PIECE", 18)
     alone = Engine(*request.getfixturevalue(model), None, prompt_effort=1.0, kv=kv)
     shared = dataclasses.replace(alone, prompt_cache=PromptCache(1e7, 4))

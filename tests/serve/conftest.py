@@ -8,7 +8,7 @@ from tests.serve.dialects import tokenizer_of
 from tests.serve.reciting import reciting
 from tests.serve.servers import serving
 
-KEY, ORIGIN = "open sesame", "http://app.example"
+KEY = "open sesame"
 CONTEXT, PARALLEL, QUEUE, BODY_BYTES, SEND_TIMEOUT = 50_000, 8, 2, 4_200_000, 0.5
 
 
@@ -16,7 +16,7 @@ CONTEXT, PARALLEL, QUEUE, BODY_BYTES, SEND_TIMEOUT = 50_000, 8, 2, 4_200_000, 0.
 def server(buckets, tmp_path_factory):
     """One process for all the tests. Its context lets a reply last for minutes."""
     flags = (
-        *("--api-key", KEY, "--allowed-origins", f"{ORIGIN},http://other.example"),
+        *("--api-key", KEY),
         *("--max-context", CONTEXT, "--parallel", PARALLEL, "--max-queue", QUEUE),
         *("--max-body-bytes", BODY_BYTES, "--send-timeout", SEND_TIMEOUT),
         *("--prompt-cache-bytes", "1MB", "--max-tokens", 8, "--threads", 1, "--host", "localhost"),

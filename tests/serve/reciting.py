@@ -33,6 +33,10 @@ class _Recital:
         if self._constraint:
             self._constraint.advance(token)
 
+    def check(self, reply):
+        if self._constraint:
+            self._constraint.check(reply)
+
 
 class _Closed(Exception):
     pass

@@ -176,4 +176,3 @@ def test_mlx_lms_fields_and_routes(server, client):
     answer = server.fetch("POST", "/v1/completions", {"prompt": FOX, "logprobs": True})[2]
     entries = answer["choices"][0]["logprobs"]["content"]
     assert len(entries) == 8 and {"id", "logprob"} <= entries[0].keys()
-    assert server.fetch("OPTIONS", "/v1/completions")[0] == 204

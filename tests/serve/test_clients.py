@@ -241,9 +241,10 @@ def test_a_response_carries_on_from_a_stored_one(speaking):
     prompt = served.engine.prompt
     assert prompt.index("Time?") < prompt.index("Oslo") < prompt.index("7 past 12")
     assert "Be brief." not in prompt
-    reference = {"type": "item_reference", "id": first.output[0].id}
-    create(model="any", input=[{"role": "user", "content": "Time?"}, reference, result])
-    assert served.engine.prompt == prompt
+    for kind in {"type": "item_reference"}, {}:
+        reference = {"id": first.output[0].id} | kind
+        create(model="any", input=[{"role": "user", "content": "Time?"}, reference, result])
+        assert served.engine.prompt == prompt
     with pytest.raises(openai.BadRequestError) as refused:
         create(model="any", input="And?", previous_response_id=unkept.id)
     assert refused.value.code == "previous_response_not_found"

@@ -144,6 +144,28 @@ def test_a_cache_that_cannot_rewind_still_serves_the_system_prompt(tmp_path, fam
     assert cached.choices == uncached.choices
 
 
+def test_a_window_reuses_a_system_prompt_that_is_part_of_the_first_question(tmp_path):
+    """Gemma's template ends no turn after it, and the question runs on for several chunks."""
+    convert(models.save(tmp_path, **_CACHES["mistral"]), tmp_path, planes=True, quiet=True)
+    model, _ = effort.load(tmp_path, threads=1)
+
+    def asked(question):
+        said = [{"role": "system", "content": "s" * 545}, {"role": "user", "content": question}]
+        reply = served.client.chat.completions.create(model="tiny", messages=said, logprobs=True)
+        return reply.usage.prompt_tokens_details.cached_tokens, reply.choices
+
+    def continued(token):
+        reply = complete(served.client, [7] * 300 + [token] * 600)
+        return reply.usage.prompt_tokens_details.cached_tokens
+
+    with reciting(model, tokenizer_of("gemma2"), max_tokens=2) as served:
+        _, uncached = asked("b" * 600)
+        served.engine.prompt_cache = PromptCache(10**8, 16)
+        asked("a" * 600)
+        assert asked("b" * 600) == (512, uncached)
+        assert [continued(token) for token in (8, 9, 10)] == [0, 0, 256]
+
+
 def test_longrope_gives_one_answer_cached_or_not(tmp_path):
     """The reply passes the length at which the model changes its angles."""
     factors = {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8}

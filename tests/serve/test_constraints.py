@@ -6,12 +6,13 @@ import jsonschema
 import openai
 import pytest
 
-from effort.text import grammars
+from effort.text import grammars, schemas
 from tests.serve.dialects import DIALECTS, OSLO, THINKERS
 from tests.serve.test_api import complete
 from tests.serve.test_clients import APIS, QUESTION
 
 CHAT = APIS[0]
+BIG = 1234567890123456789
 
 
 def closed(**properties):
@@ -130,6 +131,42 @@ def test_white_space_cannot_go_on_for_ever(speaking, space):
     assert len(CHAT.ask(served, QUESTION, **formatted(CITY)).text) < 120
 
 
+def _between(**bounds):
+    return {"type": "number", **bounds}
+
+
+@pytest.mark.parametrize(
+    ("schema", "script"),
+    [
+        ({"enum": [BIG]}, "1234567890123456768"),
+        ({"type": "integer", "enum": [BIG, "a", -BIG]}, '"a"'),
+        ({"const": {"id": BIG}}, ""),
+        (_between(exclusiveMinimum=0, maximum=0.5), "0"),
+        (closed(default=_between(minimum=-1.5, exclusiveMaximum=-1)), '{"default":-1}'),
+        (_between(minimum=-0.5, exclusiveMaximum=0), "-0"),
+        ({"type": "object", "properties": {f"p{n}": {} for n in range(520)}}, '{"p1":1,"p400":2}'),
+    ],
+    ids=range(7),
+)
+def test_a_reply_that_stops_is_valid(speaking, schema, script):
+    served = speaking("smollm3").saying(script)
+    fields = {"logit_bias": {"256": 100, "92": 50}, "stop": ["4", "0", "1"], "max_tokens": 60}
+    heard = CHAT.ask(served, QUESTION, reasoning_effort="none", **formatted(schema), **fields)
+    assert heard.reason == "stop"
+    jsonschema.validate(json.loads(heard.text), schema)
+
+
+def test_a_reply_that_gets_past_its_grammar_is_an_error(speaking, monkeypatch):
+    monkeypatch.setattr(schemas, "enforceable", lambda schema: schema)
+    served, schema = speaking("smollm3"), closed(a=_between(exclusiveMinimum=0, maximum=0.5))
+    call = '<tool_call>{"name": "f", "arguments": {"a":0}}</tool_call>'
+    for script, fields in ('{"a":0}', formatted(schema)), (call, {"tools": tools(True, f=schema)}):
+        with pytest.raises(openai.InternalServerError, match="broke its schema"):
+            CHAT.ask(served.saying(script), QUESTION, **fields)
+    tenths = formatted(_between(multipleOf=0.1))  # which doubles would call invalid
+    assert CHAT.ask(served.saying("0.3"), QUESTION, **tenths).text == "0.3"
+
+
 def test_llama_cpps_fields(client):
     fields = {"temperature": 1, "seed": 0, "n": 4, "max_tokens": 200}
     reply = complete(client, grammar='root ::= ("yes" | "no") [1-3]', **fields)
@@ -157,10 +194,12 @@ def _chain(length):
         ({"type": "integer", "minimum": 3, "maximum": 2}, "minimum"),
         ({"$ref": "#/$defs/missing"}, "missing"),
         ({"$ref": "other.json"}, "other.json"),
+        (closed(id={"enum": [BIG]}), f"{BIG} has too many digits"),
+        ({"patternProperties": {"^[ab]$": {}}, "minProperties": 2}, "minProperties"),
         (_chain(grammars.MOST_SUBSCHEMAS), f"more than {grammars.MOST_SUBSCHEMAS}"),
         ({"const": "a" * grammars.MOST_SCHEMA_CHARACTERS}, "longer than"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_a_schema_that_cannot_be_enforced_is_refused_with_its_cause(server, schema, cause):
     with pytest.raises(openai.BadRequestError, match=cause) as refused:

@@ -146,7 +146,6 @@ def test_a_last_message_is_continued_where_the_api_says_so(prompt, name):
     continued = prompt(name, begun, api=MessagesExchange, thinking={"type": "adaptive"})
     assert continued.endswith("It is") and not prompt(name, begun).endswith("It is")
     assert prompt(name, begun, continue_final_message=True) == continued
-    assert prompt(name, begun, chat_template_kwargs={"continue_final_message": True}) == continued
     assert prompt(name, [*HI, begun[1] | {"prefix": True}]) == continued
 
 

@@ -1,4 +1,4 @@
-"""Requests that a30492a or 877d44d answered, and those that other servers' clients send."""
+"""Requests as other servers' clients send them."""
 
 import pytest
 
@@ -23,32 +23,20 @@ def same(server, route, fields, meaning):
 
 
 _AS_IF_ABSENT = {
-    "echo": [0, False],
-    "stop": [False, "", [], {}],
-    "stream": [0],
-    "stream_options": [{"include_usage": 1}, False, []],
+    "stop": ["", []],
     "logprobs": [False],
     "top_logprobs": [-1, 0],
-    "logit_bias": [{}, [], {"5": 0}, {"5": "0"}],
+    "logit_bias": [{}, {"5": 0}],
     "max_tokens": [-1],
     "top_k": [-1, 0],
-    "seed": [-1, False],
-    "n": [1],
+    "seed": [-1],
     "best_of": [1],
     "suffix": [""],
-    "adapters": [""],
     "functions": [[]],
     "modalities": [["text"]],
-    "tools": [[], {}, False],
-    "tool_choice": ["auto", "none", "", False],
-    "parallel_tool_calls": [1, False],
-    "response_format": [{}, [], {"type": "text"}],
-    "chat_template_kwargs": [
-        {"continue_final_message": False},
-        {"add_generation_prompt": True},
-        [],
-    ],
-    "xtc_threshold": [0.9],
+    "tools": [[]],
+    "tool_choice": ["auto", "none"],
+    "response_format": [{}, {"type": "text"}],
     "repetition_penalty": [0, 1],
     "draft_model": ["default_model"],
     "num_draft_tokens": [0, 3],
@@ -59,7 +47,7 @@ _AS_IF_ABSENT = {
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_a_value_that_asks_for_nothing(server, route):
-    for round_ in range(4):
+    for round_ in range(2):
         fields = {name: values[round_ % len(values)] for name, values in _AS_IF_ABSENT.items()}
         same(server, route, fields, {})
 
@@ -67,7 +55,6 @@ def test_a_value_that_asks_for_nothing(server, route):
 @pytest.mark.parametrize(
     ("route", "fields", "meaning"),
     [
-        ("completions", {"echo": 1}, {"echo": True}),
         ("completions", {"prompt": "a \ud83d"}, {"prompt": "a \ufffd"}),
         ("completions", {"stop": "\ud83d", "user": "\udc00"}, {"stop": "\ufffd"}),
         ("completions", {"logprobs": True, "top_logprobs": 2}, {"logprobs": 2}),
@@ -76,7 +63,6 @@ def test_a_value_that_asks_for_nothing(server, route):
             {"messages": [{"role": "user", "content": "😀\\ud83d \ud83d"}]},
             {"messages": [{"role": "user", "content": "😀\\ud83d \ufffd"}]},
         ),
-        ("chat/completions", {"logprobs": 1}, {"logprobs": True}),
         ("chat/completions", {"max_completion_tokens": 3}, {"max_tokens": 3}),
         ("chat/completions", {"tools": [TOOL], "tool_choice": "none"}, {}),
         (
@@ -90,7 +76,7 @@ def test_a_value_that_asks_for_nothing(server, route):
             HOT | {"logit_bias": dict.fromkeys(map(str, range(300)), -1000)},
         ),
     ],
-    ids=range(10),
+    ids=range(8),
 )
 def test_another_spelling(server, route, fields, meaning):
     same(server, route, fields, meaning)

@@ -9,7 +9,7 @@ import openai
 import pytest
 
 from tests.running import refuses, run
-from tests.serve.conftest import BODY_BYTES, CONTEXT, ORIGIN, PARALLEL, QUEUE
+from tests.serve.conftest import BODY_BYTES, CONTEXT, PARALLEL, QUEUE
 from tests.serve.test_api import FOX, NO_END, ask, complete, text
 
 CHAT = {"messages": [{"role": "user", "content": FOX}]}
@@ -42,6 +42,7 @@ def sampled(server):
         ("top_k", 10**6),
         ("seed", -2),
         ("stop", 5),
+        ("stream", 1),
         ("n", 0),
         ("max_tokens", 0),
         ("repetition_penalty", 1e-50),
@@ -106,21 +107,11 @@ def test_unknown_routes(server):
     refusal(server, CHAT, "/health", 405)
 
 
-def test_the_key_and_the_origins(server, client):
+def test_the_key(server, client):
     with pytest.raises(openai.AuthenticationError):
         ask(client.with_options(api_key="wrong"))
     assert server.fetch("GET", "/v1/models", Authorization="Bearer é")[0] == 401
     assert server.fetch("GET", "/health", Authorization="")[::2] == (200, {"status": "ok"})
-    for origin, allowed in ((ORIGIN, ORIGIN), ("http://stranger.example", None)):
-        headers = server.fetch("GET", "/v1/models", Origin=origin)[1]
-        assert headers["Access-Control-Allow-Origin"] == allowed
-    asking = {
-        "Access-Control-Request-Method": "POST",
-        "Access-Control-Request-Headers": "authorization",
-    }
-    preflight = server.send("OPTIONS", "/v1/completions", Origin=ORIGIN, Authorization="", **asking)
-    with contextlib.closing(preflight):
-        assert preflight.getresponse().headers["Access-Control-Allow-Headers"] == "authorization"
 
 
 def test_the_prompt_cache_is_bounded(client):
@@ -162,7 +153,7 @@ def test_arguments_nested_too_deep(server, path, quoted):
 
 def test_a_client_that_stops_reading_is_dropped(server):
     body = json.dumps(ENDLESS | {"stream": True, "logprobs": 20, "effort": 0.64})
-    head = f"Host: a\r\nx-api-key: {server.key}\r\nContent-Length: {len(body)}"
+    head = f"Host: localhost\r\nx-api-key: {server.key}\r\nContent-Length: {len(body)}"
     with socket.socket() as silent:
         silent.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
         silent.connect(("127.0.0.1", server.port))

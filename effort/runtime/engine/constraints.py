@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import json
 import threading
@@ -12,40 +13,53 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from effort.errors import EffortError
-from effort.text import grammars
+from effort.text import grammars, schemas
 from effort.text.chat import Chat
-from effort.text.grammars import Grammar, GrammarError
+from effort.text.control import BREAK
+from effort.text.events import ReplyPart, Text, ToolCall
+from effort.text.grammars import Grammar
 from effort.text.replies import CHANNEL, END, MESSAGE, START, ReplyFormat
+from effort.text.schemas import GrammarError
 from effort.text.tools import Tool
 
-_LIMITS = LLParserLimits(verbose_errors=False)
+# A row of llguidance's parser has about four items for each optional property of an object.
+_LIMITS = LLParserLimits(max_items_in_row=10 * grammars.MOST_SUBSCHEMAS, verbose_errors=False)
 # llguidance compiles by recursion, and a stack that overflows there ends the process.
 _STACK_BYTES = 256 << 20
 _OTHER_MARKERS = (CHANNEL, END, MESSAGE, START, "<|constrain|>", "[ARGS]", "[CALL_ID]")
 
 
+@dataclasses.dataclass
 class GrammarConstraint:
     """The tokens that one reply may go on with."""
 
-    def __init__(self, matcher: LLMatcher, token_count: int) -> None:
-        self._matcher, self._token_count = matcher, token_count
+    matcher: LLMatcher
+    token_count: int
+    chat: Chat
 
     def copy(self) -> GrammarConstraint:
-        return GrammarConstraint(self._matcher.deep_copy(), self._token_count)
+        return dataclasses.replace(self, matcher=self.matcher.deep_copy())
 
     def allowed(self) -> np.ndarray:
         """A bool for each token. An end of turn is allowed once the reply is complete."""
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        self._check()
-        return np.unpackbits(bits, count=self._token_count, bitorder="little").view(bool)
+        bits = np.frombuffer(self.matcher.compute_bitmask(), np.uint8)
+        if self.matcher.is_error():  # from this token or the last
+            raise EffortError(f"the reply's format cannot be held: {_reason(self.matcher)}")
+        return np.unpackbits(bits, count=self.token_count, bitorder="little").view(bool)
 
     def advance(self, token: int) -> None:
-        self._matcher.consume_token(token)
-        self._check()
+        self.matcher.consume_token(token)
 
-    def _check(self) -> None:
-        if self._matcher.is_error():
-            raise EffortError(f"the reply's format cannot be held: {_reason(self._matcher)}")
+    def check(self, reply: list[ReplyPart]) -> None:
+        """Validate a finished reply, since no grammar says all that a schema does."""
+        strict = {tool.name: tool.parameters for tool in self.chat.tools if tool.strict}
+        calls = [part for part in reply if isinstance(part, ToolCall)]
+        held = [(strict[call.name], call.arguments) for call in calls if call.name in strict]
+        if not calls and (output := self.chat.output_format) and output.schema is not None:
+            held.append((output.schema, "".join(p.text for p in reply if isinstance(p, Text))))
+        for schema, text in held:
+            if fault := schemas.fault(schema, text):
+                raise EffortError(f"the reply broke its schema: {fault:.300}")
 
 
 def _reason(matcher: LLMatcher) -> str:
@@ -64,33 +78,22 @@ class _Vocabulary:
             raise EffortError("a reply cannot be held to a format: no token ends the model's turn")
         self.eos_token_id = self.ends[0]
         self.tokens = [tokenizer.token_bytes(token) for token in range(tokenizer.token_count)]
-        control = {
+        self._barred = {
             token
             for token, added in tokenizer.added_tokens_decoder.items()
             if added.special and not any(added.content in marker for marker in markers)
         }
-        blank = {token for token, spelled in enumerate(self.tokens) if not spelled}
-        self.special_token_ids = sorted({*control, *blank, *self.ends})
-        barred = set(self.special_token_ids)
-        self._ids = {text: token for token, text in enumerate(self.tokens) if token not in barred}
-        self._barred = barred
+        self._barred |= {*self.ends, *(token for token, text in enumerate(self.tokens) if not text)}
+        self.special_token_ids = sorted(self._barred)
+        self._ids = {text: n for n, text in enumerate(self.tokens) if n not in self._barred}
 
     def __call__(self, text: bytes) -> list[int]:
         """The model's own tokens for a text that the grammar leaves no choice about."""
-        # SentencePiece puts a space before a text, so this one follows a character that is cut off.
-        tokens = self._tokenizer.encode("\x02" + text.decode(), add_special_tokens=False)
-        spelled = b""
-        for start in reversed(range(len(tokens))):
-            spelled = self.tokens[tokens[start]] + spelled
-            if spelled == text and self._barred.isdisjoint(tokens[start:]):
-                return tokens[start:]
-        return self._longest_first(text)
-
-    def _longest_first(self, text: bytes) -> list[int]:
-        tokens = []
-        while size := next(
-            (n for n in range(min(len(text), 32), 0, -1) if text[:n] in self._ids), 0
-        ):
+        tokens = self._tokenizer.encode_rendered(BREAK + text.decode())
+        if self._barred.isdisjoint(tokens) and b"".join(self.tokens[t] for t in tokens) == text:
+            return tokens
+        tokens = []  # the longest first
+        while size := next((n for n in range(32, 0, -1) if text[:n] in self._ids), 0):
             tokens.append(self._ids[text[:size]])
             text = text[size:]
         return tokens
@@ -133,8 +136,10 @@ class ConstraintCompiler:
                 kind = "schema" if chat.output_format.grammar is None else "grammar"
                 raise GrammarError(f"the {kind} cannot be enforced: {error}") from None
         arguments = [self._arguments(vocabulary, tool) for tool in reply_format.tools]
-        whole = grammars.of_reply(chat, reply_format, content, arguments)
-        return GrammarConstraint(self._matcher(vocabulary, whole), self._tokenizer.token_count)
+        matcher = self._matcher(
+            vocabulary, grammars.of_reply(chat, reply_format, content, arguments)
+        )
+        return GrammarConstraint(matcher, self._tokenizer.token_count, chat)
 
     def _arguments(self, vocabulary: LLTokenizer, tool: Tool) -> Grammar:
         """A tool that is not strict is held to its schema only where that can be done."""

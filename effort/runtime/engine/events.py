@@ -27,7 +27,7 @@ class Outcome:
 
 
 class PromptRead(NamedTuple):
-    """A piece of the prompt is in the cache. Both are counts of tokens."""
+    """A chunk of the prompt is in the cache. Both are counts of tokens."""
 
     done: int
     total: int

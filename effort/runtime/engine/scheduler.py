@@ -15,14 +15,14 @@ from effort.errors import EffortError
 from effort.runtime import device
 from effort.runtime.engine import decoding, prompts
 from effort.runtime.engine.events import End, Event
-from effort.runtime.engine.prompts import Pieces, PromptCache
+from effort.runtime.engine.prompts import Chunks, PromptCache
 from effort.runtime.engine.sampling import Sampler
 from effort.runtime.engine.sequence import Sequence
 from effort.runtime.engine.settings import Settings
 from effort.runtime.model.graph_route import GraphRoute, KVQuantization
 from effort.runtime.model.meter import Meter
 from effort.runtime.model.route import Route
-from effort.text.plain import TextParser
+from effort.text.replies import MarkupParser, ReplyFormat
 
 _SCORED_AT_ONCE = 128  # each token of a scored prompt has a row of logits
 _RESERVED_TOKENS = 1024  # of a reply, when its sequence is admitted: few replies are longer
@@ -68,7 +68,7 @@ class Engine:
             raise EffortError("--draft-effort needs a model whose cache can forget a wrong draft")
         self._waiting: list[Sequence] = []
         self._active: list[Sequence] = []  # the oldest first
-        self._readers: list[Sequence] = []  # the active ones with prompt left, in their turns
+        self._prefilling: list[Sequence] = []  # the active ones with prompt left, in their turns
         self._ended: list[Sequence] = []
         self._device = contextlib.ExitStack()  # holds the wired limit for as long as we are busy
         self._steps = 0
@@ -111,7 +111,7 @@ class Engine:
             limit = min(limit, self.context - len(prompt))
         parser = settings.parser
         if parser is None and self.tokenizer is not None:
-            parser = TextParser(self.tokenizer, settings.stop, settings.continuing)
+            parser = MarkupParser(self.tokenizer, ReplyFormat(continuing=settings.continuing))
         with mx.stream(self.model.device):
             lazy = self.route.lazy
             sequence = Sequence(
@@ -149,8 +149,8 @@ class Engine:
         with mx.stream(self.model.device):
             self._admit()
             running = self._within_memory()
-            self._read(running)
-            replying = [each for each in running if not (each.ended or each.reading)]
+            self._prefill(running)
+            replying = [each for each in running if not (each.ended or each.prefilling)]
             for effort in dict.fromkeys(each.settings.effort for each in replying):
                 alike = [each for each in replying if each.settings.effort == effort]
                 decoding.advance(self.route, alike, self.draft_effort or 0, self._guard)
@@ -187,7 +187,7 @@ class Engine:
                 self.cancel(sequence)
                 self.step()
 
-    def _cut(self, tokens: list[int], settings: Settings, limit: int) -> Pieces:
+    def _cut(self, tokens: list[int], settings: Settings, limit: int) -> Chunks:
         if settings.prompt_logits:
             return (tuple(tokens),) if tokens else ()
         if settings.score_prompt:
@@ -205,41 +205,46 @@ class Engine:
             full = len(self._active) >= self.max_sequences or needed > self.max_cache_bytes
             if self._active and full:
                 return
-            if not any(self._reads_for(reader, sequence) for reader in self._readers):
+            if not any(self._prefills_for(reader, sequence) for reader in self._prefilling):
                 self._waiting.remove(sequence)
                 self._active.append(sequence)
                 with self._guard(sequence):
                     self._start(sequence)
 
     @staticmethod
-    def _reads_for(reader: Sequence, sequence: Sequence) -> bool:
-        """Whether the reader's next piece is the sequence's too, which then waits for it."""
+    def _prefills_for(reader: Sequence, sequence: Sequence) -> bool:
+        """Whether the reader's next chunk is the sequence's too, which then waits for it."""
         if reader.scores_prompt or sequence.scores_prompt:
             return False
-        return prompts.shared(reader.pieces, sequence.pieces) > reader.pieces_read
+        return prompts.shared(reader.chunks, sequence.chunks) > reader.prefilled
 
     def _start(self, sequence: Sequence) -> None:
         empty, longest = self.route.new_cache(), len(sequence.prompt) + sequence.limit
         # Quantizing cannot be undone, nor can longrope's second reading.
         changes = self.kv is not None or longest > (self.model.rope_switch or math.inf)
         rewinds = not (changes or sequence.scores_prompt) and empty.can_rewind(longest)
-        cache, held = (None, 0) if sequence.scores_prompt else self._reusable(sequence.pieces)
+        if not (rewinds or sequence.scores_prompt):
+            prefix = sequence.settings.prefix_tokens
+            sequence.snapshots = self.prompt_cache.branches(
+                sequence.chunks, prefix, self._turn_ends
+            )
+        cache, held = (None, 0) if sequence.scores_prompt else self._reusable(sequence.chunks)
         sequence.start(empty if cache is None else cache, held, rewinds)
-        if sequence.reading:
-            self._readers.insert(0, sequence)
-        self._keep_a_copy(sequence)
+        if sequence.prefilling:
+            self._prefilling.insert(0, sequence)
+        self._snapshot(sequence)
 
-    def _reusable(self, pieces: Pieces) -> tuple[Any, int]:
-        """A cache that holds leading pieces, from the prompt cache or from a sequence at work."""
-        lender, most = None, self.prompt_cache.holds(pieces)
+    def _reusable(self, chunks: Chunks) -> tuple[Any, int]:
+        """A cache that holds leading chunks, from the prompt cache or from a sequence at work."""
+        lender, most = None, self.prompt_cache.holds(chunks)
         for other in self._active:
-            count = prompts.shared(other.pieces[: other.pieces_read], pieces)
+            count = prompts.shared(other.chunks[: other.prefilled], chunks)
             if other.rewinds and count > most:
                 lender, most = other, count
         if lender is None:
-            return self.prompt_cache.take(pieces)
+            return self.prompt_cache.take(chunks)
         cache = lender.cache.copy()
-        cache.rewind(prompts.length(pieces[:most]))
+        cache.rewind(prompts.length(chunks[:most]))
         return cache, most
 
     def _within_memory(self) -> list[Sequence]:
@@ -248,36 +253,33 @@ class Engine:
             return self._active[:1]
         return list(self._active)
 
-    def _read(self, running: list[Sequence]) -> None:
-        """No more than a piece's worth in all, so that the replies keep coming."""
+    def _prefill(self, running: list[Sequence]) -> None:
+        """No more than a chunk's worth in all, so that the replies keep coming."""
         budget = prompts.LONGEST_PIECE
-        for sequence in [each for each in self._readers if each in running and not each.ended]:
-            size = len(sequence.pieces[sequence.pieces_read])
+        for sequence in [each for each in self._prefilling if each in running and not each.ended]:
+            size = len(sequence.chunks[sequence.prefilled])
             if size > budget and budget < prompts.LONGEST_PIECE:
                 return
             budget -= size
-            self._readers.remove(sequence)
+            self._prefilling.remove(sequence)
             with self._guard(sequence):
-                sequence.read_piece(self.route, self.prompt_effort)
-                self._keep_a_copy(sequence)
-                if sequence.reading:
-                    self._readers.append(sequence)
+                sequence.prefill_chunk(self.route, self.prompt_effort)
+                self._snapshot(sequence)
+                if sequence.prefilling:
+                    self._prefilling.append(sequence)
 
-    def _keep_a_copy(self, sequence: Sequence) -> None:
-        """A cache that cannot be rewound is copied at the places where a later prompt may part."""
-        read = sequence.pieces[: sequence.pieces_read]
-        if sequence.rewinds or sequence.scores_prompt:
-            return
-        if len(read) in prompts.partings(sequence.pieces, self._turn_ends):
+    def _snapshot(self, sequence: Sequence) -> None:
+        if sequence.prefilled in sequence.snapshots:
+            read = sequence.chunks[: sequence.prefilled]
             self.prompt_cache.keep(read, sequence.cache, rewinds=False)
 
     def _retire(self, sequence: Sequence, error: Exception | None = None) -> None:
-        for queue in (self._waiting, self._active, self._readers):
+        for queue in (self._waiting, self._active, self._prefilling):
             if sequence in queue:
                 queue.remove(sequence)
         if error is None:
             sequence.outcome.share_read = sequence.meter.share
-            if sequence.rewinds and (read := sequence.pieces[: sequence.pieces_read]):
+            if sequence.rewinds and (read := sequence.chunks[: sequence.prefilled]):
                 sequence.cache.rewind(prompts.length(read))
                 self.prompt_cache.keep(read, sequence.cache, rewinds=True)
         sequence.ended, sequence.cache = True, None

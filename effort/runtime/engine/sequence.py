@@ -19,12 +19,13 @@ from effort.runtime.engine.events import (
     PromptRead,
     Sampled,
 )
-from effort.runtime.engine.prompts import Pieces
+from effort.runtime.engine.prompts import Chunks
 from effort.runtime.engine.sampling import Logprobs, Sampler, score
 from effort.runtime.engine.settings import Settings
 from effort.runtime.model.meter import Meter
 from effort.runtime.model.route import Feed, Logits, Route
-from effort.text.events import ReplyParser
+from effort.text.events import ReplyPart
+from effort.text.replies import MarkupParser
 
 
 class Pick(NamedTuple):
@@ -37,41 +38,43 @@ class Pick(NamedTuple):
 class Sequence:
     """The engine calls its methods. A client only tells one from another, and reads `settings`.
 
-    The pieces are all of the prompt but its last token, whose pass gives the reply's first token
+    The chunks are all of the prompt but its last token, whose pass gives the reply's first token
     and so has the reply's effort.
     """
 
     def __init__(
         self,
         prompt: list[int],
-        pieces: Pieces,
+        chunks: Chunks,
         settings: Settings,
         *,
         limit: int,
         sampler: Sampler,
-        parser: ReplyParser | None,
+        parser: MarkupParser | None,
         turn_ends: frozenset[int],
         meter: Meter,
     ) -> None:
-        self.prompt, self.pieces, self.settings, self.limit = prompt, pieces, settings, limit
+        self.prompt, self.chunks, self.settings, self.limit = prompt, chunks, settings, limit
         self.sampler, self._parser, self._turn_ends, self.meter = sampler, parser, turn_ends, meter
         self.outcome = Outcome(len(prompt))
         self.events: list[Event] = []  # since the last step
+        self._reply: list[ReplyPart] = []
         self.ended = False
 
         self.cache: Any = None  # from its admission on
         self.rewinds = False  # whether that cache can go back to any earlier length
-        self.pieces_read = 0
+        self.snapshots: set[int] = set()  # if not, it is cached after these counts of chunks
+        self.prefilled = 0
         self._prompt_logprobs: list[Logprobs] = []
 
         self.last = mx.array([prompt[-1:]])  # the token that the next pass takes
         self.position = len(prompt) - 1  # of that token
         self.picks: deque[Pick] = deque()
-        self._started = self._replying_since = 0.0
+        self._started = self._decoding_since = 0.0
 
     @property
-    def reading(self) -> bool:
-        return self.pieces_read < len(self.pieces)
+    def prefilling(self) -> bool:
+        return self.prefilled < len(self.chunks)
 
     @property
     def scores_prompt(self) -> bool:
@@ -82,23 +85,23 @@ class Sequence:
         """The tokens that may still be picked."""
         return self.limit - self.outcome.tokens - len(self.picks)
 
-    def start(self, cache: Any, pieces_held: int, rewinds: bool) -> None:
-        self.cache, self.pieces_read, self.rewinds = cache, pieces_held, rewinds
-        self.outcome.cached_tokens = prompts.length(self.pieces[:pieces_held])
+    def start(self, cache: Any, cached: int, rewinds: bool) -> None:
+        self.cache, self.prefilled, self.rewinds = cache, cached, rewinds
+        self.outcome.cached_tokens = prompts.length(self.chunks[:cached])
         self._started = time.perf_counter()
-        self._after_reading()
+        self._after_prefill()
 
-    def read_piece(self, route: Route, prompt_effort: float) -> None:
-        start = prompts.length(self.pieces[: self.pieces_read])
-        piece = self.pieces[self.pieces_read]
+    def prefill_chunk(self, route: Route, prompt_effort: float) -> None:
+        start = prompts.length(self.chunks[: self.prefilled])
+        chunk = self.chunks[self.prefilled]
         if self.scores_prompt:
-            feed = Feed(mx.array([piece]), self.cache, self.meter)
+            feed = Feed(mx.array([chunk]), self.cache, self.meter)
             self._score(np.asarray(route.read(feed, self.settings.effort, logits=True)), start)
         else:
-            route.read(Feed(mx.array([piece]), self.cache), prompt_effort)
-        self.pieces_read += 1
-        self.events.append(PromptRead(start + len(piece), len(self.prompt) - 1))
-        self._after_reading()
+            route.read(Feed(mx.array([chunk]), self.cache), prompt_effort)
+        self.prefilled += 1
+        self.events.append(PromptRead(start + len(chunk), len(self.prompt) - 1))
+        self._after_prefill()
 
     def _score(self, logits: np.ndarray, start: int) -> None:
         if self.settings.prompt_logits:
@@ -108,13 +111,13 @@ class Sequence:
             for row, token in zip(logits, self.prompt[start + 1 :], strict=False):
                 self._prompt_logprobs.append(score(row, token, top, count))
 
-    def _after_reading(self) -> None:
-        if self.reading:
+    def _after_prefill(self) -> None:
+        if self.prefilling:
             return
         if self.settings.score_prompt:
             self.events.append(PromptLogprobs(self._prompt_logprobs))
-        self._replying_since = time.perf_counter()
-        self.outcome.prompt_seconds = self._replying_since - self._started
+        self._decoding_since = time.perf_counter()
+        self.outcome.prompt_seconds = self._decoding_since - self._started
         if not self.limit:
             self._end("length")
 
@@ -134,7 +137,7 @@ class Sequence:
         token, top, outcome = int(picked.item()), self.settings.top_logprobs, self.outcome  # type: ignore[arg-type]
         outcome.tokens += 1
         now = time.perf_counter()
-        outcome.reply_seconds = now - self._replying_since
+        outcome.reply_seconds = now - self._decoding_since
         if outcome.tokens == 1:
             outcome.prompt_seconds = now - self._started
         logprobs = None if top is None else score(logits, token, top, self.sampler.token_count)
@@ -144,15 +147,21 @@ class Sequence:
             if self.settings.constraint:
                 self.settings.constraint.advance(token)
             if self._parser:
-                self.events += self._parser.add(token)
+                self._hand_on(self._parser.add(token))
         if ends_turn or (self._parser and self._parser.stopped):
             self._end("stop")
         elif outcome.tokens == self.limit:
             self._end("length")
         return token
 
+    def _hand_on(self, parts: list[ReplyPart]) -> None:
+        self.events += parts
+        self._reply += parts
+
     def _end(self, finish: Finish) -> None:
         if self._parser:
-            self.events += self._parser.finish()
+            self._hand_on(self._parser.finish())
             finish = "stop" if self._parser.stopped else finish
+            if finish == "stop" and self.settings.constraint:
+                self.settings.constraint.check(self._reply)
         self.outcome.finish, self.ended = finish, True

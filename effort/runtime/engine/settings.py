@@ -1,13 +1,13 @@
 """What a request asks of the engine."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
 
 from effort.runtime.engine.sampling import Sampling
-from effort.text.events import ReplyParser
+from effort.text.events import ReplyPart
+from effort.text.replies import MarkupParser
 
 
 class Constraint(Protocol):
@@ -18,6 +18,9 @@ class Constraint(Protocol):
 
     def advance(self, token: int) -> None:
         """Take the token that came. It is not given one that ends the turn."""
+
+    def check(self, reply: list[ReplyPart]) -> None:
+        """Raise if a reply that has ended by itself is not valid."""
 
 
 @dataclass(frozen=True)
@@ -30,10 +33,11 @@ class Settings:
     draft_tokens: int = 0  # per check, if the engine has a draft effort
     constraint: Constraint | None = None
 
-    parser: ReplyParser | None = None  # without one the reply is all text, under these two:
-    stop: Sequence[str] = ()
+    prefix_tokens: int = 0  # how much of the prompt others are likely to start with
+
+    parser: MarkupParser | None = None  # without one the reply is all text
     continuing: bool = False  # the reply carries on the prompt's text, so a first space counts
 
     top_logprobs: int | None = None  # None scores nothing
-    score_prompt: bool = False  # these two read the prompt at the reply's effort
+    score_prompt: bool = False  # these two prefill the prompt at the reply's effort
     prompt_logits: bool = False

@@ -8,29 +8,17 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from effort.runtime.engine import End, Event
 from effort.serve.apis import logprobs, tools
 from effort.serve.apis.base import new_id
 from effort.serve.apis.choices import ChoicesExchange, ChoicesRequest
-from effort.serve.fields import Fields, Flag, Json
+from effort.serve.fields import Fields, Json, text_of
 from effort.serve.service import Service
 from effort.text.chat import Chat
 from effort.text.events import Text, Thought, ToolCall
 from effort.text.messages import new_call_id
-
-
-def _joined(content: Any) -> Any:
-    """A text's words are under `text`, and a refusal's under `refusal`."""
-    if not isinstance(content, list):
-        return content
-    for part in content:
-        if not (isinstance(part, dict) and part.get("type") in ("text", "refusal")):
-            raise ValueError("only parts of the type text are supported")
-        if not isinstance(part.get(part["type"]), str):
-            raise ValueError("a part's text must be a string")
-    return "".join(part[part["type"]] for part in content)
 
 
 class CalledFunction(Fields):
@@ -43,32 +31,32 @@ class EarlierCall(Fields):
 
 class ChatMessage(Fields):
     role: str
-    content: Annotated[str, BeforeValidator(_joined)] = ""
+    content: str | Annotated[list[Json], Field(fail_fast=True)] = ""
     refusal: str = ""
     tool_calls: list[EarlierCall] = []
-    prefix: Flag = False  # Mistral's and DeepSeek's way to have a message continued
+    prefix: bool = False  # Mistral's and DeepSeek's way to have a message continued
 
     def plain(self) -> Json:
         message = self.model_dump(exclude_unset=True, exclude={"prefix", "refusal"})
-        return message | {"content": self.content or self.refusal}
+        return message | {"content": text_of(self.content, "messages") or self.refusal}
 
 
 class ChatRequest(ChoicesRequest):
     messages: Annotated[list[ChatMessage], Field(min_length=1, fail_fast=True)]
-    logprobs: Flag = False
+    logprobs: bool = False
     tools: list[Json] = []
     tool_choice: str | Json = "auto"
-    parallel_tool_calls: Flag = True
+    parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
     role_mapping: dict[str, str] = {}
-    continue_final_message: Flag = False  # these two are vLLM's
-    add_generation_prompt: Flag = True
+    continue_final_message: bool = False  # these two are vLLM's
+    add_generation_prompt: bool = True
 
     def chat(self) -> Chat:
-        choice = tools.read_choice(self.tool_choice or "auto", self.parallel_tool_calls)
+        choice = tools.read_choice(self.tool_choice, self.parallel_tool_calls)
         offered = [] if choice.names == () else [*map(tools.read_tool, self.tools)]
         level = self.reasoning_effort
-        continuing = self.continue_final_message or self.messages[-1].prefix
+        variables = {} if self.add_generation_prompt else {"add_generation_prompt": False}
         return Chat(
             [message.plain() for message in self.messages],
             tools.shown(offered, choice),
@@ -76,8 +64,8 @@ class ChatRequest(ChoicesRequest):
             self.output_format()[0],
             thinking=level != "none" if level else None,
             reasoning_effort=level,
-            continuing=continuing or bool(self.chat_template_kwargs.get("continue_final_message")),
-            variables={} if self.add_generation_prompt else {"add_generation_prompt": False},
+            continuing=self.continue_final_message or self.messages[-1].prefix,
+            variables=self.chat_template_kwargs | variables,
             roles=self.role_mapping,
         )
 

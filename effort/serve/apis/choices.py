@@ -6,7 +6,7 @@ from __future__ import annotations
 
 import abc
 import time
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 from pydantic import Field
 
@@ -14,31 +14,22 @@ from effort.runtime.engine import Outcome
 from effort.serve.apis import tools
 from effort.serve.apis.base import Exchange
 from effort.serve.failures import ApiError, unsupported
-from effort.serve.fields import Fields, Flag, GenerationFields, Json, Limit, Stops
+from effort.serve.fields import Fields, GenerationFields, Json, Limit, Stops
 from effort.serve.service import MOST_CHOICES, Completion, ReplyOptions, Service
 from effort.text.tools import OutputFormat
 from effort.version import __version__
 
-_OTHER_SERVERS_CONSTRAINTS = (
-    "guided_choice", "guided_grammar", "guided_json", "guided_regex", "structured_outputs",
-)  # fmt: skip
-
 
 class StreamOptions(Fields):
-    include_usage: Flag = False
+    include_usage: bool = False
 
 
 class ChoicesRequest(GenerationFields):
-    refused: ClassVar[dict[str, list[Any]]] = {
-        "adapters": [],
-        "audio": [],
-        "chat_template": [],
-        "functions": [],
-        "modalities": [["text"]],
-        "suffix": [],
-        "web_search_options": [],
-        **{name: [] for name in _OTHER_SERVERS_CONSTRAINTS},
-    }
+    refused = (
+        "adapters", "audio", "chat_template", "functions", "modalities", "suffix",
+        "web_search_options", "guided_choice", "guided_grammar", "guided_json", "guided_regex",
+        "structured_outputs",
+    )  # fmt: skip
 
     max_tokens: Limit = None
     max_completion_tokens: Limit = None
@@ -65,7 +56,7 @@ class ChoicesRequest(GenerationFields):
 
     def options(self, logprobs: int | None, **others: Any) -> ReplyOptions:
         """`logprobs` is the count of alternatives, or None if that field asks for nothing."""
-        if self.best_of not in (None, 0, self.n):
+        if self.best_of not in (None, self.n):
             raise unsupported("best_of", "best_of")
         if logprobs is not None or self.top_logprobs > 0:
             logprobs = max(logprobs or 0, self.top_logprobs)

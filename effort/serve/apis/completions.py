@@ -11,7 +11,7 @@ from effort.runtime.engine import End, Event, Logprobs, PromptLogprobs, Sampled
 from effort.serve.apis.base import new_id
 from effort.serve.apis.choices import ChoicesExchange, ChoicesRequest
 from effort.serve.apis.logprobs import LogprobColumns
-from effort.serve.fields import Flag, Json, listed
+from effort.serve.fields import Json, listed
 from effort.serve.service import Service
 from effort.text.events import Text
 
@@ -27,7 +27,7 @@ class TextRequest(ChoicesRequest):
         Field(min_length=1, fail_fast=True),
         BeforeValidator(_prompts),
     ]
-    echo: Flag = False
+    echo: bool = False
     logprobs: Annotated[int, Field(ge=0, le=20)] | bool | None = None
 
 
@@ -45,8 +45,11 @@ class TextExchange(ChoicesExchange):
     def __init__(self, service: Service, body: bytes) -> None:
         request = TextRequest.parse(body)
         output_format, format_field = request.output_format()
+        asked = request.logprobs
+        if isinstance(asked, bool):  # as mlx-lm's clients send it
+            asked = 0 if asked else None
         options = request.options(
-            0 if request.logprobs is True else request.logprobs,
+            asked,
             echo=request.echo,
             prompt_field="prompt",
             format_field=format_field,

@@ -4,10 +4,11 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import re
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -15,7 +16,7 @@ from effort.runtime.engine import Event
 from effort.serve.apis import tools
 from effort.serve.apis.base import BlockExchange, BlockKind, new_id
 from effort.serve.failures import TOO_LONG, ApiError, unsupported
-from effort.serve.fields import Fields, Flag, GenerationFields, Json, Limit, Stops
+from effort.serve.fields import Fields, GenerationFields, Json, Limit, Stops, string, text_of
 from effort.serve.service import ReplyOptions, Service
 from effort.text.chat import Chat
 from effort.text.events import Text, Thought, ToolCall
@@ -24,6 +25,7 @@ from effort.text.tools import Tool, ToolChoice
 
 _ERROR_TYPES = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     500: "api_error",
@@ -33,6 +35,9 @@ _SIGNATURE = "unsigned"  # clients keep a block of thoughts only if it has one
 # Claude Code opens its system prompt with a line that changes with each request. No model needs
 # it, and with it no prompt would start like the last.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+
+_string = functools.partial(string, param="messages")
+_text = functools.partial(text_of, param="messages", between="\n\n")
 
 Blocks = str | Annotated[list[Json], Field(fail_fast=True)]
 
@@ -54,7 +59,7 @@ class OutputOptions(Fields):
 class ToolUseOptions(Fields):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
-    disable_parallel_tool_use: Flag = False
+    disable_parallel_tool_use: bool = False
 
     def choice(self) -> ToolChoice:
         if self.type == "tool":
@@ -63,7 +68,7 @@ class ToolUseOptions(Fields):
 
 
 class MessagesRequest(GenerationFields):
-    refused: ClassVar[dict[str, list[Any]]] = {"container": [], "mcp_servers": []}
+    refused = ("container", "mcp_servers")
 
     messages: Annotated[list[Turn], Field(min_length=1, fail_fast=True)]
     system: Blocks = ""
@@ -76,7 +81,7 @@ class MessagesRequest(GenerationFields):
     output_format: Json = {}  # where the format stood while it was in beta
 
     def chat(self) -> Chat:
-        system = _BILLING_LINE.sub("", _text(self.system, "system"))
+        system = _BILLING_LINE.sub("", _text(self.system, param="system"))
         said = [{"role": "system", "content": system}] if system else []
         said += [message for turn in self.messages for message in _messages(turn)]
         choice = self.tool_choice.choice()
@@ -88,6 +93,7 @@ class MessagesRequest(GenerationFields):
             thinking=self.thinking.type != "disabled",
             reasoning_effort=self.output_config.effort,
             continuing=self.messages[-1].role == "assistant",
+            variables=self.chat_template_kwargs,
         )
 
 
@@ -95,23 +101,6 @@ def _tool(given: Json) -> Tool:
     if (kind := given.get("type") or "custom") != "custom":
         raise unsupported(f"a tool of the type {kind!s:.60}", "tools")
     return tools.tool_of(*map(given.get, ("name", "description", "input_schema", "strict")))
-
-
-def _string(block: Json, key: str, param: str = "messages") -> str:
-    if not isinstance(value := block.get(key), str):
-        raise ApiError(f"{param}: a block needs a string as its {key}", param)
-    return value
-
-
-def _text(content: Any, param: str = "messages") -> str:
-    if isinstance(content, str):
-        return content
-    if not (isinstance(content, list) and all(isinstance(block, dict) for block in content)):
-        raise ApiError(f"{param}: content must be a string or a list of blocks", param)
-    for block in content:
-        if block.get("type") != "text":
-            raise unsupported(f"a block of the type {block.get('type')!s:.60}", param)
-    return "\n\n".join(_string(block, "text", param) for block in content)
 
 
 def _messages(turn: Turn) -> Iterator[Message]:
@@ -124,13 +113,8 @@ def _messages(turn: Turn) -> Iterator[Message]:
     for block in turn.content:
         kind = block.get("type")
         if kind == "tool_result" and turn.role == "user":
-            content = _text(block.get("content") or "")
-            content = f"Error: {content}" if block.get("is_error") else content
-            yield {
-                "role": "tool",
-                "tool_call_id": _string(block, "tool_use_id"),
-                "content": content,
-            }
+            text = ("Error: " if block.get("is_error") else "") + _text(block.get("content"))
+            yield {"role": "tool", "tool_call_id": _string(block, "tool_use_id"), "content": text}
             results += 1
         elif kind == "tool_use" and turn.role == "assistant":
             function = {"name": _string(block, "name"), "arguments": block.get("input")}
@@ -147,7 +131,7 @@ def _messages(turn: Turn) -> Iterator[Message]:
 
 def count_tokens(service: Service, body: bytes) -> Json:
     request = MessagesRequest.parse(body)
-    return {"input_tokens": len(service.encode(request, request.chat(), "messages").tokens)}
+    return {"input_tokens": len(service.encode(request.chat(), "messages").tokens)}
 
 
 class MessagesExchange(BlockExchange):

@@ -4,22 +4,24 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import threading
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 from pydantic import Field
 
 from effort.serve.apis import tools
 from effort.serve.failures import ApiError, unsupported
-from effort.serve.fields import Fields, Flag, GenerationFields, Json, Limit
+from effort.serve.fields import Fields, GenerationFields, Json, Limit, string, text_of
 from effort.serve.service import ReplyOptions
 from effort.text.chat import Chat
 from effort.text.messages import Message
 from effort.text.tools import Tool
 
 STORED_BYTES = 32_000_000
-_TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
+_string = functools.partial(string, param="input")
+_text = functools.partial(text_of, param="input")
 
 
 class ResponseStore:
@@ -58,23 +60,19 @@ class TextOptions(Fields):
 
 
 class ResponsesRequest(GenerationFields):
-    refused: ClassVar[dict[str, list[Any]]] = {
-        "background": [],
-        "context_management": [],
-        "conversation": [],
-        "prompt": [],
-        "response_format": [{"type": "text"}],  # here it is `text.format`
-        "truncation": ["disabled"],
-    }
+    refused = (
+        "background", "context_management", "conversation", "prompt", "response_format",
+        "truncation",
+    )  # fmt: skip
 
     input: str | Annotated[list[Json], Field(fail_fast=True)] = []
     instructions: str | None = None
     previous_response_id: str | None = None
-    store: Flag = True
+    store: bool = True
     max_output_tokens: Limit = None
     tools: list[Json] = []
     tool_choice: str | Json = "auto"
-    parallel_tool_calls: Flag = True
+    parallel_tool_calls: bool = True
     reasoning: ReasoningOptions = ReasoningOptions()
     text: TextOptions = TextOptions()
     include: list[str] = []
@@ -88,7 +86,7 @@ class ResponsesRequest(GenerationFields):
             return [*items, {"role": "user", "content": self.input}]
         named = set()
         for item in self.input:
-            if item.get("type") != "item_reference":
+            if _kind(item) != "item_reference":
                 items.append(item)
             elif (name := _string(item, "id")) not in named:  # or a small body could grow large
                 named.add(name)
@@ -124,6 +122,7 @@ class ResponsesRequest(GenerationFields):
             tools.read_format(self.text.format, "text"),
             thinking=level != "none" if level else None,
             reasoning_effort=level,
+            variables=self.chat_template_kwargs,
         )
 
     def options(self) -> ReplyOptions:
@@ -147,7 +146,7 @@ def _messages(items: list[Json]) -> list[Message]:
         return messages[-1]
 
     for item in items:
-        kind = item.get("type") or "message"
+        kind = _kind(item)
         if kind == "message" and item.get("role") == "assistant":
             said = reply()["content"], _text(item.get("content"))
             reply()["content"] = "\n\n".join(filter(None, said))
@@ -171,24 +170,12 @@ def _messages(items: list[Json]) -> list[Message]:
     return messages
 
 
+def _kind(item: Json) -> Any:
+    is_reference = "id" in item and "role" not in item
+    return item.get("type") or ("item_reference" if is_reference else "message")
+
+
 def _whole_name(item: Json) -> str:
     """Models know no namespaces, and Mistral's allow no dot in a name."""
     name = _string(item, "name")
     return f"{item['namespace']}__{name}" if item.get("namespace") else name
-
-
-def _string(item: Json, key: str) -> str:
-    if not isinstance(value := item.get(key), str):
-        raise ApiError(f"input: an item needs a string as its {key}", "input")
-    return value
-
-
-def _text(content: Any) -> str:
-    if content is None or isinstance(content, str):
-        return content or ""
-    if not (isinstance(content, list) and all(isinstance(part, dict) for part in content)):
-        raise ApiError("input: content must be a string or a list of parts", "input")
-    for part in content:
-        if part.get("type") not in (*_TEXT_PARTS, "refusal"):
-            raise unsupported(f"a part of the type {part.get('type')!s:.60}", "input")
-    return "".join(_string(p, "refusal" if p["type"] == "refusal" else "text") for p in content)

@@ -64,7 +64,7 @@ def read_format(given: Json, param: str) -> OutputFormat | None:
         return None
     if kind not in ("json_object", "json_schema"):
         raise unsupported(f"a format of the type {kind!s:.60}", param)
-    holder = given.get("json_schema") or given  # llama.cpp's clients put the schema at the top
+    holder = given.get("json_schema") or given  # only Chat Completions nests the schema
     schema = holder.get("schema") if isinstance(holder, dict) else None
     if kind == "json_object" and not schema:
         return OutputFormat(ANY_OBJECT)
