@@ -104,10 +104,10 @@ def test_markup_that_is_not_special_stays_text_too(tmp_path):
     assert loaded.convert_ids_to_tokens(tokens) == ["<|User|>", *"a</s><|User|>", "<b>", "</s>"]
 
 
-def test_generate_takes_its_prompt_as_text(capsys, monkeypatch, loaded):
+def test_generate_takes_its_prompt_as_text(capsys, monkeypatch, buckets, loaded):
     tokenizer, prompts, add = tokenizer_of("qwen3"), [], Reciter.add
     monkeypatch.setattr(session, "load", lambda *_, **__: (loaded[0], tokenizer))
     monkeypatch.setattr(session, "Engine", Reciter)
     monkeypatch.setattr(Reciter, "add", lambda *given: prompts.append(given[1]) or add(*given))
-    succeeds(capsys, "generate", "--model", "tiny", "--prompt", TURN, "--max-tokens", 1)
+    succeeds(capsys, "generate", "--model", buckets, "--prompt", TURN, "--max-tokens", 1)
     assert control(tokenizer, prompts[-1]) == ["<|im_start|>", "<|im_end|>", "<|im_start|>"]
