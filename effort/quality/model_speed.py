@@ -1,4 +1,4 @@
-"""How fast a model reads and replies here, beside mlx-lm's 4-bit layers, for `effort doctor`."""
+"""A model's speed of prefill and decode, beside mlx-lm's 4-bit layers, for `effort doctor`."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ from mlx_lm.generate import generate_step, wired_limit
 from effort.errors import BackendError
 from effort.families.config import Config, is_generic
 from effort.families.generic import classes, manifest
-from effort.quality.speed import GROUP_SIZE
 from effort.runtime import device
 from effort.runtime.engine import Engine, Sampled, Settings
+from effort.runtime.model.dense import GROUP_SIZE
 from effort.runtime.model.route import Feed
 
 PROMPT_TOKENS, REPLY_TOKENS = 256, 32
@@ -31,14 +31,14 @@ _OWN_CLASSES = ("mixtral", "qwen2", "qwen3")  # the other built-in families have
 
 
 class Rates(NamedTuple):
-    """In tokens a second."""
+    """Tokens a second of prefill (`prompt`) and of decode (`reply`)."""
 
     prompt: float
     reply: float
 
 
 def _prompt(config: Config) -> list[int]:
-    """The last token is the reply's first pass. A short context leaves room for the reply."""
+    """Random tokens to prefill, and one to decode from. Half of a short context stays free."""
     room = (config["max_position_embeddings"] or 1 << 20) // 2
     size = min(PROMPT_TOKENS + 1, room)
     return np.random.default_rng(0).integers(config["vocab_size"], size=size).tolist()
@@ -55,7 +55,7 @@ def _rates(tokens: Callable[[], Iterable[object]], prompt: list[int]) -> Rates:
 
 
 def check_route(model: Any) -> float:
-    """The KL of a reply's first token on the model's route, from that on mlx-lm's graph."""
+    """The KL between the model's route and mlx-lm's graph, at the first decoded token."""
     tokens, route = mx.array([_prompt(model.config)[:CHECKED_TOKENS]]), model.route
     with device.generating(model), model.dial.turned(1.0):
         cache = route.new_cache()
@@ -104,7 +104,7 @@ def _quantizes(_: str, module: Any) -> bool:
 
 
 def _fill(model: Any) -> None:
-    """Past a limit, layers share their arrays, so that the peer fits where the model does."""
+    """Give it random packed weights. Past a limit layers share them, so that it fits in memory."""
     made: dict[tuple[int, ...], deque[dict[str, mx.array]]] = defaultdict(deque)
     total, step, rng = 0, 2.0**-9, np.random.default_rng(0)
     for module in (each for each in model.modules() if "scales" in each):

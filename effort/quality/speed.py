@@ -1,4 +1,4 @@
-"""How fast this machine converts and multiplies, for `effort doctor`. Results are checked first."""
+"""The speed of encoding and of a matvec on one matrix, for `effort doctor`, checked first."""
 
 import copy
 import time
@@ -14,11 +14,11 @@ from effort.errors import BackendError
 from effort.formats import FP16, Q8, Format, Matrix, Planes
 from effort.io.arrays import cut_to_bf16, to_float32
 from effort.io.terminal import warn
+from effort.runtime.model.dense import GROUP_SIZE
 
 RUNS = 3
 REFERENCE_COLUMNS = 128  # the reference is too slow for a whole matrix
-GROUP_SIZE = 64  # of MLX's quantization, as `mlx_lm convert -q` has it
-MOST_ERROR = 0.15  # of a product that reads every row: 4-bit quantization itself costs about 0.09
+MOST_ERROR = 0.15  # of a matvec that reads every row: 4-bit quantization itself costs about 0.09
 
 Step = Callable[[mx.array], mx.array]
 
@@ -33,12 +33,12 @@ def _seconds(job: Callable[[], object]) -> float:
     return min(times)
 
 
-def _step(product: Product, effort: float) -> Step:
-    return lambda x: product(x, None, effort)[0]
+def _step(matvec: Product, effort: float) -> Step:
+    return lambda x: matvec(x, None, effort)[0]
 
 
 class Bench:
-    """A square matrix that keeps a vector's length, so that one product can feed the next."""
+    """A square matrix that keeps a vector's length, so that one matvec can feed the next."""
 
     def __init__(self, side: int, copies: int) -> None:
         rng = np.random.default_rng(0)
@@ -84,20 +84,20 @@ class Bench:
             multiplier = choose_multiplier(backend, warn)
             placed = [multiplier.place([copy.deepcopy(matrix)]) for _ in range(self.copies)]
             self._placed = {(backend, fmt): placed}
-        products, x = self._placed[backend, fmt], mx.array(self.x)
-        self._check(products[0](x, None, 1.0)[0])
-        return self._chained([_step(product, effort) for product in products], x)
+        matvecs, x = self._placed[backend, fmt], mx.array(self.x)
+        self._check(matvecs[0](x, None, 1.0)[0])
+        return self._chained([_step(matvec, effort) for matvec in matvecs], x)
 
     def _check(self, y: mx.array) -> None:
         expected = self.x @ to_float32(self.weights).T
         mx.eval(y)
         error = np.linalg.norm(np.asarray(y) - expected) / np.linalg.norm(expected)
         if not error < MOST_ERROR:
-            raise BackendError(f"a product is off by {error:.0%}")
+            raise BackendError(f"a matvec is off by {error:.0%}")
 
     @staticmethod
     def _chained(steps: Sequence[Step], x: mx.array) -> float:
-        """Seconds per product. Each waits for the one before, as a model's layers do."""
+        """Seconds per matvec. Each waits for the one before, as a model's layers do."""
 
         def job() -> None:
             y = x
