@@ -1,4 +1,4 @@
-"""What every format has to say about itself."""
+"""The base class of the bucket formats."""
 
 from __future__ import annotations
 
@@ -41,6 +41,7 @@ class Format:
     max_outputs: ClassVar[int] = MAX_WEIGHTS
     core_by_default: ClassVar[bool] = False  # whether dense attention copies are stored too
     any_family: ClassVar[bool] = False  # whether it takes every shape that a model may have
+    calibrated: ClassVar[bool] = False  # whether it takes a fit to make, and not the weights alone
 
     # A format that also stores the output head spares it, since the head is more sensitive.
     head_effort_bonus: ClassVar[float] = 0.0
@@ -67,7 +68,7 @@ class Format:
         return tensors
 
     def all_rows(self, inputs: int) -> int:
-        """What an effort is a share of: the sizes of every rank's rows, loaded or not."""
+        """The summed sizes of every rank's rows, loaded or not. An effort is a share of it."""
         return self.all_ranks * inputs
 
     def row_sizes(self, tensors: Tensors, ranks: int, inputs: int) -> np.ndarray:
@@ -104,7 +105,7 @@ class Format:
         """Refuse values that would lead a kernel outside the tensors."""
 
     def bytes_read(self, tensors: Tensors) -> tuple[int, int]:
-        """What a product reads: per row of size 1, and whichever rows it chooses."""
+        """The bytes that a matvec reads for each row of size 1, and whichever rows it chooses."""
         per_row = sum(tensors[part].itemsize * tensors[part].shape[1] for part in self.row_parts)
         return per_row, sum(t.nbytes for part, t in tensors.items() if part not in self.row_parts)
 
@@ -140,7 +141,7 @@ class Format:
         raise NotImplementedError
 
     def finish(self, whole: Tensors) -> None:
-        """Work out what depends on every band."""
+        """Fill in the tensors that depend on every band."""
 
 
 def check_count(value: object, least: int, most: int, what: str) -> int:

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NoReturn
 
 import numpy as np
 
 from effort.errors import EffortError
-from effort.formats.base import MAX_INPUTS, Described, Format, check_count
-from effort.formats.planes import OUTPUT_FACTORS, SCALES, Planes
+from effort.formats.base import MAX_INPUTS, Described, check_count
+from effort.formats.planes import MAX_DEPTH, Columns, Planes, Rank, Rotated
 from effort.io.arrays import U8, Spec, Tensors
 
-MAX_DEPTH = 8
-HALF_ROW_BYTES = Planes.size // 8  # for each bucket
+HALF_ROW_BYTES = Rotated.size // 8  # for each bucket
 
 # The mean squared error of a Gaussian bucket at each depth, under its best scale, over its own.
 ERROR_AT_DEPTH = np.array([1, 0.364, 0.115, 0.0336, 0.0092, 0.00236, 0.00061, 0.00015, 0.000038])
@@ -24,42 +23,19 @@ SCALES_TRIED = 12  # by a fit, for each bucket: from the one above its largest v
 _FIELD_SHIFTS = np.array([0, 2, 4, 6], U8)
 
 
-class Rank(NamedTuple):
-    """Where a rank lies in `planes`.
-
-    The first `rows` columns of the stored order have a row each, which is two rows of the tensor,
-    from `start` on. The next `halves` columns have a half row each, from `halves_start` on.
-    """
-
-    start: int
-    rows: int
-    halves: int
-
-    @property
-    def halves_start(self) -> int:
-        return self.start + 2 * self.rows
-
-    @property
-    def stop(self) -> int:
-        return self.halves_start + self.halves
-
-
 @dataclass(frozen=True)
-class Fitted(Format):
+class Fitted(Rotated):
     """`columns[d]` counts a matrix's columns of depth `d`.
 
-    The counts give its tensors' shapes, as its own shape does. So they are no part of which format
-    it is in, and experts of different depths are run together.
+    The counts only give the tensors' shapes. They are left out of comparisons, so that experts of
+    different depths count as one format and run together.
     """
 
     name = "Fitted"
     version = 3
     revision = 1
-    size = Planes.size
-    all_ranks = Planes.all_ranks
-    row_parts = ("planes",)
-    any_family = True
-    head_effort_bonus = Planes.head_effort_bonus
+    row_bits = 1
+    calibrated = True
 
     columns: tuple[int, ...] = field(default=(0,) * (MAX_DEPTH + 1), compare=False)
 
@@ -91,8 +67,7 @@ class Fitted(Format):
         return max(-(-deepest // 2), 1)
 
     def rank(self, rank: int) -> Rank:
-        start = sum(min(depth, 2 * rank) * count for depth, count in enumerate(self.columns))
-        return Rank(start, sum(self.columns[2 * rank + 2 :]), self.columns[2 * rank + 1])
+        return Rank.of(self.columns, rank)
 
     def prefix_length(self, ranks: int, inputs: int) -> int:
         return self.rank(ranks - 1).stop
@@ -143,47 +118,24 @@ class Fitted(Format):
     def for_head(self) -> Fitted:
         return self
 
-    def head_ranks(self, ranks: int) -> int:
-        return Planes().head_ranks(ranks)
+    def stored(self, tensors: Tensors) -> Columns:
+        depths = tensors["depths"]
+        order, ranks = stored_order(depths), self.loaded_ranks(tensors, len(depths))
+        return Columns(order, np.minimum(depths[order], 2 * ranks))
 
-    def band(self, tensors: Tensors, start: int, stop: int) -> Tensors:
-        first, last = start // self.size, -(-stop // self.size)
-        planes = tensors["planes"]
-        cut = np.empty((len(planes), (last - first) * HALF_ROW_BYTES), U8)
-        for rank in map(self.rank, range(self.loaded_ranks(tensors, len(tensors["depths"])))):
-            halves = slice(rank.halves_start, rank.stop)
-            cut[halves] = planes[halves, first * HALF_ROW_BYTES : last * HALF_ROW_BYTES]
-            span = slice(2 * first * HALF_ROW_BYTES, 2 * last * HALF_ROW_BYTES)
-            whole_rows(cut, rank)[:] = whole_rows(planes, rank)[:, span]
-        scales = np.ascontiguousarray(tensors["scales"][:, first:last])
-        return tensors | {"planes": cut, "scales": scales, "gains": tensors["gains"][start:stop]}
-
-    def join(self, whole: Tensors, band: Tensors, first_output: int) -> None:
-        first, count = first_output // self.size, band["scales"].shape[1]
-        whole["scales"][:, first : first + count] = band["scales"]
-        for rank in map(self.rank, range(self.all_ranks)):
-            for rows_of in (whole_rows, half_rows):
-                rows = rows_of(band["planes"], rank)
-                start = first * rows.shape[1] // count
-                rows_of(whole["planes"], rank)[:, start : start + rows.shape[1]] = rows
-
-    def _squared_scales(self, tensors: Tensors) -> np.ndarray:
-        """For each stored column, summed over its weights and in their units."""
-        factors = np.square(OUTPUT_FACTORS[tensors["gains"]], dtype=np.float64)
-        by_bucket = np.add.reduceat(factors, np.arange(0, len(factors), self.size))
-        return np.square(SCALES)[tensors["scales"]] @ by_bucket
+    def _runs(self, planes: np.ndarray) -> list[np.ndarray]:
+        loaded = [r for r in map(self.rank, range(self.all_ranks)) if r.stop <= len(planes)]
+        return [rows_of(planes, rank) for rank in loaded for rows_of in (whole_rows, half_rows)]
 
     def estimated_loss(self, tensors: Tensors, squared_weights: float) -> float:
-        """Of the rounding. A fit also moves weights on purpose, which only the source can show."""
-        depths = tensors["depths"][stored_order(tensors["depths"])]
-        rounding = float(self._squared_scales(tensors) @ (2 / 2.0**depths) ** 2) / 12
-        return rounding + squared_weights * self.columns[0] / max(self.stored_columns, 1)
+        """Rounding and dropped columns. Only the source can show what error feedback moved."""
+        dropped = squared_weights * self.columns[0] / max(self.stored_columns, 1)
+        return super().estimated_loss(tensors, squared_weights) + dropped
 
-    def magnitude_by_rank(self, tensors: Tensors, inputs: int) -> np.ndarray:
-        scales = np.sqrt(self._squared_scales(tensors) / len(tensors["gains"]))
-        ranks = map(self.rank, range(self.loaded_ranks(tensors, inputs)))
-        means = [scales[: r.rows + r.halves].sum() / max(r.rows + r.halves, 1) for r in ranks]
-        return np.array(means) / 2 / 4.0 ** np.arange(len(means))
+
+def refuse_encoding(*_: Any) -> NoReturn:
+    """Stands where another format has an encoder."""
+    raise EffortError("Fitted matrices come from a model's inputs: convert with --bits or --memory")
 
 
 def stored_order(depths: np.ndarray) -> np.ndarray:

@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 from effort.errors import EffortError
 from effort.formats.base import Format
+from effort.formats.planes import Columns, Rotated
 from effort.formats.registry import FORMATS
 from effort.io.arrays import Spec, Tensors
 
 
 class Traffic(NamedTuple):
-    """What one product of a matrix has to read, and what the matrix holds in memory."""
+    """A matrix's size in memory, and the bytes that a matvec reads of it."""
 
     weights: int
     rows: int  # `Matrix.all_rows`
@@ -23,7 +24,7 @@ class Traffic(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Matrix:
-    """Its tensors may hold only the first ranks."""
+    """A quantized `[outputs, inputs]` matrix. Its tensors may hold only the first ranks."""
 
     format: Format
     outputs: int
@@ -57,19 +58,29 @@ class Matrix:
 
     @property
     def all_rows(self) -> int:
-        """What an effort is a share of, in the units of a product's rows read."""
+        """The rows of all ranks, loaded or not. An effort is a share of these."""
         return self.format.all_rows(self.inputs)
 
     @property
     def loaded_rows(self) -> int:
-        """In the same units: what a product reads at most."""
+        """The most rows that a matvec can read."""
         return len(self.tensors[self.format.row_parts[0]])
 
     @property
+    def rotated(self) -> Rotated:
+        """Its format, where the caller knows that it is Planes or Fitted."""
+        assert isinstance(self.format, Rotated)
+        return self.format
+
+    @property
+    def columns(self) -> Columns:
+        return self.rotated.stored(self.tensors)
+
+    @property
     def traffic(self) -> Traffic:
-        resident = sum(tensor.nbytes for tensor in self.tensors.values())
+        loaded = sum(tensor.nbytes for tensor in self.tensors.values())
         per_row, fixed = self.format.bytes_read(self.tensors)
-        return Traffic(self.inputs * self.outputs, self.all_rows, per_row, fixed, resident)
+        return Traffic(self.inputs * self.outputs, self.all_rows, per_row, fixed, loaded)
 
     def band(self, start: int, stop: int) -> Matrix | None:
         """The outputs from `start`, a bucket's edge, to `stop`, if the format can part them."""

@@ -1,14 +1,21 @@
-"""Planes: each rank is two more bits of every weight. `docs/format.md` defines it."""
+"""Planes: Hadamard-rotated buckets of 64 weights, in ranks of two bits. See `docs/format.md`.
+
+A column's depth is the bits that it keeps of each weight. In Planes all have the same, and in
+Fitted each has its own. `Rotated` is what the two share.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from effort.formats.base import Described, Format, check_count
 from effort.io.arrays import F32, U8, Spec, Tensors
+
+MAX_DEPTH = 8
 
 _BYTES = np.arange(256)
 # What a scale byte stands for: three bits of mantissa and five of exponent, and 0 for byte 0.
@@ -52,18 +59,111 @@ def norms_of(scales: np.ndarray) -> np.ndarray:
     return np.sqrt(sums / scales.shape[1]).astype(F32)
 
 
-@dataclass(frozen=True)
-class Planes(Format):
-    """Rotated buckets of 64 weights, in `ranks` rows of two bits per weight: 1 to 4."""
+class Rank(NamedTuple):
+    """Where a rank lies in the tensor `planes`, counted in half rows: one bit of each weight.
 
-    name = "Planes"
-    version = 2
-    revision = 1
+    The first `rows` stored columns have a whole row each, from `start` on. The next `halves`
+    columns have a half row each, from `halves_start` on.
+    """
+
+    start: int
+    rows: int
+    halves: int
+
+    @classmethod
+    def of(cls, counts: Sequence[int], rank: int) -> Rank:
+        """For a matrix with `counts[d]` columns of depth `d`."""
+        start = sum(min(depth, 2 * rank) * count for depth, count in enumerate(counts))
+        return cls(start, sum(counts[2 * rank + 2 :]), counts[2 * rank + 1])
+
+    @property
+    def halves_start(self) -> int:
+        return self.start + 2 * self.rows
+
+    @property
+    def stop(self) -> int:
+        return self.halves_start + self.halves
+
+
+class Columns(NamedTuple):
+    """A matrix's stored columns, the deepest first."""
+
+    inputs: np.ndarray  # the input that each multiplies
+    depths: np.ndarray  # the bits of it that are loaded
+
+    def rank(self, rank: int) -> Rank:
+        return Rank.of(np.bincount(self.depths, minlength=MAX_DEPTH + 1).tolist(), rank)
+
+
+@dataclass(frozen=True)
+class Rotated(Format):
+    """Each rank is two more bits of the rotated weights."""
+
     size = 64
     all_ranks = 4
     row_parts = ("planes",)
     any_family = True
     head_effort_bonus = 0.25
+
+    row_bits: ClassVar[int]  # the bits of each weight in one row of the tensor `planes`
+
+    def stored(self, tensors: Tensors) -> Columns:
+        raise NotImplementedError
+
+    def norms(self, tensors: Tensors) -> np.ndarray:
+        """The size of each stored column, which times its input is its score."""
+        return norms_of(tensors["scales"])
+
+    def _runs(self, planes: np.ndarray) -> list[np.ndarray]:
+        """Views of the tensor `planes`, each with a row for a column and every bucket in order."""
+        return [planes]
+
+    def head_ranks(self, ranks: int) -> int:
+        """With no more than the layers, the head alone would lose more than all of them."""
+        return min(max(ranks + 1, 3), self.all_ranks)
+
+    def band(self, tensors: Tensors, start: int, stop: int) -> Tensors:
+        first, last = start // self.size, -(-stop // self.size)
+        planes, scales = tensors["planes"], tensors["scales"]
+        cut = np.empty((len(planes), (last - first) * self.row_bits * self.size // 8), U8)
+        for rows, whole in zip(self._runs(cut), self._runs(planes), strict=True):
+            rows[:] = whole[:, first * whole.shape[1] // scales.shape[1] :][:, : rows.shape[1]]
+        scales = np.ascontiguousarray(scales[:, first:last])
+        return tensors | {"planes": cut, "scales": scales, "gains": tensors["gains"][start:stop]}
+
+    def join(self, whole: Tensors, band: Tensors, first_output: int) -> None:
+        first, count = first_output // self.size, band["scales"].shape[1]
+        whole["scales"][:, first : first + count] = band["scales"]
+        for into, rows in zip(self._runs(whole["planes"]), self._runs(band["planes"]), strict=True):
+            into[:, first * rows.shape[1] // count :][:, : rows.shape[1]] = rows
+
+    def _summed_scales(self, tensors: Tensors, power: int) -> np.ndarray:
+        """For each stored column, the sum of this power of its weights' scales, gains undone."""
+        factors = OUTPUT_FACTORS[tensors["gains"]].astype(np.float64) ** power
+        by_bucket = np.add.reduceat(factors, np.arange(0, len(factors), self.size))
+        return (SCALES**power)[tensors["scales"]] @ by_bucket
+
+    def estimated_loss(self, tensors: Tensors, squared_weights: float) -> float:
+        """A rotated weight lies anywhere in its last cell: an error of its width / sqrt(12)."""
+        cells = 2 / 2.0 ** self.stored(tensors).depths
+        return float(self._summed_scales(tensors, 2) @ cells**2) / 12
+
+    def magnitude_by_rank(self, tensors: Tensors, inputs: int) -> np.ndarray:
+        """Two bits stand for a half or one and a half steps."""
+        scales, depths = self._summed_scales(tensors, 1), self.stored(tensors).depths
+        reached = (depths > 2 * rank for rank in range(self.loaded_ranks(tensors, inputs)))
+        means = np.array([scales @ its / max(its.sum(), 1) for its in reached])
+        return means / len(tensors["gains"]) / 2 / 4.0 ** np.arange(len(means))
+
+
+@dataclass(frozen=True)
+class Planes(Rotated):
+    """Every column has `ranks` rows of two bits per weight: 1 to 4."""
+
+    name = "Planes"
+    version = 2
+    revision = 1
+    row_bits = 2
 
     ranks: int = 4
 
@@ -99,43 +199,20 @@ class Planes(Format):
     def cost_of_ranks(self, ranks: int) -> str | None:
         return _COST_OF_RANKS.get(ranks)
 
-    def _mean_squared_scale(self, tensors: Tensors) -> np.ndarray:
-        """For each output, in the units of the weights."""
-        by_bucket = np.square(SCALES, dtype=np.float64)[tensors["scales"]].mean(axis=0)
-        factors = OUTPUT_FACTORS[tensors["gains"]].astype(np.float64)
-        return by_bucket.repeat(self.size)[: len(factors)] * factors**2
-
-    def estimated_loss(self, tensors: Tensors, squared_weights: float) -> float:
-        """A rotated weight lies anywhere in its last cell: an error of its width / sqrt(12)."""
+    def stored(self, tensors: Tensors) -> Columns:
         inputs = len(tensors["norms"])
-        cell = 2 / 4 ** (len(tensors["planes"]) // inputs)
-        return float(self._mean_squared_scale(tensors).sum()) * inputs * cell**2 / 12
+        return Columns(np.arange(inputs), np.full(inputs, 2 * len(tensors["planes"]) // inputs, U8))
 
-    def magnitude_by_rank(self, tensors: Tensors, inputs: int) -> np.ndarray:
-        """A field stands for a half or one and a half steps."""
-        scale = np.sqrt(self._mean_squared_scale(tensors)).mean()
-        return scale / 2 / 4.0 ** np.arange(len(tensors["planes"]) // inputs)
+    def norms(self, tensors: Tensors) -> np.ndarray:
+        """They are in the file. Those of a band stay the whole columns'."""
+        return tensors["norms"]
 
     def for_head(self) -> Planes:
         return Planes(self.head_ranks(self.ranks))
 
-    def head_ranks(self, ranks: int) -> int:
-        """With no more than the layers, the head alone would lose more than all of them."""
-        return min(max(ranks + 1, 3), self.all_ranks)
-
-    def band(self, tensors: Tensors, start: int, stop: int) -> Tensors:
-        """The norms stay those of the whole columns."""
-        first, last = start // self.size, -(-stop // self.size)
-        return tensors | {
-            "planes": tensors["planes"][:, first * self.size // 4 : last * self.size // 4],
-            "scales": tensors["scales"][:, first:last],
-            "gains": tensors["gains"][start:stop],
-        }
-
     def join(self, whole: Tensors, band: Tensors, first_output: int) -> None:
-        for part, outputs_per_item in (("planes", 4), ("scales", self.size), ("gains", 1)):
-            start = first_output // outputs_per_item
-            whole[part][..., start : start + band[part].shape[-1]] = band[part]
+        super().join(whole, band, first_output)
+        whole["gains"][first_output:][: len(band["gains"])] = band["gains"]
 
     def finish(self, whole: Tensors) -> None:
         whole["norms"][:] = norms_of(whole["scales"])

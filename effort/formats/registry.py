@@ -45,12 +45,13 @@ def from_settings(settings: Mapping[str, Any]) -> Format:
 
 
 class ByFormat(Generic[Entry]):
-    """What one back end has for each format. `owner` names it in an error."""
+    """A back end's entry for each format, or base class of formats. `owner` names it in errors."""
 
     def __init__(self, owner: str, entries: Mapping[type[Format], Entry]) -> None:
         self.owner, self.entries = owner, dict(entries)
 
     def __getitem__(self, fmt: Format) -> Entry:
-        if type(fmt) not in self.entries:
-            raise EffortError(f"{self.owner} does not know the format {fmt.name}")
-        return self.entries[type(fmt)]
+        for kind in type(fmt).__mro__:
+            if kind in self.entries:
+                return self.entries[kind]
+        raise EffortError(f"{self.owner} does not know the format {fmt.name}")

@@ -1,6 +1,6 @@
 """The rule by which every `bucket_mul` turns an effort into a set of rows.
 
-A score is one fp32 product: an input times a measure of the weights that it meets. Scores are
+A row's score is its input times the size of its weights, multiplied in fp32. Scores are
 binned by their leading bits, 32 bins to an octave from 2^-80 up, so every back end draws the line
 at the same place and flushed denormals cannot move it.
 """

@@ -14,11 +14,11 @@ __all__ = [
     "CODECS", "Codec", "bucket_mul", "decode", "encode", "rows_read", "select_rows", "to_half",
 ]  # fmt: skip
 
-_ROWS_AT_ONCE = 1024  # bounds the memory of a product
+_ROWS_AT_ONCE = 1024  # bounds the memory of `bucket_mul`
 
 
 class Codec(NamedTuple):
-    """What defines a format's arithmetic."""
+    """The three functions that define a format's arithmetic."""
 
     # From finite `[out, in]` halves and the format to the tensors of its `specs`.
     encode: Callable[[np.ndarray, Any], Tensors]
@@ -75,7 +75,7 @@ def select_rows(matrix: Matrix, x: np.ndarray, effort: float) -> np.ndarray:
 
 
 def rows_read(matrix: Matrix, x: np.ndarray, effort: float) -> int:
-    """The count that a product reports: the sizes of the rows that it selects."""
+    """The summed sizes of the selected rows, which every back end reports."""
     return int(_row_sizes(matrix)[select_rows(matrix, x, effort)].sum())
 
 

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from effort.errors import EffortError
-from effort.formats import Fitted, Matrix, fitted, selection
-from effort.formats.planes import RANK_OFFSETS, SCALES, norms_of
-from effort.io.arrays import Tensors
+from effort.formats import Matrix, fitted
+from effort.formats.planes import SCALES
 from effort.reference import planes
 from effort.reference.halves import to_half
+
+encode, row_bins = fitted.refuse_encoding, planes.row_bins
 
 
 def at_depths(weights: np.ndarray, depths: np.ndarray) -> Matrix:
@@ -17,22 +17,17 @@ def at_depths(weights: np.ndarray, depths: np.ndarray) -> Matrix:
     return Matrix.whole(tensors)
 
 
-def encode(halves: np.ndarray, fmt: Fitted) -> Tensors:
-    raise EffortError("Fitted matrices come from a model's inputs: convert with --bits or --memory")
-
-
 def decode_rows(matrix: Matrix, rows: np.ndarray) -> np.ndarray:
     """Rows are numbered as in Planes, and one that its column does not have adds nothing."""
-    fmt, stored, depths = matrix.format, matrix.tensors["planes"], matrix.tensors["depths"]
-    assert isinstance(fmt, Fitted)
-    order = fitted.stored_order(depths)
+    columns, stored = matrix.columns, matrix.tensors["planes"]
+    order = columns.inputs
     place = np.full(matrix.inputs, matrix.inputs)
     place[order] = np.arange(len(order))
     ranks, places = rows // matrix.inputs, place[rows % matrix.inputs]
 
     rotated = np.zeros((len(rows), 8 * stored.shape[1]))
     for r in range(matrix.ranks):
-        rank = fmt.rank(r)
+        rank = columns.rank(r)
         whole = (ranks == r) & (places < rank.rows)
         bits = _bits(fitted.whole_rows(stored, rank)[places[whole]])
         rotated[whole] = (bits[:, 1::2] + bits[:, ::2] / 2) / 4**r
@@ -41,16 +36,10 @@ def decode_rows(matrix: Matrix, rows: np.ndarray) -> np.ndarray:
 
     scales = np.zeros((len(rows), matrix.tensors["scales"].shape[1]))
     scales[places < len(order)] = SCALES[matrix.tensors["scales"][places[places < len(order)]]]
-    return planes.turn_back(matrix, rotated.reshape(*scales.shape, fmt.size) * scales[..., None])
+    buckets = rotated.reshape(*scales.shape, matrix.format.size)
+    return planes.turn_back(matrix, buckets * scales[..., None])
 
 
 def _bits(rows: np.ndarray) -> np.ndarray:
     """Each bit as a half, positive if it is set."""
     return np.unpackbits(rows, axis=1, bitorder="little") - 0.5
-
-
-def row_bins(matrix: Matrix, x: np.ndarray) -> np.ndarray:
-    norms = np.zeros(matrix.inputs, np.float32)
-    norms[fitted.stored_order(matrix.tensors["depths"])] = norms_of(matrix.tensors["scales"])
-    bins = selection.bins(norms * x)
-    return np.where(bins > 0, bins + np.array(RANK_OFFSETS[: matrix.ranks])[:, None], 0).ravel()

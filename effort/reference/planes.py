@@ -62,13 +62,15 @@ def decode_rows(matrix: Matrix, rows: np.ndarray) -> np.ndarray:
 
 
 def turn_back(matrix: Matrix, rotated: np.ndarray) -> np.ndarray:
-    """From buckets `[rows, n, 64]` to weights `[rows, out]`."""
+    """The inverse rotation and levelling: from buckets `[rows, n, 64]` to `[rows, out]`."""
     levelled = (hadamard(rotated) * SIGNS).reshape(len(rotated), -1)[:, : matrix.outputs]
     return (levelled * planes.OUTPUT_FACTORS[matrix.tensors["gains"]]).astype(np.float32)
 
 
 def row_bins(matrix: Matrix, x: np.ndarray) -> np.ndarray:
     """A column's score is its norm times its input, and each rank lies a fixed way above it."""
-    bins = selection.bins(matrix.tensors["norms"] * x)
+    norms = np.zeros(matrix.inputs, np.float32)
+    norms[matrix.columns.inputs] = matrix.rotated.norms(matrix.tensors)
+    bins = selection.bins(norms * x)
     offsets = np.array(planes.RANK_OFFSETS[: matrix.ranks])[:, None]
     return np.where(bins > 0, bins + offsets, 0).ravel()
