@@ -12,6 +12,7 @@ from mlx_lm.models import cache as caches
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 import effort
+from effort.backends.cpu.flow import Rows
 from effort.backends.cpu.layers import experts
 from effort.backends.cpu.native import Kernel
 from effort.backends.cpu.pool import POOL
@@ -180,7 +181,7 @@ def test_a_router_names_different_experts_whatever_its_logits():
     logits = np.array([[np.nan] * 4, [-np.inf] * 4, [np.inf, np.nan, 0, np.inf]], np.float32)
     chosen, shares = np.zeros((3, 3), np.int32), np.zeros((3, 3), np.float32)
     for token in range(3):
-        experts.choose(logits, 4, 4, 3, 1, chosen, shares).run(token)
+        experts.choose(Rows.of(logits), 4, 3, 1, chosen, shares).run(token)
     assert chosen.tolist() == [[0, 1, 2], [0, 1, 2], [0, 3, 2]]
 
 

@@ -14,10 +14,11 @@ from effort.backends.cpu import dots, native, simd
 from effort.backends.cpu.decoder import decode
 from effort.backends.cpu.emit import Target
 from effort.backends.cpu.encoder import CpuEncoder
-from effort.backends.cpu.fitted import multiply as fitted
+from effort.backends.cpu.fitted import matmul as fitted
 from effort.backends.cpu.multiplier import CpuMultiplier
-from effort.backends.cpu.ordered import bucketize, multiply
-from effort.backends.cpu.planes import reply, straight
+from effort.backends.cpu.ordered import bucketize
+from effort.backends.cpu.ordered import matvec as ordered
+from effort.backends.cpu.planes import matmul, matvec
 from effort.formats import Q8, Fitted, Matrix, Planes
 from tests import cases
 from tests.conformance import test_multipliers as conformance
@@ -119,27 +120,39 @@ def test_the_lanes_of_another_cpu_with_its_dot_product_spelled_out(monkeypatch, 
     assert_products_conform()
 
 
-def assembly_for(cpu, kernel, kinds, **shape):
-    """What LLVM makes of a kernel for another CPU. It is compiled, not run."""
+def assembly_for(cpu, kernel, monkeypatch, job):
+    """What LLVM makes of a kernel for another CPU, with the arguments that `job` gives it."""
+    calls, bind = {}, native.Kernel.__call__
+
+    def record(each, *values, **shape):
+        calls[each] = native.Arguments(values).kinds, shape
+        return bind(each, *values, **shape)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(native.Kernel, "__call__", record)
+        job()
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
-    return native.machine(cpu).emit_assembly(kernel.module(cpu, kinds.split(), shape))
+    return native.machine(cpu).emit_assembly(kernel.module(cpu, *calls[kernel]))
 
 
-def assembly_for_apple(kernel, kinds, **shape):
-    return assembly_for(M1, kernel, kinds, **shape)
+def multiplying(fmt, share):
+    matrix, x = conformance.matrix(fmt, (328, 150)), np.ones(150)
+    return lambda: effort.bucket_mul(matrix, x, share, backend="cpu")
 
 
-def test_the_q8_encoder_is_vector_code_on_neon():
-    kinds = "u2 int int int u2 int u1 u2 u2 int u2"
-    assembly = assembly_for_apple(bucketize.strip, kinds, size=8)
+def test_the_q8_encoder_is_vector_code_on_neon(monkeypatch):
+    weights = cases.weights("random", (128, 16), "bf16")
+    assembly = assembly_for(
+        M1, bucketize.strip, monkeypatch, lambda: CpuEncoder().encode(weights, Q8())
+    )
     assert len(re.findall(r"\bumax\.4s\b", assembly)) >= 4 * 19  # the network, on 16 lanes
     assert len(re.findall(r"\bzip[12]\.8h\b", assembly)) >= 48  # the transpose
     assert re.search(r"\bfcvtn2?\b", assembly) and "hf2" not in assembly  # no scalar library call
 
 
-def test_the_q8_product_is_vector_code_on_neon():
-    assembly = assembly_for_apple(multiply.add_rows, "u1 u2 u2 int int u4 f4 int u4 int f4 f4")
+def test_the_q8_matvec_is_vector_code_on_neon(monkeypatch):
+    assembly = assembly_for(M1, ordered.add_rows, monkeypatch, multiplying(Q8(), 0.5))
     assert len(re.findall(r"\badd\.8h\b", assembly)) >= 64  # 4 rows, 8 subsets, 16 lanes
 
 
@@ -148,11 +161,11 @@ def test_the_q8_product_is_vector_code_on_neon():
     [(M1, r"\bsdot\.4s\b", r"\bsmlal2?\.4s\b"), (ICE_LAKE, r"vpdpbusd.*zmm", r"vpdpwssd.*zmm")],
     ids=["neon", "vnni"],
 )
-def test_the_rotated_products_use_the_cpus_dot_products(cpu, of_bytes, of_shorts):
-    for kernel, kinds, wanted in (
-        (reply.add_rows, "i8 u1 f4 int int i4 i4 int int f4", [of_bytes]),
-        (straight.sweep, "i8 u1 f4 i4 int i2 f4 int f4", [of_shorts]),
-        (fitted.multiply, "i8 i4 int i2 f4 i2 int int int f4 int", [of_bytes, of_shorts]),
+def test_the_rotated_matmuls_use_the_cpus_dot_products(monkeypatch, cpu, of_bytes, of_shorts):
+    for kernel, job, wanted in (
+        (matvec.add_rows, multiplying(Planes(), 0.5), [of_bytes]),
+        (matmul.decode_step, multiplying(Planes(), 1.0), [of_shorts]),
+        (fitted.multiply, multiplying(Fitted(), 1.0), [of_bytes, of_shorts]),
     ):
-        assembly = assembly_for(cpu, kernel, kinds)
+        assembly = assembly_for(cpu, kernel, monkeypatch, job)
         assert all(len(re.findall(pattern, assembly)) >= 16 for pattern in wanted)

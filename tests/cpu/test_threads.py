@@ -14,9 +14,9 @@ from effort import reference
 from effort.backends.cpu import pool
 from effort.backends.cpu.flow import loop
 from effort.backends.cpu.governor import Governor
+from effort.backends.cpu.matmul import Assignment, Operands
 from effort.backends.cpu.multiplier import CpuMultiplier
 from effort.backends.cpu.native import Kernel, Launch
-from effort.backends.cpu.product import Assignment, Operands
 from effort.backends.cpu.table import KERNELS
 from effort.backends.cpu.workspace import Workspace
 from effort.formats import FP16, Q8, Matrix, Planes
@@ -43,25 +43,24 @@ def test_a_phase_starts_only_when_the_last_is_done_and_each_task_runs_once():
 @pytest.mark.parametrize("reads_all", [True, False])
 @pytest.mark.parametrize("vectors", [1, 40])
 @pytest.mark.parametrize("fmt", ["Planes", "Fitted"])
-def test_products_that_run_side_by_side_keep_out_of_each_others_scratch(fmt, vectors, reads_all):
+def test_matmuls_that_run_side_by_side_keep_out_of_each_others_scratch(fmt, vectors, reads_all):
     """They may share an array that has a part for each thread, but only if they cut it alike."""
     work, spans = Workspace(4), []
     for lane, (outputs, depths) in enumerate([(256, [4]), (64, [0, 3])]):
         matrix = cases.fitted((outputs, 300), depths=depths)
         if fmt == "Planes":
             matrix = Matrix.whole(reference.encode(reference.decode(matrix), Planes()))
-        resident = KERNELS[matrix.format].resident(work, [matrix])
-        x, y = np.zeros((vectors, 300), "f4"), np.zeros((vectors, resident.padded_outputs), "f4")
-        counts, assignment = np.zeros(vectors, "u4"), Assignment.array(vectors)
-        phases = resident.phases(Operands(x, y, np.ones(1), counts, assignment, 1, lane), reads_all)
-        given = [each for phase in phases for job, _ in phase for each in job.arrays]
-        spans.append([each for each in given if isinstance(each, np.ndarray)])
+        packed = KERNELS[matrix.format].pack(work, [matrix])
+        x, y = np.zeros((vectors, 300), "f4"), np.zeros((vectors, packed.padded_outputs), "f4")
+        counts, assignment = np.zeros(vectors, "u4"), Assignment.to_first_expert(vectors)
+        phases = packed.phases(Operands(x, y, np.ones(1), counts, assignment, 1, lane), reads_all)
+        spans.append([each for phase in phases for job, _ in phase for each in job.arrays])
     for first, second in itertools.product(*spans):
         assert first.nbytes == second.nbytes or not np.may_share_memory(first, second)
 
 
 @pytest.mark.parametrize("fmt", [Planes(), Q8(), FP16()], ids=repr)
-def test_a_product_is_the_same_whichever_threads_and_callers_take_part(fmt, monkeypatch):
+def test_a_matmul_is_the_same_whichever_threads_and_callers_take_part(fmt, monkeypatch):
     matrix = Matrix.whole(reference.encode(cases.weights("random", (256, 1100)), fmt))
     xs = np.random.default_rng(0).normal(size=(12, 1, 1100)).astype(np.float32)
     alone, shared = (CpuMultiplier(n).place([matrix]).resident for n in (1, 5))
@@ -151,7 +150,7 @@ sys.exit(os.wait()[1] != 0 or work() != first)
 
 
 @pytest.mark.skipif(sys.platform == "darwin", reason="Metal does not survive a fork")
-def test_a_program_can_fork_after_its_first_product(buckets):
+def test_a_program_can_fork_after_its_first_matmul(buckets):
     subprocess.run([sys.executable, "-c", FORKING, buckets], check=True)
 
 

@@ -41,6 +41,20 @@ CHANGES = {
     "smollm3": {"no_rope_layer_interval": 2},
 }
 REFUSED = {
+    "cohere": "LayerNorm",
+    "cohere2": "LayerNorm",
+    "exaone4": "no norm before",
+    "gemma2": "soft cap",
+    "gpt2": "learned positions",
+    "gpt_oss": "sinks",
+    "olmo2": "across the heads",
+    "olmo3": "across the heads",
+    "olmoe": "across the heads",
+    "qwen2_moe": "shared_expert",
+    "stablelm": "LayerNorm",
+    "starcoder2": "LayerNorm",
+}
+FUSED = {
     "cohere": "does not know",
     "cohere2": "does not know",
     "exaone4": "does not know",

@@ -1,4 +1,4 @@
-"""Bucket tensors back to a dense matrix, fast enough for whole models."""
+"""Dequantizing bucket tensors, fast enough for whole models."""
 
 import numpy as np
 

@@ -4,8 +4,8 @@ import numpy as np
 
 from effort.backends.cpu import halves, simd
 from effort.backends.cpu.flow import Pointer, Variable, loop
+from effort.backends.cpu.matmul import DECODE_TOKENS
 from effort.backends.cpu.native import Kernel, Task
-from effort.backends.cpu.product import BRIEF_TOKENS
 from effort.backends.cpu.simd import Vec
 from effort.backends.cpu.workspace import Workspace
 from effort.errors import NonFiniteError
@@ -17,7 +17,7 @@ _TABLE_ROWS = 1024
 
 @Kernel
 def _round(_: Task, source: Pointer, count: Vec, out: Pointer) -> Vec:
-    """For at least `LANES` weights. Returns the largest magnitude."""
+    """Round at least `LANES` weights. Returns the largest magnitude."""
     largest = Variable(simd.full(LANES, 0, "u2"))
     for start in loop(count, LANES):
         start = simd.minimum(start, count - LANES)
@@ -28,7 +28,7 @@ def _round(_: Task, source: Pointer, count: Vec, out: Pointer) -> Vec:
 
 
 def to_half(source: np.ndarray, allocate: Allocate) -> np.ndarray:
-    """`source` is from `halves.as_source`."""
+    """Round weights from `halves.as_source` to fp16."""
     flat = source.reshape(-1)
     if len(flat) < LANES:
         flat = np.pad(flat, (0, LANES))
@@ -59,7 +59,7 @@ def _multiply(
 def multiply(work: Workspace, table: np.ndarray, x: np.ndarray) -> np.ndarray:
     """`x @ table.T` in fp32 for an fp16 table, without an fp32 copy of it."""
     y = np.empty((len(x), len(table)), np.float32)
-    if len(x) <= BRIEF_TOKENS and table.dtype == F16:  # for more, widening for BLAS is faster
+    if len(x) <= DECODE_TOKENS and table.dtype == F16:  # for more, widening for BLAS is faster
         x = np.require(x, np.float32, "C")
         job = _multiply(table.view(U16), *table.shape, x, len(x), y)
         work.run([(job, -(-len(table) // _TABLE_ROWS))])

@@ -1,4 +1,4 @@
-"""The integer products that each CPU has."""
+"""The integer dot products that each CPU has."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from effort.backends.cpu.simd import Vec
 
 
 class Dots(NamedTuple):
-    """For small unsigned fields times signed bytes."""
+    """How a CPU multiplies small unsigned fields by signed bytes, and sums them."""
 
     ways: int  # the rows that one lane of a total adds at once
     group: int  # the columns that are summed as integers: more would round more coarsely

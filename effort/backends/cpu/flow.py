@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
@@ -61,6 +61,20 @@ class Pointer:
         """Into the second-level cache. It never faults, even past the array's end."""
         read, keep, data = (ir.IntType(32)(n) for n in (0, 2, 1))
         emit.call("llvm.prefetch.p0", ir.VoidType(), self.view("u1").typed(), read, keep, data)
+
+
+class Rows(NamedTuple):
+    """A kernel's argument for a 2-D array whose rows may lie apart."""
+
+    first: Any
+    stride: Any
+
+    @classmethod
+    def of(cls, array: np.ndarray) -> Rows:
+        return cls(array, array.strides[0] // array.itemsize)
+
+    def row(self, number: Vec) -> Pointer:
+        return self.first + number * self.stride
 
 
 def count(value: Any) -> Vec:

@@ -1,6 +1,6 @@
 """How many threads a busy machine can bear.
 
-A reply is thousands of short phases, and each ends only when every task that was taken is done.
+Decoding is thousands of short phases, and each ends only when every task that was taken is done.
 When the system takes a core away in mid-task, all the other threads wait for milliseconds. Fewer
 threads are then faster, so their number is halved, and tried again after a while.
 """

@@ -9,7 +9,7 @@ import numpy as np
 
 from effort.backends import one_by_one
 from effort.backends.cpu import dense
-from effort.backends.cpu.table import KERNELS, Resident
+from effort.backends.cpu.table import KERNELS, Packed
 from effort.backends.cpu.workspace import Workspace
 from effort.formats import Matrix
 
@@ -18,17 +18,16 @@ if TYPE_CHECKING:
 
 
 class CpuProduct:
-    def __init__(self, resident: Resident) -> None:
-        self.resident = resident
+    def __init__(self, packed: Packed) -> None:
+        self.resident = packed
 
     def __call__(
         self, x: mx.array, experts: mx.array | None, effort: float
     ) -> tuple[mx.array, mx.array]:
         import mlx.core as mx
 
-        y, counts = self.resident(
-            np.asarray(x), None if experts is None else np.asarray(experts), effort
-        )
+        chosen = None if experts is None else np.asarray(experts)
+        y, counts = self.resident(np.asarray(x), chosen, effort)
         return mx.array(y), mx.array(counts)
 
 
@@ -40,9 +39,9 @@ class CpuMultiplier:
         self.work = Workspace(threads)
 
     def place(self, matrices: Sequence[Matrix]) -> CpuProduct:
-        return CpuProduct(KERNELS[matrices[0].format].resident(self.work, matrices))
+        return CpuProduct(KERNELS[matrices[0].format].pack(self.work, matrices))
 
 
 def dense_product(table: np.ndarray, x: np.ndarray, threads: int | None = None) -> np.ndarray:
-    """`x @ table.T` in fp32. MLX's fp16 product on a CPU is very slow."""
+    """`x @ table.T` in fp32. MLX's fp16 matmul on a CPU is very slow."""
     return dense.multiply(Workspace(threads), table, x)

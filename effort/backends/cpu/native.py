@@ -1,10 +1,11 @@
-"""From a kernel to machine code: compiled on first use, and kept in the user's cache folder."""
+"""From a kernel to machine code: compiled on first use, and cached on disk."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
 import functools
+import itertools
 import os
 import sys
 import threading
@@ -31,12 +32,15 @@ _CALLABLE = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)  # a call releases the GIL
 _DIGEST_BYTES = 16
 _AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
 
+# For each argument: "int", "float", an array's type, or a tuple's class with its own kinds.
+Kinds = tuple[Any, ...]
+
 _lock = threading.Lock()
 _listeners: list[Callable[[], None]] = []
 
 
 class Task(NamedTuple):
-    """A kernel's first parameter: which of a job's pieces this is, and the thread that has it."""
+    """A kernel's first parameter: the number of this task, and of the thread that runs it."""
 
     number: Vec
     thread: Vec
@@ -47,7 +51,7 @@ class Launch(NamedTuple):
 
     address: int
     arguments: np.ndarray
-    arrays: tuple[Any, ...]  # only to keep them alive
+    arrays: list[np.ndarray]  # only to keep them alive
 
     def run(self, number: int = 0, thread: int = 0) -> int:
         return _CALLABLE(self.address)(self.arguments.ctypes.data, number, thread)
@@ -73,9 +77,37 @@ def _arm_has_dot_product() -> bool:
     return bool(ask(_AT_HWCAP) & _HWCAP_ASIMDDP)
 
 
-class Kernel:
-    """Calling it binds its arguments. Arrays arrive as `Pointer`s, and numbers as 64-bit scalars.
+class Arguments:
+    """A tuple of a kernel's arguments, as 64-bit words. One can be made ahead, and passed often."""
 
+    def __init__(self, values: tuple[Any, ...]) -> None:
+        kinds, words, arrays = list[Any](), list[int](), list[np.ndarray]()
+        for value in values:
+            if isinstance(value, np.ndarray):
+                kinds.append(value.dtype.str)
+                words.append(value.ctypes.data)
+                arrays.append(value)
+            elif isinstance(value, tuple | Arguments):
+                inner = Arguments(value) if isinstance(value, tuple) else value
+                kinds.append((inner.make, inner.kinds))
+                words += inner.words
+                arrays += inner.arrays
+            elif isinstance(value, float):
+                kinds.append("float")
+                words.append(int(np.float64(value).view(np.int64)))
+            else:
+                kinds.append("int")
+                words.append(value)
+        self.make: type = type(values)
+        self.kinds: Kinds = tuple(kinds)
+        self.words: list[int] = words
+        self.arrays: list[np.ndarray] = arrays
+
+
+class Kernel:
+    """A function that emits machine code. Calling it compiles it once, and binds its arguments.
+
+    Arrays arrive as `Pointer`s, numbers as 64-bit scalars, and a named tuple as one of those.
     Keyword arguments arrive as they are, so they can shape the code: each set is compiled apart.
     """
 
@@ -83,33 +115,23 @@ class Kernel:
         self._function = function
         self._compiled: dict[Any, tuple[int, Any]] = {}
 
-    def __call__(self, *values: np.ndarray | float, **shape: Any) -> Launch:
-        kinds, words = [], []
-        for value in values:
-            if isinstance(value, np.ndarray):
-                kinds.append(value.dtype.str)
-                words.append(value.ctypes.data)
-            elif isinstance(value, float):
-                kinds.append("float")
-                words.append(int(np.float64(value).view(np.int64)))
-            else:
-                kinds.append("int")
-                words.append(value)
-        key = (target(), tuple(kinds), tuple(shape.items()))
-        if key not in self._compiled:
+    def __call__(self, *values: Any, **shape: Any) -> Launch:
+        given = Arguments(values)
+        key = (target(), given.kinds, tuple(shape.items()))
+        if (compiled := self._compiled.get(key)) is None:
             with _lock:
-                self._compiled.setdefault(key, self._load(*key))
-        return Launch(self._compiled[key][0], np.array(words, np.int64), values)
+                compiled = self._compiled.setdefault(key, self._load(*key))
+        return Launch(compiled[0], np.array(given.words, np.int64), given.arrays)
 
-    def module(self, cpu: Target, kinds: tuple[str, ...], shape: Any = ()) -> Any:
+    def module(self, cpu: Target, kinds: Kinds, shape: Any = ()) -> Any:
         """The kernel as optimized LLVM code."""
         module = ir.Module()
         module.triple = cpu.triple
         function = ir.Function(module, SIGNATURE, "kernel")
         with emit.function_body(function, cpu):
-            words = Pointer(function.args[0], "i8")
+            words = map(Pointer(function.args[0], "i8").__getitem__, itertools.count())
             task = Task(*(Vec(value, "i8") for value in function.args[1:]))
-            arguments = [_unpack(words[n], kind) for n, kind in enumerate(kinds)]
+            arguments = [_unpack(words, kind) for kind in kinds]
             result = self._function(task, *arguments, **dict(shape))
             emit.current.builder.ret(flow.count(0 if result is None else result).value)
         compiler, parsed = machine(cpu), binding.parse_assembly(str(module))
@@ -122,7 +144,7 @@ class Kernel:
         passes.getModulePassManager().run(parsed, passes)
         return parsed
 
-    def _load(self, cpu: Target, kinds: tuple[str, ...], shape: Any) -> tuple[int, Any]:
+    def _load(self, cpu: Target, kinds: Kinds, shape: Any) -> tuple[int, Any]:
         name = f"{self._function.__module__}.{self._function.__name__}"
         path = _cache_folder() / xxhash.xxh3_128_hexdigest(repr((name, cpu, kinds, shape)).encode())
         code = _read_cached(path)
@@ -139,10 +161,13 @@ class Kernel:
         return engine.get_function_address("kernel"), engine
 
 
-def _unpack(word: Vec, kind: str) -> Vec | Pointer:
+def _unpack(words: Iterator[Vec], kind: Any) -> Any:
+    if isinstance(kind, tuple):
+        make, kinds = kind
+        return make(*(_unpack(words, each) for each in kinds))
     if kind in ("int", "float"):
-        return word if kind == "int" else word.view("f8")
-    return Pointer.at(word, kind)
+        return next(words) if kind == "int" else next(words).view("f8")
+    return Pointer.at(next(words), kind)
 
 
 def machine(cpu: Target) -> Any:
@@ -157,7 +182,7 @@ def machine(cpu: Target) -> Any:
 
 @functools.cache
 def _cache_folder() -> Path:
-    """One for each version of everything that goes into a kernel."""
+    """The folder of compiled kernels: one for each version of all that goes into them."""
     package = Path(__file__).parents[2]
     sources = [*package.glob("backends/cpu/**/*.py"), *package.glob("formats/*.py")]
     digest = xxhash.xxh3_64(llvmlite.__version__.encode())

@@ -1,8 +1,8 @@
-"""A panel of decoded weights, in the first-level cache, times any number of vectors.
+"""A panel of unpacked weights, in the first-level cache, times any number of vectors.
 
 A panel is rows of 32-bit words: a word for each output, holding its weights for two inputs as
 int16, or for four as bytes. A vector has a word for each row. The sums over a panel are integers,
-so they are exact: a vector's result is the same in any company.
+so they are exact: a vector's result is the same in any batch.
 """
 
 from collections.abc import Callable
@@ -69,6 +69,22 @@ class PanelInputs(NamedTuple):
     stride: int
     units: Pointer  # one for each vector
     vectors: Vec
+
+
+class Quantized(NamedTuple):
+    """A batch's inputs after `quantize`, as `[panel, vector, input]`, and their units."""
+
+    values: Any
+    units: Any
+
+    def put(self, at: Vec, values: Vec, limit: Any = INPUT_RANGE) -> None:
+        integers, self.units[at] = quantize(values, limit)
+        (self.values + at * values.lanes).store(integers)
+
+    def get(self, at: Vec, vectors: Vec, inputs: int) -> PanelInputs:
+        """Some vectors for one panel of so many `inputs`."""
+        words = (self.values + at * inputs).view("i4")
+        return PanelInputs(words, inputs // 2, self.units + at, vectors)
 
 
 def add_to_sums(sums: Pointer, total: Vec, unit: Vec) -> None:

@@ -33,7 +33,7 @@ _FIRST, _END, _LENGTH, _TABLE, _THREADS = range(48, 53)
 _CODE, _ARGUMENTS, _NUMBER, _PHASE_END, _NEXT_PHASE_END = range(5)  # the columns of a table
 
 _IDLE_NS = 500_000  # a thread outlasts the gap between two programs, and then sleeps
-_YIELD_NS = 200_000  # longer than a task of a reply takes: let the thread that has it run
+_YIELD_NS = 200_000  # longer than a task of a decode step takes: let the thread that has it run
 _STALL_NS = 1_000_000  # a wait this long means that a thread lost its core
 
 
@@ -153,7 +153,7 @@ class Program:
 
 
 class Pool:
-    """One for the process. Hold `lock` from filling a program's inputs to taking its results."""
+    """The process's threads. Hold `lock` from filling a program's inputs to reading its results."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()

@@ -1,4 +1,4 @@
-"""The rule of `formats.selection`, as kernels need it."""
+"""`formats.selection`, the rule that turns an effort into rows, as kernel code."""
 
 from effort.backends.cpu import simd
 from effort.backends.cpu.simd import Vec

@@ -5,21 +5,19 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from effort.backends.cpu.fitted.resident import FittedResident
+from effort.backends.cpu.fitted.packed import PackedFitted
 from effort.backends.cpu.fitted.stored import decode_fitted
-from effort.backends.cpu.ordered import decode as ordered_decode
-from effort.backends.cpu.ordered import encode as ordered_encode
-from effort.backends.cpu.ordered.resident import OrderedResident
+from effort.backends.cpu.ordered import decode, encode
+from effort.backends.cpu.ordered.packed import PackedOrdered
 from effort.backends.cpu.planes.decode import decode_planes
 from effort.backends.cpu.planes.encode import encode_planes
-from effort.backends.cpu.planes.resident import PlanesResident
+from effort.backends.cpu.planes.packed import PackedPlanes
 from effort.backends.cpu.workspace import Workspace
-from effort.errors import EffortError
-from effort.formats import FP16, Q8, ByFormat, Fitted, Matrix, Planes
+from effort.formats import ByFormat, Fitted, Matrix, Ordered, Planes, fitted
 from effort.io.arrays import Tensors
 
 
-class Resident(Protocol):
+class Packed(Protocol):
     """A projection's matrices, one for each expert, as their kernels take them."""
 
     def __call__(
@@ -28,25 +26,20 @@ class Resident(Protocol):
         """For fp32 `x[T, in]`: `y[T, out]`, and the rows read for each vector."""
 
     def compile(self) -> None:
-        """Compile what a prompt or a reply would run."""
+        """Compile what prefill and decoding would run."""
 
 
 class CpuKernels(NamedTuple):
     encode: Callable[[Workspace, np.ndarray, Any, Tensors], None]  # fills the tensors
     decode: Callable[[Matrix], np.ndarray]  # to fp32 `[in, out]`
-    resident: Callable[[Workspace, Sequence[Matrix]], Resident]
-
-
-def _needs_a_fit(*_: Any) -> None:
-    raise EffortError("Fitted matrices come from a model's inputs: convert with --bits or --memory")
+    pack: Callable[[Workspace, Sequence[Matrix]], Packed]
 
 
 KERNELS = ByFormat(
     "the CPU back end",
     {
-        FP16: CpuKernels(ordered_encode.fp16, ordered_decode.columns, OrderedResident),
-        Q8: CpuKernels(ordered_encode.q8, ordered_decode.columns, OrderedResident),
-        Planes: CpuKernels(encode_planes, decode_planes, PlanesResident),
-        Fitted: CpuKernels(_needs_a_fit, decode_fitted, FittedResident),
+        Ordered: CpuKernels(encode.encode, decode.columns, PackedOrdered),
+        Planes: CpuKernels(encode_planes, decode_planes, PackedPlanes),
+        Fitted: CpuKernels(fitted.refuse_encoding, decode_fitted, PackedFitted),
     },
 )

@@ -1,4 +1,4 @@
-"""One sequence's keys and values, in memory of its own that the kernels write."""
+"""One sequence's KV cache, in NumPy arrays that the kernels write."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ import math
 import numpy as np
 
 from effort.backends.cpu.layers.attention import KEYS
-from effort.backends.cpu.product import MOST_TOKENS
-from effort.runtime.cpu.decoder import Decoder
+from effort.backends.cpu.matmul import CHUNK_TOKENS
+from effort.runtime.decoder import Decoder
 
 _GROWTH = 1.5
 
@@ -25,9 +25,9 @@ class KeyValues:
         self.length = self._room = 0
         self._most, self._layers = list[float](), list[np.ndarray]()
         for each in decoder.attentions:
-            size = decoder.positions[each.positions].shape.size
-            self._most.append(_whole_blocks(each.window + MOST_TOKENS) if each.window else math.inf)
-            self._layers.append(np.empty((2, each.kv_heads, 0, size), np.float32))
+            ring = _whole_blocks(each.window + CHUNK_TOKENS) if each.window else math.inf
+            self._most.append(ring)
+            self._layers.append(np.empty((2, each.kv_heads, 0, each.size), np.float32))
         self._locate()
 
     def _locate(self) -> None:
@@ -78,7 +78,7 @@ class KeyValues:
         return held.take(np.arange(start, self.length) % held.shape[2], axis=2)
 
     def write(self, layer: int, keys_and_values: np.ndarray) -> None:
-        """From the first token on."""
+        """Set a layer's keys and values, from the first token on."""
         held, length = self._layers[layer], keys_and_values.shape[2]
         kept = np.arange(max(length - held.shape[2], 0), length)
         held[:, :, kept % held.shape[2]] = keys_and_values[:, :, kept]

@@ -15,19 +15,19 @@ import numpy as np
 from mlx_lm.models.cache import KVCache, RotatingKVCache
 
 from effort.runtime.cpu.cache import KeyValues
-from effort.runtime.cpu.decoder import Decoder
+from effort.runtime.decoder import Decoder
 
 
 class Mirrors:
     def __init__(self, decoder: Decoder) -> None:
         self._decoder, self._windows = decoder, [each.window for each in decoder.attentions]
         # By the first layer's cache: the mirror, and every layer's arrays as it left them.
-        self._kept: weakref.WeakKeyDictionary[Any, tuple[KeyValues, list[Any]]]
-        self._kept = weakref.WeakKeyDictionary()
+        self._cached: weakref.WeakKeyDictionary[Any, tuple[KeyValues, list[Any]]]
+        self._cached = weakref.WeakKeyDictionary()
 
     def take(self, layers: Sequence[Any], tokens: int) -> KeyValues | None:
-        """What the layers hold, if the program can add so many tokens to it. `give` it back."""
-        mirror, arrays = self._kept.pop(layers[0], (None, []))
+        """A mirror of the layers, if so many tokens can be added to it. `give` it back."""
+        mirror, arrays = self._cached.pop(layers[0], (None, []))
         length = getattr(layers[0], "offset", 0)
         for layer, window in zip(layers, self._windows, strict=True):
             if type(layer) not in (KVCache, RotatingKVCache) or layer.offset != length:
@@ -61,7 +61,7 @@ class Mirrors:
             layer.update_and_fetch(mx.array(keys), mx.array(values))
         arrays = _arrays(layers)
         mx.eval(arrays)
-        self._kept[layers[0]] = mirror, arrays
+        self._cached[layers[0]] = mirror, arrays
 
 
 def _arrays(layers: Sequence[Any]) -> list[Any]:

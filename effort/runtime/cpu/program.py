@@ -1,7 +1,7 @@
 """All the layers of a decoder as one program for the CPU's threads.
 
 A token of a small model is a few milliseconds of reading memory. Going back to Python or to MLX
-between its hundreds of products would take longer than that. Only a product whose format has no
+between its hundreds of matmuls would take longer than that. Only a matmul whose format has no
 phases does.
 """
 
@@ -15,77 +15,67 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from effort.backends.cpu.layers import attention, experts, rows
+from effort.backends.cpu.flow import Rows
+from effort.backends.cpu.layers import attention, experts, functions, rows
+from effort.backends.cpu.matmul import DECODE_TOKENS, Assignment, Operands, PhasedMatrices, results
 from effort.backends.cpu.multiplier import CpuProduct
 from effort.backends.cpu.native import Launch
 from effort.backends.cpu.pool import Phase, Program
-from effort.backends.cpu.product import (
-    BRIEF_TOKENS,
-    Assignment,
-    Operands,
-    PhasedResident,
-    results,
-    strided,
-)
 from effort.backends.cpu.workspace import Workspace
-from effort.runtime.cpu.decoder import Attention, Decoder, FeedForward, Linear, Mixture, Norm
+from effort.runtime.cpu.parts import Linear, Positions
+from effort.runtime.decoder import Attention, Decoder, FeedForward, Mixture, Norm
 from effort.runtime.model.layers import Projection
 from effort.runtime.model.meter import Cost
 
 _NO_WINDOW = 1 << 40
 
 
-def phased(linear: Linear) -> PhasedResident | None:
+def _phased(linear: Linear) -> PhasedMatrices | None:
     product = linear.weights.product if isinstance(linear.weights, Projection) else None
-    resident = product.resident if isinstance(product, CpuProduct) else None
-    return resident if isinstance(resident, PhasedResident) else None
+    packed = product.resident if isinstance(product, CpuProduct) else None
+    return packed if isinstance(packed, PhasedMatrices) else None
 
 
 class _Vectors(NamedTuple):
-    """Those of a product: one for each token, or for each of a token's experts."""
+    """The vectors of a matmul: one for each token, or for each of a token's experts."""
 
-    assignment: np.ndarray
+    assignment: Assignment
     per_token: int = 1
 
 
 class ProgramPass:
     """The program for so many tokens at one effort. Fill its arrays, `run` it, and read `normed`.
 
-    In a brief pass each token is a run of its own, so they can come from any sequences.
+    In a decode step each token is a run of its own, so they can come from any sequences.
     """
 
-    def __init__(self, decoder: Decoder, work: Workspace, tokens: int, effort: float) -> None:
-        self._decoder, self._work, self._tokens = decoder, work, tokens
-        self.brief, self.effort = tokens <= BRIEF_TOKENS, np.array([effort])
-        self.hidden, self.normed = (
-            self._rows(name, decoder.width) for name in ("hidden", "normed")
-        )
-        self.turns = [np.empty((tokens, 2, p.shape.size), np.float32) for p in decoder.positions]
-        self.scales = [np.empty(tokens, np.float32) for _ in decoder.positions]
-        self.runs = np.empty((len(decoder.attentions), tokens if self.brief else 1, 3), np.int64)
+    def __init__(
+        self, decoder: Decoder, kinds: list[Positions], work: Workspace, tokens: int, effort: float
+    ) -> None:
+        self._decoder, self._kinds, self._work, self._tokens = decoder, kinds, work, tokens
+        self.decoding, self.effort = tokens <= DECODE_TOKENS, np.array([effort])
+        self.hidden = self._rows("hidden", decoder.width)
+        self.normed = self._rows("normed", decoder.width)
+        self.cos_sin = [np.empty((tokens, 2, each.shape.size), np.float32) for each in kinds]
+        self.scales = [np.empty(tokens, np.float32) for _ in kinds]
+        self.runs = np.empty((len(decoder.attentions), tokens if self.decoding else 1, 3), np.int64)
         self.rows_read: dict[tuple[Cost, int], list[np.ndarray]] = {}  # by vectors per token too
-        self._each_token = _Vectors(Assignment.array(tokens))
+        self._each_token = _Vectors(Assignment.to_first_expert(tokens))
         self._phases, self._steps = list[Phase](), list[Callable[[], None]]()
 
         runs, x = iter(self.runs), self.hidden
         for branch in decoder.branches:
-            if not branch.beside:
-                x = (
-                    self._norm(branch.before, self.hidden, self.normed)
-                    if branch.before
-                    else self.hidden
-                )
+            if not branch.parallel:
+                x = self._norm(branch.before, self.hidden, self.normed)
             if isinstance(branch.body, Attention):
                 change = self._attend(branch.body, x, next(runs))
             elif isinstance(branch.body, Mixture):
                 change = self._mix(branch.body, x)
             else:
                 change = self._feed_forward(branch.body, x, self._each_token)
-            if branch.after:
-                self._norm(branch.after, change, change)
-            scale = decoder.residual_scale
-            self._then(rows.add(*strided(self.hidden), *strided(change), decoder.width, scale))
-            if not self.brief:  # back to Python, where Ctrl-C can stop it
+            both = Rows.of(self.hidden), Rows.of(self._norm(branch.after, change, change))
+            self._then(rows.add(*both, decoder.width, decoder.residual_scale))
+            if not self.decoding:  # back to Python, where Ctrl-C can stop it
                 self._end_program()
         self._norm(decoder.norm, self.hidden, self.normed)
         self._end_program()
@@ -102,42 +92,41 @@ class ProgramPass:
 
     def _end_program(self) -> None:
         if self._phases:
-            self._steps.append(
-                functools.partial(self._work.start, Program(self._phases, self.brief))
-            )
+            program = Program(self._phases, self.decoding)
+            self._steps.append(functools.partial(self._work.start, program))
         self._phases = []
 
-    def _norm(self, norm: Norm, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    def _norm(self, norm: Norm | None, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        if norm is None:
+            return x
         centred = norm.biases is not None
-        values = norm.weights, norm.weights if norm.biases is None else norm.biases, norm.eps
-        sizes = len(norm.weights), norm.size
-        self._then(rows.norm(*strided(x), *sizes, *values, *strided(y), centred=centred))
+        how = rows.Norm(norm.size, norm.weights, norm.biases if centred else norm.weights, norm.eps)
+        self._then(rows.norm(Rows.of(x), Rows.of(y), len(norm.weights), how, centred=centred))
         return y
 
-    def _products(
+    def _matmuls(
         self, name: str, linears: Sequence[Linear], x: np.ndarray, vectors: _Vectors
     ) -> list[np.ndarray]:
-        """Products of one input go side by side, so that they share each wait."""
+        """Matmuls of one input go side by side, so that they share each wait."""
         each, ys = [], []
         for lane, linear in enumerate(linears):
-            resident = phased(linear)
-            width = resident.padded_outputs if resident else linear.outputs
+            packed = _phased(linear)
+            width = packed.padded_outputs if packed else linear.outputs
             y = self._rows(f"{name} {lane}", width, vectors.per_token)[:, : linear.outputs]
             given = Operands(x, y, self.effort, np.zeros(len(y), np.uint32), *vectors, lane)
-            each.append(self._product(linear, given) + self._additions(linear, given))
+            each.append(self._matmul(linear, given) + self._additions(linear, given))
             ys.append(y)
         for together in itertools.zip_longest(*each, fillvalue=()):
             self._phases.append(list(itertools.chain(*together)))
         return ys
 
-    def _product(self, linear: Linear, given: Operands) -> list[Phase]:
+    def _matmul(self, linear: Linear, given: Operands) -> list[Phase]:
         if isinstance(linear.weights, np.ndarray):
             return [_dense(linear.weights, given, adds=False)]
-        self.rows_read.setdefault((linear.weights.cost, given.per_token), []).append(
-            given.rows_read
-        )
-        if resident := phased(linear):
-            return resident.phases(given, resident.reads_all(float(self.effort[0])))
+        kind = linear.weights.cost, given.per_token
+        self.rows_read.setdefault(kind, []).append(given.rows_read)
+        if packed := _phased(linear):
+            return packed.phases(given, packed.reads_all(float(self.effort[0])))
         self._end_program()
         self._steps.append(functools.partial(_in_python, linear.weights, given))
         return []
@@ -145,8 +134,8 @@ class ProgramPass:
     def _additions(self, linear: Linear, given: Operands) -> list[Phase]:
         phases: list[Phase] = []
         if linear.bias is not None:
-            biases = linear.bias, linear.bias.shape[1], given.assignment
-            phases.append([(rows.add_bias(*strided(given.y), *biases), given.vectors)])
+            job = rows.add_bias(given.batch(), linear.bias, linear.bias.shape[1])
+            phases.append([(job, given.vectors)])
         if linear.adapter:
             down, up = linear.adapter
             narrow = self._rows(f"adapter {given.lane}", down.shape[2], given.per_token)
@@ -155,53 +144,48 @@ class ProgramPass:
         return phases
 
     def _attend(self, layer: Attention, x: np.ndarray, runs: np.ndarray) -> np.ndarray:
-        shape = self._decoder.positions[layer.positions].shape
-        parts = self._products("qkv", layer.inputs, x, self._each_token)
-        edges = np.cumsum([layer.heads, layer.kv_heads]) * shape.size
-        q, k, v = parts if len(parts) > 1 else np.split(parts[0], edges, axis=1)
-        for norm, values in zip(layer.norms, (q, k), strict=False):
+        kind = self._kinds.index(Positions.of(layer))
+        parts = self._matmuls("qkv", layer.inputs, x, self._each_token)
+        edges = np.cumsum([layer.heads, layer.kv_heads]) * layer.size
+        qkv = parts if len(parts) > 1 else np.split(parts[0], edges, axis=1)
+        for norm, values in zip(layer.norms, qkv, strict=False):
             self._norm(norm, values, values)
-        where = runs, self._tokens // len(runs), layer.kv_heads, self.turns[layer.positions]
-        self._then(attention.remember(*strided(k), *strided(v), *where, shape=shape), len(runs))
-        how = self.scales[layer.positions], layer.window or _NO_WINDOW, layer.cap, layer.sinks
+        (q, k, v), shape = map(Rows.of, qkv), self._kinds[kind].shape
+        where = attention.Runs(runs, self._tokens // len(runs), layer.kv_heads, self.cos_sin[kind])
+        self._then(attention.update_cache(k, v, where, shape=shape), len(runs))
+        sinks = np.full(layer.heads, functions.LOWEST, "f4") if layer.sinks is None else layer.sinks
+        how = attention.Softmax(self.scales[kind], layer.window or _NO_WINDOW, layer.cap, sinks)
         mixed = self._rows("mixed", layer.output.inputs)
-        job = attention.attend(*strided(q), *where, layer.heads, *how, *strided(mixed), shape=shape)
+        job = attention.attend(q, Rows.of(mixed), where, layer.heads, how, shape=shape)
         self._then(job, len(runs) * layer.heads)
-        return self._products("change", [layer.output], mixed, self._each_token)[0]
+        return self._matmuls("change", [layer.output], mixed, self._each_token)[0]
 
     def _feed_forward(self, layer: FeedForward, x: np.ndarray, vectors: _Vectors) -> np.ndarray:
-        parts, width = self._products("neurons", layer.inputs, x, vectors), layer.output.inputs
-        gates, ups = parts[0][:, :width], parts[-1][:, -width:]
-        gated = len(parts) > 1 or layer.inputs[0].outputs > width
-        job = rows.activate(
-            *strided(gates), *strided(ups), width, kind=layer.activation, gated=gated
-        )
+        parts, width = self._matmuls("neurons", layer.inputs, x, vectors), layer.output.inputs
+        gates, ups = parts[0][:, :width], Rows.of(parts[-1][:, -width:])
+        job = rows.activate(Rows.of(gates), ups, width, kind=layer.activation, gated=layer.gated)
         self._then(job, len(gates) * -(-width // rows.ACTIVATION_RUN))
-        return self._products("change", [layer.output], gates, vectors)[0]
+        return self._matmuls("change", [layer.output], gates, vectors)[0]
 
     def _mix(self, layer: Mixture, x: np.ndarray) -> np.ndarray:
-        count, per_token, width = layer.router.outputs, layer.per_token, self._decoder.width
-        chosen = _Vectors(Assignment.array(self._tokens * per_token), per_token)
-        shares = np.zeros(self._tokens * per_token, np.float32)
-        (logits,) = self._products("router", [layer.router], x, self._each_token)
-        rule = count, per_token, int(layer.softmax_of_all)
-        self._then(experts.choose(*strided(logits), *rule, chosen.assignment, shares))
-        self._then(
-            experts.sort(chosen.assignment, len(shares), count, np.zeros(count, np.int32)), 1
-        )
-        each, mixed = self._feed_forward(layer.experts, x, chosen), self._rows("mixture", width)
-        self._then(experts.mix(*strided(each), shares, per_token, width, *strided(mixed)))
+        count, top_k, width = layer.router.outputs, layer.top_k, self._decoder.width
+        shares, mixed = np.zeros(self._tokens * top_k, np.float32), self._rows("mixture", width)
+        chosen = Assignment.to_first_expert(len(shares))
+        (logits,) = self._matmuls("router", [layer.router], x, self._each_token)
+        rule = count, top_k, int(layer.softmax_of_all)
+        self._then(experts.choose(Rows.of(logits), *rule, chosen.experts, shares))
+        self._then(experts.sort(chosen, len(shares), count, np.zeros(count, np.int32)), 1)
+        each = self._feed_forward(layer.experts, x, _Vectors(chosen, top_k))
+        self._then(experts.mix(Rows.of(each), Rows.of(mixed), width, shares, top_k))
         if layer.shared:
             shared = self._feed_forward(layer.shared[0], x, self._each_token)
-            (gate,) = self._products("router", layer.shared[1:], x, self._each_token)
-            self._then(experts.add_shared(*strided(mixed), *strided(shared), width, *strided(gate)))
+            (gate,) = self._matmuls("router", layer.shared[1:], x, self._each_token)
+            self._then(experts.add_shared(Rows.of(mixed), Rows.of(shared), width, Rows.of(gate)))
         return mixed
 
 
 def _dense(matrices: np.ndarray, given: Operands, adds: bool) -> Phase:
-    x, y = (*strided(given.x), given.sharing), strided(given.y)
-    job = rows.dense(matrices, *matrices.shape[1:], given.assignment, *x, *y, adds=adds)
-    return [(job, given.vectors)]
+    return [(rows.dense(given.batch(), matrices, *matrices.shape[1:], adds=adds), given.vectors)]
 
 
 def _in_python(projection: Projection, given: Operands) -> None:
@@ -209,8 +193,9 @@ def _in_python(projection: Projection, given: Operands) -> None:
     if len(projection.shape) == 2:
         given.y[:], given.rows_read[:] = projection.product(mx.array(x), None, effort)
         return
-    # A brief pass gives a token at a time, since a product rounds otherwise for many vectors.
-    step, chosen = given.per_token if given.brief else len(x), given.assignment[0].astype(np.uint32)
+    # A decode step gives a token at a time, since a matmul rounds otherwise for many vectors.
+    step = given.per_token if given.decoding else len(x)
+    chosen = given.assignment.experts.astype(np.uint32)
     for some in (slice(start, start + step) for start in range(0, len(x), step)):
         y, rows_read = projection.product(mx.array(x[some]), mx.array(chosen[some]), effort)
         given.y[some], given.rows_read[some] = y, rows_read

@@ -9,24 +9,24 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from effort.backends.cpu.product import BRIEF_TOKENS, pieces
+from effort.backends.cpu.matmul import DECODE_TOKENS, chunks
 from effort.backends.cpu.workspace import Workspace
-from effort.runtime.cpu import modules
+from effort.runtime.cpu import parts
 from effort.runtime.cpu.cache import KeyValues
-from effort.runtime.cpu.decoder import Decoder, Positions
 from effort.runtime.cpu.mirror import Mirrors
 from effort.runtime.cpu.program import ProgramPass
+from effort.runtime.decoder import Unsupported
 from effort.runtime.model.graph_route import GraphRoute
 from effort.runtime.model.meter import Meter
 from effort.runtime.model.route import Feed, Logits, Route
 
-_KEPT_PASSES = 32
+_CACHED_PASSES = 32
 
 
 def choose(model: Any, work: Workspace) -> Route:
     try:
-        return ProgramRoute(model, modules.read(model), work)
-    except modules.NoProgram as reason:
+        return ProgramRoute(model, work)
+    except Unsupported as reason:
         return GraphRoute(model, str(reason))
 
 
@@ -42,11 +42,12 @@ class _Run(NamedTuple):
 class ProgramRoute:
     lazy = False
 
-    def __init__(self, model: Any, decoder: Decoder, work: Workspace) -> None:
-        self._model, self._decoder, self._work = model, decoder, work
-        self._graph, self._mirrors = GraphRoute(model, "of its caches"), Mirrors(decoder)
-        self._passes: dict[tuple[int, float], ProgramPass] = {}  # the brief ones, the oldest first
-        self._speeds = [each.rotation and each.rotation.speeds(1) for each in decoder.positions]
+    def __init__(self, model: Any, work: Workspace) -> None:
+        self._model, self._decoder, self._work = model, parts.read(model), work
+        self._graph, self._mirrors = GraphRoute(model, "of its caches"), Mirrors(self._decoder)
+        self._passes: dict[tuple[int, float], ProgramPass] = {}  # decode steps, the oldest first
+        kinds = list(map(parts.Positions.of, self._decoder.attentions))
+        self._kinds = [kind for at, kind in enumerate(kinds) if kind not in kinds[:at]]
 
     def describe(self) -> str:
         return (
@@ -65,7 +66,7 @@ class ProgramRoute:
         return self._logits(normed, effort, feed.meter) if logits else None
 
     def reply(self, feeds: Sequence[Feed], effort: float) -> list[Logits]:
-        """Every pass is brief, so that no result depends on how many tokens share it."""
+        """Decode in passes of few tokens, so that no result depends on how many share one."""
         runs = []
         for feed in feeds:
             tokens = np.asarray(feed.tokens)[0]
@@ -74,7 +75,7 @@ class ProgramRoute:
         meter = feeds[0].meter if len(feeds) == 1 else None
         logits = [
             self._logits(self._pass(runs[some], effort), effort, meter)
-            for some in pieces(len(runs), BRIEF_TOKENS)
+            for some in chunks(len(runs), DECODE_TOKENS)
         ]
         rows = np.concatenate(logits) if len(logits) > 1 else logits[0]
         edges = itertools.accumulate((feed.tokens.size for feed in feeds), initial=0)
@@ -98,7 +99,7 @@ class ProgramRoute:
 
     def warm_up(self) -> None:
         with self._work.lock:
-            ProgramPass(self._decoder, self._work, BRIEF_TOKENS + 1, 1.0)
+            self._program(DECODE_TOKENS + 1, 1.0)
         self.reply([Feed(mx.array([[0]]), self.new_cache())], self._model.effort)
 
     def _alone(
@@ -109,9 +110,9 @@ class ProgramRoute:
         effort: float,
         layers: Any = None,
     ) -> np.ndarray:
-        """One sequence's normed last states. `cache` may mirror mlx-lm's `layers`."""
+        """Run one sequence's tokens, up to the final norm. `cache` may mirror mlx-lm's `layers`."""
         end, normed = cache.length + len(tokens), []
-        for some in pieces(len(tokens)):
+        for some in chunks(len(tokens)):
             normed.append(self._pass([_Run(tokens[some], cache, meter, end)], effort))
             if layers:
                 self._mirrors.give(layers, cache)
@@ -120,22 +121,19 @@ class ProgramRoute:
     def _pass(self, runs: Sequence[_Run], effort: float) -> np.ndarray:
         lengths, positions = {id(run.cache): run.cache.length for run in runs}, list[int]()
         for run in runs:
-            start, lengths[id(run.cache)] = (
-                lengths[id(run.cache)],
-                lengths[id(run.cache)] + len(run.tokens),
-            )
+            start = lengths[id(run.cache)]
+            lengths[id(run.cache)] += len(run.tokens)
             positions += range(start, lengths[id(run.cache)])
             run.cache.reserve(run.end)
         owners = [run for run in runs for _ in run.tokens]
         with self._work.lock:
-            step = self._program(len(positions), effort)
-            at = np.array(positions)
-            step.hidden[:] = self._decoder.embed(np.concatenate([run.tokens for run in runs]), at)
+            step, at = self._program(len(positions), effort), np.array(positions)
+            tokens = np.concatenate([run.tokens for run in runs])
+            step.hidden[:] = parts.embed(self._decoder, tokens, at)
             for number, run in enumerate(owners[: step.runs.shape[1]]):
                 step.runs[:, number, :2], step.runs[:, number, 2] = run.cache.places, at[number]
-            for number, kind in enumerate(self._decoder.positions):
-                step.turns[number][:] = self._turns(number, at, [run.end for run in owners])
-                step.scales[number][:] = _scales(kind, at)
+            for kind, cos_sin, scales in zip(self._kinds, step.cos_sin, step.scales, strict=True):
+                cos_sin[:], scales[:] = kind.cos_sin(at, [r.end for r in owners]), kind.scales(at)
             step.run()
             _count(step, runs)
             for run in runs:
@@ -144,41 +142,21 @@ class ProgramRoute:
 
     def _program(self, tokens: int, effort: float) -> ProgramPass:
         key = tokens, effort
-        step = self._passes.pop(key, None) or ProgramPass(self._decoder, self._work, tokens, effort)
-        if step.brief:
+        step = self._passes.pop(key, None)
+        step = step or ProgramPass(self._decoder, self._kinds, self._work, tokens, effort)
+        if step.decoding:
             self._passes[key] = step
-            if len(self._passes) > _KEPT_PASSES:
+            if len(self._passes) > _CACHED_PASSES:
                 del self._passes[next(iter(self._passes))]
         return step
 
-    def _turns(self, number: int, positions: np.ndarray, ends: list[int]) -> np.ndarray:
-        shape, rotation, *_ = self._decoder.positions[number]
-        if rotation is None:
-            return shape.turns(np.empty((len(positions), 0)), 1.0)
-        steady, speeds = rotation.steady_length, self._speeds[number]
-        if max(ends) > steady:
-            speeds = np.array([speeds if end <= steady else rotation.speeds(end) for end in ends])
-        return shape.turns(positions[:, None] * speeds, rotation.magnitude)
-
     def _logits(self, normed: np.ndarray, effort: float, meter: Meter | None) -> np.ndarray:
-        decoder = self._decoder
         with self._model.dial.turned(effort, meter):
-            logits = np.asarray(decoder.head(normed))
-        if decoder.logit_scale != 1:
-            logits = logits * np.float32(decoder.logit_scale)
-        return (
-            np.tanh(logits / decoder.logit_cap) * decoder.logit_cap if decoder.logit_cap else logits
-        )
-
-
-def _scales(kind: Positions, positions: np.ndarray) -> np.ndarray | float:
-    if kind.growth is None:
-        return kind.scale
-    beta, period = kind.growth
-    return kind.scale * (1 + beta * np.log1p(positions // period))
+            return parts.logits(self._decoder, normed)
 
 
 def _count(step: ProgramPass, runs: Sequence[_Run]) -> None:
+    """Tell each sequence's meter the rows that its tokens read."""
     if not any(run.meter for run in runs):
         return
     edges = list(itertools.accumulate((len(run.tokens) for run in runs), initial=0))

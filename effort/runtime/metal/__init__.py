@@ -1,1 +1,1 @@
-"""The route of a model whose products run on the GPU."""
+"""The route of a model whose matmuls run on the GPU."""

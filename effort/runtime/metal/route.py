@@ -11,13 +11,14 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.models.base import create_attention_mask
 
-from effort.runtime.metal import modules
-from effort.runtime.metal.steps import CannotFuse, FusedProduct, Rows, Span, UnfusedHead, joined
+from effort.runtime import decoder
+from effort.runtime.metal import steps
+from effort.runtime.metal.steps import FusedMatmul, Rows, Span, UnfusedHead, joined
 from effort.runtime.model.graph_route import GraphRoute
 from effort.runtime.model.meter import Costs, Meter
 from effort.runtime.model.route import Feed, Logits, Route
 
-COMPILED_KINDS = 16  # of passes, kept. Each holds a copy of the source for every launch
+COMPILED_KINDS = 16  # of passes, cached. Each holds a copy of the source for every launch
 
 
 class Segment(NamedTuple):
@@ -31,28 +32,32 @@ class Segment(NamedTuple):
 def choose(model: Any) -> Route:
     try:
         return MetalRoute(model)
-    except CannotFuse as reason:
+    except decoder.Unsupported as reason:
         return GraphRoute(model, str(reason))
 
 
 class MetalRoute(GraphRoute):
     def __init__(self, model: Any) -> None:
         super().__init__(model, "")
-        self._embed, self._embedding_scale, self._attentions, self._spans, self._logit_scale = (
-            modules.read(model)
-        )
-        self._windows = [each.window for each in self._attentions]
+        found = decoder.read(model, steps.Linear.of)
+        if found.logit_cap or found.learned_positions is not None:
+            raise decoder.no_step("learned positions, or a soft cap on the logits")
+        self._embed, self._embedding_scale = found.embeddings, found.embedding_scale
+        self._logit_scale, self._windows = found.logit_scale, [a.window for a in found.attentions]
+        scale = found.residual_scale
+        self._attentions = [steps.FusedAttention(each, scale) for each in found.branches[::2]]
+        between = [steps.feed_forward(each, scale) for each in found.branches[1::2]]
+        last = [*(each.qkv for each in self._attentions[1:]), steps.head(found.head, found.norm)]
+        self._spans = list(map(Span, (each.output for each in self._attentions), between, last))
         self._embeds_late = self.lazy and isinstance(getattr(self._embed, "weight", 0), np.memmap)
-        products = [self._attentions[0].qkv, *(p for span in self._spans for p in span.products)]
-        self._costs = _by_kind(products)
-        self._compiled = functools.lru_cache(COMPILED_KINDS)(
-            functools.partial(_compile, self._spans)
-        )
+        matmuls = [self._attentions[0].qkv, *(m for span in self._spans for m in span.matmuls)]
+        self._costs, compiling = _by_kind(matmuls), functools.partial(_compile, self._spans)
+        self._compiled = functools.lru_cache(COMPILED_KINDS)(compiling)
 
     def describe(self) -> str:
         return (
-            "Metal's, with two launches for each product and the steps around it, because it "
-            f"knows the layers of {self.model.model_type}, and they are in Planes or Fitted"
+            "Metal's, with two launches for each matmul and the steps around it, because it "
+            f"knows the layers of {self.model.model_type}, and takes their format"
         )
 
     def reply(self, feeds: Sequence[Feed], effort: float) -> list[Logits]:
@@ -92,7 +97,7 @@ class MetalRoute(GraphRoute):
     def _graph(
         self, segments: Sequence[Segment], rows: Rows, h: mx.array
     ) -> tuple[mx.array, list[mx.array]]:
-        """The logits, and the rows that each product read. Nothing here may evaluate `h`."""
+        """The logits, and the rows that each matmul read. Nothing here may evaluate `h`."""
         masks = {
             window: [
                 create_attention_mask(tokens, caches[self._windows.index(window)], window)
@@ -100,7 +105,7 @@ class MetalRoute(GraphRoute):
             ]
             for window in set(self._windows)
         }
-        # Prompts come in too many lengths to compile for each.
+        # Prefill chunks come in too many lengths to compile for each.
         spans = self._compiled(rows) if rows.steady else _bound(self._spans, rows)
         h = _times(h, self._embedding_scale)
         y, *rows_read = self._attentions[0].qkv(rows, h)
@@ -128,12 +133,12 @@ def _compile(spans: Sequence[Span], rows: Rows) -> list[Callable[..., list[mx.ar
     return list(map(mx.compile, _bound(spans, rows)))
 
 
-def _by_kind(products: Sequence[FusedProduct | UnfusedHead]) -> list[tuple[list[int], Costs]]:
-    """The places of the products that a meter can add up together, and their costs."""
+def _by_kind(matmuls: Sequence[FusedMatmul | UnfusedHead]) -> list[tuple[list[int], Costs]]:
+    """The places of the matmuls that a meter can add up together, and their costs."""
     kinds: dict[tuple[bool, bool], list[int]] = {}
-    for at, product in enumerate(products):
-        kinds.setdefault((product.routed, product.costs[0].in_head), []).append(at)
+    for at, matmul in enumerate(matmuls):
+        kinds.setdefault((matmul.routed, matmul.costs[0].in_head), []).append(at)
     return [
-        (places, Costs([cost for at in places for cost in products[at].costs]))
+        (places, Costs([cost for at in places for cost in matmuls[at].costs]))
         for places in kinds.values()
     ]

@@ -1,1 +1,1 @@
-"""Fitted matrices: their layout in memory, their product and their decoding."""
+"""Fitted on the CPU. Its layout differs from Planes', since it is read whole, bucket by bucket."""

@@ -1,16 +1,17 @@
-"""Vectors as the Fitted product takes them: in the stored order, as integers, block by block."""
+"""Vectors as the Fitted matmul takes them: in the stored order, as integers, block by block."""
 
 from effort.backends.cpu import flow, panels, scores, simd
 from effort.backends.cpu.fitted.layout import BLOCK, Blocks
-from effort.backends.cpu.flow import Pointer, Variable, as_long_as, loop, stack
+from effort.backends.cpu.flow import Pointer, Rows, Variable, as_long_as, loop, stack
+from effort.backends.cpu.matmul import Batch
 from effort.backends.cpu.native import Kernel, Task
-from effort.backends.cpu.product import Assignment
+from effort.backends.cpu.panels import Quantized
 from effort.backends.cpu.simd import Vec
 from effort.formats.planes import RANK_OFFSETS
 from effort.formats.selection import BINS
 
 # Up to this depth, an input times a scale is rounded to a byte. Deeper columns are more exact than
-# that, and are multiplied as int16.
+# that, and are multiplied as int16. `docs/performance.md` has what the rounding costs.
 DEEPEST_IN_BYTES = 5
 _BYTE_RANGE = float(int(127 * 2**15 / panels.WEIGHT_RANGE))
 _ROW_BINS = BINS + max(RANK_OFFSETS)
@@ -45,43 +46,32 @@ def _choose(matrix: Blocks, values: Pointer, effort: Vec, masks: Pointer) -> Vec
 
 
 @Kernel
-def pack(
+def quantize_inputs(
     task: Task,
     table: Pointer,
-    assigned: Pointer,
-    vectors: Vec,
-    xs: Pointer,
-    x_stride: Vec,
-    sharing: Vec,
+    batch: Batch,
     each: Vec,
-    effort: Pointer,
-    most_columns: Vec,
-    all_values: Pointer,
-    packed: Pointer,
-    units: Pointer,
-    masks: Pointer,
-    rows_read: Pointer,
+    scratch: Rows,
+    quantized: Quantized,
+    masks: Rows,
     *,
     reads_all: bool,
 ) -> None:
-    """Inputs as `[block, vector, BLOCK]`, times their columns' norms, which evens the scales."""
-    assignment, values = Assignment.at(assigned, vectors), all_values + task.thread * most_columns
-    for place in loop(simd.minimum((task.number + 1) * each, vectors), start=task.number * each):
-        vector = assignment.order[place]
-        matrix, x = (
-            Blocks.read(table, assignment.experts[vector]),
-            xs + vector // sharing * x_stride,
-        )
+    """Round the inputs to integers, times their columns' norms, which evens the scales."""
+    values = scratch.row(task.thread)
+    for place in batch.places(task, each):
+        vector = batch.order[place]
+        matrix, x = Blocks.read(table, batch.experts[vector]), batch.x(vector)
         for first in loop(matrix.columns, 8):
             gathered = simd.from_lanes([x[matrix.inputs[first + n]] for n in range(8)])
             scored = gathered * (matrix.norms + first).load(8)
             (values + first).store(simd.where((matrix.depths + first).load(8) > 0, scored, 0.0))
         if reads_all:
-            rows_read[vector] = matrix.loaded_rows
+            batch.rows_read[vector] = matrix.loaded_rows
         else:
-            rows_read[vector] = _choose(matrix, values, effort[0], masks + place * most_columns)
+            batch.rows_read[vector] = _choose(matrix, values, batch.effort[0], masks.row(place))
         for block in loop(matrix.columns // BLOCK):
-            deep, at = matrix.block_depths[block] > DEEPEST_IN_BYTES, block * vectors + place
+            deep = matrix.block_depths[block] > DEEPEST_IN_BYTES
             limit = simd.where(deep, simd.full(0, panels.INPUT_RANGE, "f4"), _BYTE_RANGE)
-            integers, units[at] = panels.quantize((values + block * BLOCK).load(BLOCK), limit)
-            (packed + at * BLOCK).store(integers)
+            its = (values + block * BLOCK).load(BLOCK)
+            quantized.put(block * batch.vectors + place, its, limit)

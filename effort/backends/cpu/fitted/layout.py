@@ -13,21 +13,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from effort.backends.cpu import panels, simd
-from effort.backends.cpu.fitted.stored import StoredColumns, stored_arguments
+from effort.backends.cpu.fitted.stored import StoredColumns
 from effort.backends.cpu.flow import Pointer, Variable, loop, when
 from effort.backends.cpu.native import Kernel, Task
 from effort.backends.cpu.planes.bits import BUCKET
 from effort.backends.cpu.planes.decode import output_factors
 from effort.backends.cpu.simd import Vec
 from effort.backends.cpu.workspace import Workspace, aligned
-from effort.formats import Matrix, fitted, planes
+from effort.formats import Matrix, planes
 
 BLOCK, ROWS, PLANE = 32, 8, 4 * BUCKET
 _TASK_BUCKETS = 16
 
 
 class Blocks(NamedTuple):
-    """A matrix's arrays and sizes, or in a kernel its pointers and scalars."""
+    """One packed matrix: arrays and sizes, or in a kernel pointers and scalars."""
 
     codes: Any  # `[bucket, bucket_bytes]`
     scales: Any  # `[bucket, column]`
@@ -46,9 +46,9 @@ class Blocks(NamedTuple):
 
     @classmethod
     def of(cls, work: Workspace, matrix: Matrix) -> Blocks:
-        order, scales = fitted.stored_order(matrix.tensors["depths"]), matrix.tensors["scales"]
+        (order, depths), scales = matrix.columns, matrix.tensors["scales"]
         buckets, padding = scales.shape[1], (0, -len(order) % BLOCK)
-        depths = np.pad(np.minimum(matrix.tensors["depths"][order], 2 * matrix.ranks), padding)
+        depths = np.pad(depths, padding)
         block_depths, norms = depths[::BLOCK].copy(), np.pad(planes.norms_of(scales), padding)
         levels = 1 << block_depths.repeat(BLOCK).astype(np.int16)
         size = int(block_depths.sum()) * PLANE
@@ -56,7 +56,7 @@ class Blocks(NamedTuple):
         inverse_norms = np.divide(1, norms, out=np.zeros_like(norms), where=norms > 0)
         scales = np.ascontiguousarray(np.pad(scales, (padding, (0, 0))).T)
         ratios = (planes.SCALES[scales] * inverse_norms).reshape(buckets, len(block_depths), BLOCK)
-        job = _arrange(*stored_arguments(matrix), block_depths, len(block_depths), codes, size)
+        job = _arrange(StoredColumns.of(matrix), block_depths, len(block_depths), codes, size)
         work.run([(job, -(-buckets // _TASK_BUCKETS))])
         return cls(
             codes,
@@ -103,20 +103,13 @@ def unpack(registers: list[Vec], row: int) -> Vec:
 
 @Kernel
 def _arrange(
-    task: Task,
-    stored: Pointer,
-    ranks: Pointer,
-    buckets: Vec,
-    block_depths: Pointer,
-    blocks: Vec,
-    codes: Pointer,
-    bucket_bytes: Vec,
+    task: Task, source: StoredColumns, depths: Pointer, blocks: Vec, codes: Pointer, stride: Vec
 ) -> None:
-    """`codes` starts as zeros."""
-    source, first = StoredColumns(stored, ranks, buckets), task.number * _TASK_BUCKETS
+    """Pack blocks of these `depths` into `codes`, which starts as zeros."""
+    buckets, first = source.buckets, task.number * _TASK_BUCKETS
     offset, spread = Variable(0), [n // 2 + n % 2 * BUCKET for n in range(2 * BUCKET)]
     for block in loop(blocks):
-        depth = block_depths[block]
+        depth = depths[block]
         for row in loop(ROWS):
             plane, shift = row * depth // 8, row * depth % 8
             columns = [block * BLOCK + row * 2 + n for n in (0, 16, 1, 17)]  # as in `as_quads`
@@ -126,7 +119,7 @@ def _arrange(
                 quads = pairs[0].shuffle(pairs[1], spread).view("u4") >> depth.like(8) - depth
                 kept = (depth.like(1) << depth) - 1
                 low = (quads & (kept & depth.like(0xFF) >> shift) * 0x01010101) << shift
-                place = (codes + bucket * bucket_bytes + offset.value + plane * PLANE).view("u4")
+                place = (codes + bucket * stride + offset.value + plane * PLANE).view("u4")
                 place.store(place.load(BUCKET) | low)
                 with when(shift + depth > 8):
                     rest = depth.like(8) - shift

@@ -1,6 +1,8 @@
-"""Reading a Fitted matrix as its file holds it."""
+"""Reading a Fitted matrix as its file holds it, and dequantizing it."""
 
-from typing import NamedTuple
+from __future__ import annotations
+
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,22 +13,22 @@ from effort.backends.cpu.planes import bits
 from effort.backends.cpu.planes.bits import BUCKET
 from effort.backends.cpu.planes.decode import output_factors
 from effort.backends.cpu.simd import Vec
-from effort.formats import Fitted, Matrix, fitted
+from effort.formats import Matrix, Rotated
 from effort.formats.fitted import HALF_ROW_BYTES
 
 
-def stored_arguments(matrix: Matrix) -> tuple[np.ndarray, np.ndarray, int]:
-    """What makes a `StoredColumns` in a kernel."""
-    assert isinstance(matrix.format, Fitted)
-    ranks = np.zeros((Fitted.all_ranks, len(fitted.Rank._fields)), np.int64)
-    ranks[: matrix.ranks] = [matrix.format.rank(rank) for rank in range(matrix.ranks)]
-    return np.require(matrix.tensors["planes"], None, "C"), ranks, matrix.tensors["scales"].shape[1]
-
-
 class StoredColumns(NamedTuple):
-    planes: Pointer
-    ranks: Pointer  # a `fitted.Rank` for each, or zeros where it is not loaded
-    buckets: Vec
+    """A file's tensor `planes`, and what finds a column in it."""
+
+    planes: Any
+    ranks: Any  # a `formats.planes.Rank` for each
+    buckets: Any
+
+    @classmethod
+    def of(cls, matrix: Matrix) -> StoredColumns:
+        ranks = np.array(list(map(matrix.columns.rank, range(Rotated.all_ranks))), np.int64)
+        planes = np.require(matrix.tensors["planes"], None, "C")
+        return cls(planes, ranks, matrix.tensors["scales"].shape[1])
 
     def codes(self, column: Vec, bucket: Vec) -> Vec:
         """A bucket's codes, their first bits highest. Past the last column they are zeros."""
@@ -37,7 +39,7 @@ class StoredColumns(NamedTuple):
             tested = stored.pick((places // 8).tolist()) & simd.constant(1 << places % 8, "u1")
             codes.value |= simd.where(tested.equals(0), codes.value.like(0), value)
 
-        for rank in loop(Fitted.all_ranks):
+        for rank in loop(Rotated.all_ranks):
             start, rows, halves = (self.ranks[rank * 3 + n] for n in range(3))
             high = rank.like(0x80) >> rank * 2
             with when(column < rows):
@@ -54,30 +56,26 @@ class StoredColumns(NamedTuple):
 @Kernel
 def _decode(
     _: Task,
-    stored: Pointer,
-    ranks: Pointer,
-    buckets: Vec,
+    source: StoredColumns,
     scales: Pointer,
-    depths: Pointer,
-    inputs: Pointer,
+    stored: Any,  # `Columns`
     count: Vec,
     factors: Pointer,
     columns: Pointer,
 ) -> None:
-    source = StoredColumns(stored, ranks, buckets)
+    buckets = source.buckets
     for column in loop(count):
-        middle = (column.like(256) >> depths[column]).to("f4") * 0.5 - 128.0
+        middle = (column.like(256) >> stored.depths[column]).to("f4") * 0.5 - 128.0
         for bucket in loop(buckets):
             step = bits.scale_of(scales[column * buckets + bucket]) / 128.0
             rotated = (source.codes(column, bucket).to("i4").to("f4") + middle) * step
-            weights = bits.turn_back(rotated) * (factors + bucket * BUCKET).load(BUCKET)
-            (columns + (inputs[column] * buckets + bucket) * BUCKET).store(weights)
+            y = columns + stored.inputs[column] * buckets * BUCKET
+            bits.store_bucket(y, bucket * BUCKET, rotated, factors)
 
 
 def decode_fitted(matrix: Matrix) -> np.ndarray:
-    order, scales = fitted.stored_order(matrix.tensors["depths"]), matrix.tensors["scales"]
-    depths = np.minimum(matrix.tensors["depths"][order], 2 * matrix.ranks)
+    scales = np.require(matrix.tensors["scales"], None, "C")
     columns = np.zeros((matrix.inputs, scales.shape[1] * BUCKET), np.float32)
-    factors, scales = output_factors(matrix, columns.shape[1]), np.require(scales, None, "C")
-    _decode(*stored_arguments(matrix), scales, depths, order, len(order), factors, columns).run()
+    factors = output_factors(matrix, columns.shape[1])
+    _decode(StoredColumns.of(matrix), scales, matrix.columns, len(scales), factors, columns).run()
     return columns[:, : matrix.outputs]

@@ -1,8 +1,11 @@
 """Kernels that take one vector's row at a time: sums, norms, activations and small matrices."""
 
+from typing import Any, NamedTuple
+
 from effort.backends.cpu import simd
-from effort.backends.cpu.flow import Pointer, Variable, loop
+from effort.backends.cpu.flow import Pointer, Rows, Variable, loop
 from effort.backends.cpu.layers import LANES, functions
+from effort.backends.cpu.matmul import Batch
 from effort.backends.cpu.native import Kernel, Task
 from effort.backends.cpu.simd import Vec
 
@@ -11,42 +14,33 @@ DENSE_LANES, DENSE_STEP = 16, 4  # a dense matrix's outputs and inputs are multi
 _ACTIVATIONS = {"silu": functions.silu, "gelu": functions.gelu, "gelu_tanh": functions.gelu_tanh}
 
 
+class Norm(NamedTuple):
+    size: Any  # the values that are normed together
+    weights: Any
+    biases: Any
+    eps: Any
+
+
 @Kernel
-def add(
-    task: Task, ys: Pointer, y_stride: Vec, xs: Pointer, x_stride: Vec, width: Vec, factor: Vec
-) -> None:
-    y, x = ys + task.number * y_stride, xs + task.number * x_stride
+def add(task: Task, ys: Rows, xs: Rows, width: Vec, factor: Vec) -> None:
+    y, x = ys.row(task.number), xs.row(task.number)
     for i in loop(width, LANES):
         (y + i).add((x + i).load(LANES) * factor)
 
 
 @Kernel
-def add_bias(
-    task: Task, ys: Pointer, y_stride: Vec, biases: Pointer, width: Vec, experts: Pointer
-) -> None:
-    y, bias = ys + task.number * y_stride, biases + experts[task.number] * width
+def add_bias(task: Task, batch: Batch, biases: Pointer, width: Vec) -> None:
+    y, bias = batch.ys.row(task.number), biases + batch.experts[task.number] * width
     for i in loop(width, LANES):
         (y + i).add((bias + i).load(LANES))
 
 
 @Kernel
-def norm(
-    task: Task,
-    xs: Pointer,
-    x_stride: Vec,
-    width: Vec,
-    size: Vec,
-    weights: Pointer,
-    biases: Pointer,
-    eps: Vec,
-    ys: Pointer,
-    y_stride: Vec,
-    *,
-    centred: bool,
-) -> None:
-    """The RMS norm of each `size` values of a row, or `centred` their layer norm."""
+def norm(task: Task, xs: Rows, ys: Rows, width: Vec, how: Norm, *, centred: bool) -> None:
+    """The RMS norm of each run of a row's values, or `centred` their layer norm."""
+    size, weights, biases, eps = how
     for first in loop(width, size):
-        x, y = xs + task.number * x_stride + first, ys + task.number * y_stride + first
+        x, y = xs.row(task.number) + first, ys.row(task.number) + first
         total, squares = (Variable(simd.full(LANES, 0.0, "f4")) for _ in range(2))
         if centred:
             for i in loop(size, LANES):
@@ -63,21 +57,11 @@ def norm(
 
 
 @Kernel
-def activate(
-    task: Task,
-    gates: Pointer,
-    gate_stride: Vec,
-    ups: Pointer,
-    up_stride: Vec,
-    width: Vec,
-    *,
-    kind: str,
-    gated: bool,
-) -> None:
-    """In place of the gates. `clamped` is gpt-oss's SwiGLU."""
+def activate(task: Task, xs: Rows, others: Rows, width: Vec, *, kind: str, gated: bool) -> None:
+    """Activate `xs` in place, times `others` if `gated`. `clamped` is gpt-oss's SwiGLU."""
     runs = (width + (ACTIVATION_RUN - 1)) // ACTIVATION_RUN
     row, first = task.number // runs, task.number % runs * ACTIVATION_RUN
-    gates, ups = gates + row * gate_stride, ups + row * up_stride
+    gates, ups = xs.row(row), others.row(row)
     for i in loop(simd.minimum(first + ACTIVATION_RUN, width), LANES, first):
         gate, up = (gates + i).load(LANES), (ups + i).load(LANES)
         if kind == "clamped":
@@ -90,23 +74,12 @@ def activate(
 
 @Kernel
 def dense(
-    task: Task,
-    matrices: Pointer,
-    inputs: Vec,
-    outputs: Vec,
-    experts: Pointer,
-    xs: Pointer,
-    x_stride: Vec,
-    sharing: Vec,
-    ys: Pointer,
-    y_stride: Vec,
-    *,
-    adds: bool,
+    task: Task, batch: Batch, matrices: Pointer, inputs: Vec, outputs: Vec, *, adds: bool
 ) -> None:
-    """For fp32 `matrices[expert, inputs, outputs]`, such as a router's or an adapter's."""
-    x, y = xs + task.number // sharing * x_stride, ys + task.number * y_stride
+    """A matvec with fp32 `matrices[expert, inputs, outputs]`, as of a router or an adapter."""
+    x, y = batch.x(task.number), batch.ys.row(task.number)
     for left in loop(outputs, DENSE_LANES):
-        matrix = matrices + experts[task.number] * inputs * outputs + left
+        matrix = matrices + batch.experts[task.number] * inputs * outputs + left
         totals = [Variable(simd.full(DENSE_LANES, 0.0, "f4")) for _ in range(DENSE_STEP)]
         for first in loop(inputs, DENSE_STEP):
             for n, total in enumerate(totals):

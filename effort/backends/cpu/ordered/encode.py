@@ -7,30 +7,23 @@ from effort.backends.cpu.ordered import bucketize, slices
 from effort.backends.cpu.ordered.bucketize import LANES, LEAST_BUCKETS, SCRATCH_PADDING
 from effort.backends.cpu.workspace import Workspace
 from effort.errors import NonFiniteError
-from effort.formats import FP16, Q8, probe_coordinates
+from effort.formats import Ordered, probe_coordinates
 from effort.io.arrays import INFINITY, U16, Tensors
 
 # Wider strips read memory in longer runs; narrower ones keep their scratch in the cache.
 STRIP_COLUMNS = 256
 
 
-def fp16(work: Workspace, source: np.ndarray, fmt: FP16, out: Tensors) -> None:
-    _rank(work, source, out["buckets"].view(U16), out["bucket.stats"].view(U16))
-    _probe(source, out)
-
-
-def q8(work: Workspace, source: np.ndarray, fmt: Q8, out: Tensors) -> None:
+def encode(work: Workspace, source: np.ndarray, fmt: Ordered, out: Tensors) -> None:
     stats = out["bucket.stats"].view(U16)
-    if fmt.ranges == "row":
-        _rank(work, source, out["buckets"], stats, out["outliers"])
-    else:
+    if "sliceStats" in out:
         rows = np.empty(out["buckets"].shape, U16)
         _rank(work, source, rows, stats)
         slices.quantize(rows, out)
-    _probe(source, out)
-
-
-def _probe(source: np.ndarray, out: Tensors) -> None:
+    elif "outliers" in out:
+        _rank(work, source, out["buckets"], stats, out["outliers"])
+    else:
+        _rank(work, source, out["buckets"].view(U16), stats)
     out["probes"][:] = dense.to_half(source[probe_coordinates(*source.shape)], np.empty)
 
 

@@ -1,10 +1,11 @@
-"""The arithmetic of Planes that its kernels share."""
+"""The scale bytes, the Hadamard rotation and the two-bit fields of Planes, as kernel code."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from effort.backends.cpu import simd
+from effort.backends.cpu.flow import Pointer
 from effort.backends.cpu.simd import Vec
 from effort.formats.planes import SCALES, SIGNS
 
@@ -40,12 +41,17 @@ def butterflies(vectors: Sequence[Vec]) -> list[Vec]:
 
 
 def turn_back(rotated: Vec) -> Vec:
-    """A bucket's 64 rotated values as its outputs."""
+    """The inverse rotation: from a bucket's 64 rotated values to its outputs."""
     lanes = np.arange(BUCKET)
     for stride in (1, 2, 4, 8, 16, 32):
         signs = simd.constant(np.where(lanes & stride, -1.0, 1.0), "f4")
         rotated = simd.multiply_add(rotated, signs, rotated.pick((lanes ^ stride).tolist()))
     return rotated * simd.constant(SIGNS / 8, "f4")
+
+
+def store_bucket(y: Pointer, at: Vec, rotated: Vec, factors: Pointer) -> None:
+    """Write the outputs from `at`: a bucket's rotated values, with rotation and gains undone."""
+    (y + at).store(turn_back(rotated) * (factors + at).load(BUCKET))
 
 
 def transpose_fields(vectors: Sequence[Vec]) -> list[Vec]:

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 from effort.backends.cpu import dots, flow, scores, simd
 from effort.backends.cpu.flow import Pointer, Variable, as_long_as, loop, stack
+from effort.backends.cpu.matmul import Batch
 from effort.backends.cpu.native import Kernel, Task
-from effort.backends.cpu.planes.layout import Layout
+from effort.backends.cpu.planes.layout import Weights
 from effort.backends.cpu.simd import Vec
 from effort.formats import Planes
 from effort.formats.planes import RANK_OFFSETS
@@ -23,7 +24,7 @@ _SHORT_GROUPS = BINS // _SPREAD + 8  # the most that end before they are full
 
 
 class Selection(NamedTuple):
-    """One vector's share of the scratch memory."""
+    """One vector's chosen columns, in groups, in its share of the scratch memory."""
 
     group_count: Pointer
     starts: Pointer  # of each group in `order`, and the end of the last
@@ -56,22 +57,11 @@ def _bin_columns(x: Pointer, norms: Pointer, inputs: Vec, bins: Pointer) -> tupl
 
 
 @Kernel
-def choose(
-    task: Task,
-    shape: Pointer,
-    all_norms: Pointer,
-    experts: Pointer,
-    xs: Pointer,
-    x_stride: Vec,
-    sharing: Vec,
-    effort: Pointer,
-    choices: Pointer,
-    rows_read: Pointer,
-) -> None:
-    layout = Layout.read(shape)
+def choose(task: Task, weights: Weights, batch: Batch, choices: Pointer) -> None:
+    """Fill one vector's `Selection`."""
+    layout, norms = weights.layout, weights.norms(batch.experts[task.number])
     inputs, choice = layout.inputs, Selection.at(choices, layout.inputs, task.number)
-    norms = layout.norms(all_norms, experts[task.number])
-    low, high = _bin_columns(xs + task.number // sharing * x_stride, norms, inputs, choice.bins)
+    low, high = _bin_columns(batch.x(task.number), norms, inputs, choice.bins)
 
     # A counting sort, the highest bin first. Afterwards `ends` has where each bin ends.
     ends, slots = stack(BINS + 1, "i4"), high - low + 2
@@ -95,7 +85,7 @@ def choose(
         found = [reaching(cutoff - offset) for offset in RANK_OFFSETS]
         return [simd.where(layout.ranks > rank, found[rank], 0) for rank in range(len(found))]
 
-    wanted, cutoff = scores.rows_wanted(effort[0], inputs * Planes.all_ranks), Variable(1)
+    wanted, cutoff = scores.rows_wanted(batch.effort[0], inputs * Planes.all_ranks), Variable(1)
     for halving in loop(BINS.bit_length()):
         higher = cutoff.value + (flow.count(BINS) >> halving)
         enough = sum(by_rank(higher), flow.count(0)) >= wanted
@@ -105,7 +95,7 @@ def choose(
         simd.where(everything & (layout.ranks > rank), inputs, found)
         for rank, found in enumerate(by_rank(cutoff.value))
     ]
-    rows_read[task.number] = sum(counts, flow.count(0))
+    batch.rows_read[task.number] = sum(counts, flow.count(0))
 
     start, groups = Variable(0), Variable(0)
     with as_long_as(lambda: start.value < counts[0]):

@@ -1,4 +1,4 @@
-"""Planes back to dense columns."""
+"""Dequantizing Planes."""
 
 import numpy as np
 
@@ -35,8 +35,7 @@ def _decode(
             stored = [(start + at * BUCKET_BYTES).load(BUCKET_BYTES) for start in starts]
             codes = simd.concatenate(bits.codes_of(stored, ranks)).pick(bits.OUTPUT_ORDER)
             rotated = (codes.to("f4") + middle) * (bits.scale_of(scales[at]) / 128.0)
-            weights = bits.turn_back(rotated) * (factors + bucket * BUCKET).load(BUCKET)
-            (columns + at * BUCKET).store(weights)
+            bits.store_bucket(columns + column * n * BUCKET, bucket * BUCKET, rotated, factors)
 
 
 def decode_planes(matrix: Matrix) -> np.ndarray:

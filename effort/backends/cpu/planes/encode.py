@@ -106,10 +106,8 @@ def _encode_tile(
     n, across = (outputs + (BUCKET - 1)) // BUCKET, (inputs + (TILE_COLUMNS - 1)) // TILE_COLUMNS
     left = simd.minimum(task.number % across * TILE_COLUMNS, inputs - LANES)
     first, line = task.number // across * TILE_BUCKETS, TILE_BUCKETS * BUCKET_BYTES
-    width, buckets = (
-        simd.minimum(inputs - left, TILE_COLUMNS),
-        simd.minimum(n - first, TILE_BUCKETS),
-    )
+    width = simd.minimum(inputs - left, TILE_COLUMNS)
+    buckets = simd.minimum(n - first, TILE_BUCKETS)
     values, rotated = stack(BUCKET * _STRIDE, "f4"), stack(BUCKET * LANES, "f4")
     lines, peaks = stack(4 * TILE_COLUMNS * line, "u1"), stack(TILE_BUCKETS * TILE_COLUMNS, "u1")
     for bucket in loop(buckets):

@@ -1,6 +1,6 @@
 """How a Planes matrix lies in memory for the CPU's kernels.
 
-A file keeps a rank's rows together, so that the first ranks can be loaded alone. A product wants
+A file keeps a rank's rows together, so that the first ranks can be loaded alone. A matvec wants
 the opposite: all that it reads of a column in one run. So the outputs are cut into tiles, whose
 sums fit the first-level cache, and a tile has one record per column: its scales, then its ranks.
 The scales of a narrow tile would push its short rows off their cache lines, so they all come first.
@@ -16,6 +16,8 @@ from numpy.lib.stride_tricks import as_strided
 
 from effort.backends.cpu.flow import LINE, Pointer
 from effort.backends.cpu.planes.bits import BUCKET, BUCKET_BYTES
+from effort.backends.cpu.planes.decode import output_factors
+from effort.backends.cpu.simd import Vec
 from effort.backends.cpu.workspace import aligned
 from effort.formats import Matrix
 
@@ -24,7 +26,7 @@ NORMS_PADDING = 128  # zeros, for the inputs that fill the last panel
 
 
 class Layout(NamedTuple):
-    """Python's ints, or in a kernel its scalars."""
+    """The sizes of a packed matrix."""
 
     inputs: Any
     ranks: Any
@@ -50,10 +52,6 @@ class Layout(NamedTuple):
         counts = matrix.inputs, matrix.ranks, -(-n // buckets), buckets
         return cls(*counts, first_row, record, stride, size)
 
-    @classmethod
-    def read(cls, words: Pointer) -> Layout:
-        return cls(*(words[n] for n in range(len(cls._fields))))
-
     @property
     def row(self) -> Any:
         return self.buckets * BUCKET_BYTES
@@ -62,15 +60,6 @@ class Layout(NamedTuple):
     def all_buckets(self) -> Any:
         """Of all the tiles, in whole registers."""
         return self.tiles * self.buckets + 3 & -4
-
-    def tile(self, records: Pointer, expert: Any, number: Any) -> Pointer:
-        return records + (expert * self.tiles + number) * self.size
-
-    def norms(self, all_norms: Pointer, expert: Any) -> Pointer:
-        return all_norms + expert * (self.inputs + NORMS_PADDING)
-
-    def factors(self, all_factors: Pointer, expert: Any) -> Pointer:
-        return all_factors + expert * self.tiles * self.buckets * BUCKET
 
     def arrange(self, matrices: Sequence[Matrix]) -> np.ndarray:
         records = aligned((len(matrices), self.tiles, self.size), np.uint8)
@@ -82,3 +71,33 @@ class Layout(NamedTuple):
                 as_strided(tile, scales.shape, (self.scales_stride, 1))[:] = scales
                 as_strided(tile[self.first_row :], rows.shape, (self.record, self.row, 1))[:] = rows
         return records
+
+
+class Weights(NamedTuple):
+    """A projection's experts, packed: arrays, or in a kernel pointers."""
+
+    layout: Layout
+    records: Any
+    all_norms: Any  # of the columns
+    all_inverse_norms: Any
+    all_factors: Any  # of the outputs
+
+    @classmethod
+    def of(cls, matrices: Sequence[Matrix]) -> Weights:
+        layout = Layout.of(matrices[0])
+        norms = np.stack([np.pad(m.tensors["norms"], (0, NORMS_PADDING)) for m in matrices])
+        inverses = np.divide(1, norms, out=np.zeros_like(norms), where=norms > 0)
+        factors = [output_factors(m, layout.tiles * layout.buckets * BUCKET) for m in matrices]
+        return cls(layout, layout.arrange(matrices), norms, inverses, np.stack(factors))
+
+    def tile(self, expert: Vec, number: Vec) -> Pointer:
+        return self.records + (expert * self.layout.tiles + number) * self.layout.size
+
+    def norms(self, expert: Vec) -> Pointer:
+        return self.all_norms + expert * (self.layout.inputs + NORMS_PADDING)
+
+    def inverse_norms(self, expert: Vec) -> Pointer:
+        return self.all_inverse_norms + expert * (self.layout.inputs + NORMS_PADDING)
+
+    def factors(self, expert: Vec) -> Pointer:
+        return self.all_factors + expert * self.layout.tiles * self.layout.buckets * BUCKET

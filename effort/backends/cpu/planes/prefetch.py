@@ -19,7 +19,7 @@ _RUNS = 8  # at once. With 32, the prefetcher of a Zen 3 loses track of them
 
 
 class Prefetcher:
-    """`step` is the bytes that each `advance` asks for."""
+    """Prefetches a group's rows, `step` bytes at each `advance`."""
 
     def __init__(self, tile: Pointer, layout: Layout, choice: Selection, step: int) -> None:
         self._tile, self._layout, self._choice, self._step = tile, layout, choice, step

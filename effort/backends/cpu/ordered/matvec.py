@@ -1,4 +1,4 @@
-"""The product of FP16 and Q8: choose the rows, then add up only those.
+"""The matvec of FP16 and Q8: choose the rows, then add up only those.
 
 Scattering each weight to its position would cost a load and a store per weight. For Q8 the
 positions stay in registers instead. Accumulator `s` sums the weights whose position has all the
@@ -8,15 +8,17 @@ the positions once, at the end. Rows go through in groups, scaled together to fi
 
 from __future__ import annotations
 
+import functools
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from effort.backends.cpu import halves, scores, simd
 from effort.backends.cpu.emit import has_feature
-from effort.backends.cpu.flow import Pointer, Variable, as_long_as, loop, stack, when
+from effort.backends.cpu.flow import Pointer, Rows, Variable, as_long_as, loop, stack, when
 from effort.backends.cpu.native import Kernel, Task
-from effort.backends.cpu.ordered.decode import q8_levels
+from effort.backends.cpu.ordered.decode import Weights
 from effort.backends.cpu.simd import Vec
+from effort.formats import FP16
 from effort.formats.selection import BINS
 
 LANES = 16
@@ -25,28 +27,25 @@ FP16_TILE = 256  # buckets whose outputs stay in the first-level cache
 SUMS_SLACK = 8 * LANES  # the last block of a row may be partly a repeat
 
 
-class _Chosen(NamedTuple):
-    rows: Pointer
-    factors: Pointer
-    length: Vec
+class Chosen(NamedTuple):
+    """The rows that a vector reads, rising, and the input that multiplies each."""
+
+    rows: Any
+    factors: Any
+    length: Any  # of the list, or for a whole batch the room that each vector's has
+
+    def at(self, start: Vec, length: Vec) -> Chosen:
+        return Chosen(self.rows + start, self.factors + start, length)
 
 
 @Kernel
 def choose(
-    task: Task,
-    stats: Pointer,
-    xs: Pointer,
-    inputs: Vec,
-    loaded: Vec,
-    wanted: Pointer,
-    all_rows: Pointer,
-    all_factors: Pointer,
-    room: Vec,
-    counts: Pointer,
+    task: Task, weights: Weights, xs: Pointer, wanted: Pointer, chosen: Chosen, counts: Pointer
 ) -> None:
-    """One vector's rows, rising, and the input that multiplies each. Zeros follow them."""
-    x, rows = xs + task.number * inputs, all_rows + task.number * room
-    factors, bins, cutoff = all_factors + task.number * room, rows, Variable(0)
+    """List one vector's rows. Zeros follow them."""
+    stats, inputs, loaded = weights.stats, weights.inputs, weights.rows
+    rows, factors, _ = chosen.at(task.number * chosen.length, loaded)
+    x, bins, cutoff = xs + task.number * inputs, rows, Variable(0)
     with when(wanted[0] < loaded):
         for first in loop(loaded, inputs):
             for i in loop(inputs & -8, 8):
@@ -128,9 +127,8 @@ def _add_group(
             (sums + block * 8 + subset * LANES).add(total.value.to("f4") * unit)
 
 
-def _add_q8(
-    buckets: Pointer, n: Vec, stats: Pointer, chosen: _Chosen, sums: Pointer, y: Pointer
-) -> None:
+def _add_q8(weights: Weights, chosen: Chosen, sums: Pointer, y: Pointer) -> None:
+    buckets, stats, n = weights.buckets, weights.stats, weights.outputs // weights.size
     sums.clear(n * 8 + SUMS_SLACK)
     ranges, whole = stack(GROUP, "u4"), stack(2 * GROUP, "i2")
     for first in loop(chosen.length, GROUP):
@@ -156,16 +154,9 @@ def _add_q8(
         (y + simd.minimum(block, n - LANES) * 8).store(simd.concatenate(totals).pick(by_output))
 
 
-def _add_short_q8(buckets: Pointer, n: Vec, stats: Pointer, chosen: _Chosen, y: Pointer) -> None:
-    for k in loop(chosen.length):
-        levels = q8_levels(stats + chosen.rows[k] * 4, chosen.factors[k])
-        for bucket in loop(n):
-            byte = buckets[chosen.rows[k] * n + bucket]
-            (y + bucket * 8 + (byte & 7)).add(levels[byte >> 3])
-
-
-def _add_fp16(buckets: Pointer, n: Vec, chosen: _Chosen, y: Pointer) -> None:
+def _add_fp16(weights: Weights, chosen: Chosen, y: Pointer) -> None:
     """Sixteen subsets would not fit the registers, so FP16 scatters."""
+    buckets, n = weights.buckets, weights.outputs // weights.size
     for first in loop(n, FP16_TILE):
         end = simd.minimum(n, first + FP16_TILE)
         for k in loop(chosen.length):
@@ -181,12 +172,10 @@ def _add_fp16(buckets: Pointer, n: Vec, chosen: _Chosen, y: Pointer) -> None:
                 (y + bucket * 16 + (row[bucket] & 15)).add(product)
 
 
-def _add_outliers(outliers: Pointer, pairs: Vec, chosen: _Chosen, y: Pointer, outputs: Vec) -> None:
-    def add(pair: Pointer, term: Vec) -> None:
-        (y + simd.minimum(pair[1], outputs - 1)).add(term)  # a damaged index stays in bounds
-
+def _add_outliers(weights: Weights, chosen: Chosen, y: Pointer) -> None:
+    pairs, add = weights.pairs, functools.partial(weights.add_outlier, y=y)
     for k in loop(chosen.length):
-        first, factor = outliers + pairs * 2 * chosen.rows[k], chosen.factors[k]
+        first, factor = weights.outliers + pairs * 2 * chosen.rows[k], chosen.factors[k]
         (first + pairs * 64).prefetch()
         for start in loop(pairs & -8, 8):
             terms = halves.widen((first + start * 2).view("u4").load(8).to("u2")) * factor
@@ -198,33 +187,21 @@ def _add_outliers(outliers: Pointer, pairs: Vec, chosen: _Chosen, y: Pointer, ou
 
 @Kernel
 def add_rows(
-    task: Task,
-    buckets: Pointer,
-    stats: Pointer,
-    outliers: Pointer,
-    pairs: Vec,
-    outputs: Vec,
-    rows: Pointer,
-    factors: Pointer,
-    room: Vec,
-    counts: Pointer,
-    parts: Vec,
-    all_sums: Pointer,
-    ys: Pointer,
+    task: Task, weights: Weights, lists: Chosen, counts: Pointer, parts: Vec, sums: Rows, ys: Rows
 ) -> None:
-    """One part of one vector's rows. A part is whole groups, so it does not change the rounding."""
-    vector, y = task.number // parts, ys + task.number * outputs
+    """Sum one part of one vector's rows. A part is whole groups, so the rounding is the same."""
+    vector, y = task.number // parts, ys.row(task.number)
     share = (counts[vector] + parts * GROUP - 1) // (parts * GROUP) * GROUP
     first = task.number % parts * share
-    at = vector * room + first
-    chosen = _Chosen(rows + at, factors + at, simd.minimum(share, counts[vector] - first))
-    y.clear(outputs)
-    if buckets.dtype != "u1":
-        _add_fp16(buckets, outputs // 16, chosen, y)
+    chosen = lists.at(vector * lists.length + first, simd.minimum(share, counts[vector] - first))
+    y.clear(weights.outputs)
+    if weights.size == FP16.size:
+        _add_fp16(weights, chosen, y)
         return
-    n = outputs // 8
-    with when(n < LANES):
-        _add_short_q8(buckets, n, stats, chosen, y)
-    with when(n >= LANES):
-        _add_q8(buckets, n, stats, chosen, all_sums + task.thread * (outputs + SUMS_SLACK), y)
-    _add_outliers(outliers, pairs, chosen, y, outputs)
+    short = weights.outputs // weights.size < LANES
+    with when(short):
+        for k in loop(chosen.length):
+            weights.scatter(chosen.rows[k], chosen.factors[k], y)
+    with when(short ^ 1):
+        _add_q8(weights, chosen, sums.row(task.thread), y)
+    _add_outliers(weights, chosen, y)

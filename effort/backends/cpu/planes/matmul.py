@@ -1,9 +1,8 @@
-"""The product with every loaded row of Planes, for any number of vectors.
+"""The matmul of Planes at effort 1, which reads every loaded row.
 
-There is nothing to choose. A strip of buckets, one register wide, is decoded into int16 panels
-with its scales multiplied in, and every vector uses them. A reply is bound by memory, so its tasks
-each sweep a run of whole records. A prompt is bound by arithmetic, so its tasks each keep the sums
-of a few buckets in the cache.
+A strip of buckets, one register wide, is unpacked into int16 panels with its scales multiplied in,
+and every vector uses them. Decoding is bound by memory, so its tasks each sweep a run of whole
+records. Prefill is bound by arithmetic, so its tasks each keep a few buckets' sums in the cache.
 """
 
 from collections.abc import Callable
@@ -13,17 +12,18 @@ import numpy as np
 
 from effort.backends.cpu import dots, flow, panels, simd
 from effort.backends.cpu.flow import LINE, Pointer, Variable, loop, stack, when
+from effort.backends.cpu.matmul import CHUNK_TOKENS, Batch
 from effort.backends.cpu.native import Kernel, Task
+from effort.backends.cpu.panels import Quantized
 from effort.backends.cpu.planes import bits
 from effort.backends.cpu.planes.bits import BUCKET, BUCKET_BYTES
-from effort.backends.cpu.planes.layout import Layout
-from effort.backends.cpu.product import MOST_TOKENS, Assignment
+from effort.backends.cpu.planes.layout import Layout, Weights
 from effort.backends.cpu.simd import Vec
 
-REPLY_DEPTH, PROMPT_DEPTH = 32, 128  # the inputs of a panel
-TASK_BUCKETS = 4  # of a prompt: a cache line of each row
+DECODE_DEPTH, PREFILL_DEPTH = 32, 128  # the inputs of a panel
+TASK_BUCKETS = 4  # in prefill: a cache line of each row
 FINISH_BUCKETS = 16  # for each task
-PROMPT_SUMS = MOST_TOKENS * TASK_BUCKETS * BUCKET
+PREFILL_SUMS = CHUNK_TOKENS * TASK_BUCKETS * BUCKET
 _LANES = 16
 _QUARTERS = 4  # the panels of a strip: each has a quarter of each bucket
 
@@ -34,39 +34,20 @@ def _side() -> int:
 
 
 @Kernel
-def pack(
-    task: Task,
-    shape: Pointer,
-    all_norms: Pointer,
-    assigned: Pointer,
-    vectors: Vec,
-    xs: Pointer,
-    x_stride: Vec,
-    sharing: Vec,
-    each: Vec,
-    packed: Pointer,
-    units: Pointer,
-    rows_read: Pointer,
-    *,
-    depth: int,
+def quantize_inputs(
+    task: Task, weights: Weights, batch: Batch, each: Vec, quantized: Quantized, *, depth: int
 ) -> None:
-    """Inputs as `[panel, vector, depth]`, times their columns' norms, which evens the weights."""
-    layout, assignment = Layout.read(shape), Assignment.at(assigned, vectors)
-    for place in loop(simd.minimum((task.number + 1) * each, vectors), start=task.number * each):
-        vector, inputs = assignment.order[place], layout.inputs
-        x, norms = (
-            xs + vector // sharing * x_stride,
-            layout.norms(all_norms, assignment.experts[vector]),
-        )
-        rows_read[vector] = layout.ranks * inputs
+    """Round the inputs to int16, times their columns' norms, which evens the weights."""
+    for place in batch.places(task, each):
+        vector, inputs = batch.order[place], weights.layout.inputs
+        x, norms = batch.x(vector), weights.norms(batch.experts[vector])
+        batch.rows_read[vector] = weights.layout.ranks * inputs
         for first in loop(inputs, depth):
             parts = []
             for i in (first + n for n in range(0, depth, _LANES)):
                 part = (x + simd.minimum(i, inputs)).load(_LANES) * (norms + i).load(_LANES)
                 parts.append(simd.where(simd.constant(range(_LANES), "i4") < inputs - i, part, 0.0))
-            at = first // depth * vectors + place
-            values, units[at] = panels.quantize(simd.concatenate(parts))
-            (packed + at * depth).store(values)
+            quantized.put(first // depth * batch.vectors + place, simd.concatenate(parts))
 
 
 class _Strip(NamedTuple):
@@ -111,8 +92,8 @@ def _steps(strip: _Strip) -> tuple[Pointer, Vec]:
     return steps, unit.pick([n // 4 * 2 for n in range(panels.lanes())])
 
 
-def _decode(strip: _Strip, decoded: Pointer, prefetch: Callable[[Pointer], None]) -> Vec:
-    """Fill `decoded[quarter, pair of columns, field, lane]`. Returns the weights' units."""
+def _unpack(strip: _Strip, unpacked: Pointer, prefetch: Callable[[Pointer], None]) -> Vec:
+    """Fill `unpacked[quarter, pair of columns, field, lane]`. Returns the weights' units."""
     layout, width, lanes = strip.layout, simd.register_bytes(), panels.lanes()
     steps, unit = _steps(strip)
     # A rank that is not loaded reads a constant, which leaves each code in its interval's middle.
@@ -136,7 +117,7 @@ def _decode(strip: _Strip, decoded: Pointer, prefetch: Callable[[Pointer], None]
             for field, codes in enumerate(bits.transpose_fields(ranks)):
                 for n, wide in enumerate(simd.interleave(low_bytes, codes.view("u1"))):
                     at = (pair + (2 * half + n) * strip.depth // 2) * 4 + field
-                    (decoded + at * lanes).store(dots.multiply_high(wide.view("i2"), step))
+                    (unpacked + at * lanes).store(dots.multiply_high(wide.view("i2"), step))
     return unit
 
 
@@ -149,15 +130,11 @@ def _add_strip(
 ) -> None:
     """Add to `sums[quarter, vectors, field, lane]`."""
     shape = strip.depth // 2, 4 * panels.lanes()
-    decoded = stack(_QUARTERS * shape[0] * shape[1], "i4")
-    unit = _decode(strip, decoded, prefetch)
+    unpacked = stack(_QUARTERS * shape[0] * shape[1], "i4")
+    unit = _unpack(strip, unpacked, prefetch)
     for quarter in loop(_QUARTERS):
-        panel, its = decoded + quarter * (shape[0] * shape[1]), sums + quarter * vectors * shape[1]
+        panel, its = unpacked + quarter * (shape[0] * shape[1]), sums + quarter * vectors * shape[1]
         panels.multiply(panels.of_shorts(), panel, shape, unit, x, its)
-
-
-def _inputs(packed: Pointer, units: Pointer, at: Vec, count: Vec, depth: int) -> panels.PanelInputs:
-    return panels.PanelInputs((packed + at * depth).view("i4"), depth // 2, units + at, count)
 
 
 def _rotated(sums: Pointer, bucket: Vec, place: Vec, vectors: Vec) -> Vec:
@@ -175,26 +152,15 @@ def _rotated(sums: Pointer, bucket: Vec, place: Vec, vectors: Vec) -> Vec:
 
 
 @Kernel
-def sweep(
-    task: Task,
-    shape: Pointer,
-    records: Pointer,
-    inverse_norms: Pointer,
-    assigned: Pointer,
-    vectors: Vec,
-    packed: Pointer,
-    units: Pointer,
-    parts: Vec,
-    all_sums: Pointer,
+def decode_step(
+    task: Task, weights: Weights, batch: Batch, quantized: Quantized, parts: Vec, all_sums: Pointer
 ) -> None:
-    """A reply's sums. Tasks go by segment, tile and part, which is a run of the columns."""
-    layout, depth, part = Layout.read(shape), REPLY_DEPTH, task.number % parts
-    number, side = task.number // parts % layout.tiles, _side()
-    place, count, expert = Assignment.at(assigned, vectors).segment(
-        task.number // parts // layout.tiles
-    )
+    """Partial sums for a few vectors. Tasks go by segment, tile and part: a run of the columns."""
+    layout, depth, part = weights.layout, DECODE_DEPTH, task.number % parts
+    number, side, vectors = task.number // parts % layout.tiles, _side(), batch.vectors
+    place, count, expert = batch.segment(task.number // parts // layout.tiles)
     with when(count > 0):
-        tile, groups = layout.tile(records, expert, number), (layout.inputs + (depth - 1)) // depth
+        tile, groups = weights.tile(expert, number), (layout.inputs + (depth - 1)) // depth
         start, stop = groups * part // parts, groups * (part + 1) // parts
         sums = all_sums + (part * layout.all_buckets + number * layout.buckets) * BUCKET * vectors
         strips, width = (layout.buckets + (side - 1)) // side, 4 * panels.lanes()
@@ -214,64 +180,42 @@ def sweep(
         for line in loop((start + 1) * depth * layout.record, LINE, start * depth * layout.record):
             (rows + line).prefetch()
         for group in loop(stop, start=start):
-            x = _inputs(packed, units, group * vectors + place, count, depth)
+            x = quantized.get(group * vectors + place, count, depth)
             ahead.value = simd.minimum(group + 1, stop - 1) * depth * layout.record
             for bucket in loop(layout.buckets, side):
-                inverses = layout.norms(inverse_norms, expert)
+                inverses = weights.inverse_norms(expert)
                 strip = _Strip(layout, tile, inverses, group * depth, bucket, depth)
                 its = sums + bucket * BUCKET * vectors + place * width
                 _add_strip(strip, x, its, vectors, prefetch)
 
 
 @Kernel
-def finish(
-    task: Task,
-    shape: Pointer,
-    all_factors: Pointer,
-    assigned: Pointer,
-    vectors: Vec,
-    parts: Vec,
-    all_sums: Pointer,
-    ys: Pointer,
-    y_stride: Vec,
-) -> None:
-    """Add up a reply's parts, and turn them back. Tasks go by vector and run of buckets."""
-    layout, assignment = Layout.read(shape), Assignment.at(assigned, vectors)
+def finish(task: Task, weights: Weights, batch: Batch, parts: Vec, all_sums: Pointer) -> None:
+    """Add up the partial sums, and undo the rotation. Tasks go by vector and run of buckets."""
+    layout, vectors = weights.layout, batch.vectors
     buckets = layout.tiles * layout.buckets
     runs = (buckets + (FINISH_BUCKETS - 1)) // FINISH_BUCKETS
     place, first = task.number // runs, task.number % runs * FINISH_BUCKETS
-    vector = assignment.order[place]
-    factors = layout.factors(all_factors, assignment.experts[vector])
+    vector = batch.order[place]
+    y, factors = batch.ys.row(vector), weights.factors(batch.experts[vector])
     for bucket in loop(simd.minimum(first + FINISH_BUCKETS, buckets), start=first):
         total = Variable(simd.full(BUCKET, 0.0, "f4"))
         for part in loop(parts):
             total.value += _rotated(all_sums, part * layout.all_buckets + bucket, place, vectors)
-        y = bits.turn_back(total.value) * (factors + bucket * BUCKET).load(BUCKET)
-        (ys + vector * y_stride + bucket * BUCKET).store(y)
+        bits.store_bucket(y, bucket * BUCKET, total.value, factors)
 
 
 @Kernel
-def multiply(
-    task: Task,
-    shape: Pointer,
-    records: Pointer,
-    inverse_norms: Pointer,
-    all_factors: Pointer,
-    assigned: Pointer,
-    vectors: Vec,
-    packed: Pointer,
-    units: Pointer,
-    all_sums: Pointer,
-    ys: Pointer,
-    y_stride: Vec,
+def prefill(
+    task: Task, weights: Weights, batch: Batch, quantized: Quantized, all_sums: Pointer
 ) -> None:
-    """A prompt's product. Tasks go by segment, tile and run of buckets."""
-    layout, depth, assignment = Layout.read(shape), PROMPT_DEPTH, Assignment.at(assigned, vectors)
+    """The whole matmul for many vectors. Tasks go by segment, tile and run of buckets."""
+    layout, depth = weights.layout, PREFILL_DEPTH
     runs = (layout.buckets + (TASK_BUCKETS - 1)) // TASK_BUCKETS
     number, left = task.number // runs % layout.tiles, task.number % runs * TASK_BUCKETS
-    place, count, expert = assignment.segment(task.number // runs // layout.tiles)
+    place, count, expert = batch.segment(task.number // runs // layout.tiles)
     with when(count > 0):
-        tile, sums = layout.tile(records, expert, number), all_sums + task.thread * PROMPT_SUMS
+        tile, sums = weights.tile(expert, number), all_sums + task.thread * PREFILL_SUMS
         buckets = simd.minimum(layout.buckets - left, TASK_BUCKETS)
         sums.clear(count * (TASK_BUCKETS * BUCKET))
 
@@ -282,14 +226,13 @@ def multiply(
                     (top + layout.record * column + row).prefetch()
 
         for first in loop(layout.inputs, depth):
-            x = _inputs(packed, units, first // depth * vectors + place, count, depth)
+            x = quantized.get(first // depth * batch.vectors + place, count, depth)
             for bucket in loop(buckets, _side()):
-                inverses = layout.norms(inverse_norms, expert)
+                inverses = weights.inverse_norms(expert)
                 strip = _Strip(layout, tile, inverses, first, left + bucket, depth)
                 _add_strip(strip, x, sums + bucket * BUCKET * count, count, prefetch)
         for n in loop(count):
             for bucket in loop(buckets):
                 at = (number * layout.buckets + left + bucket) * BUCKET
-                factors = (layout.factors(all_factors, expert) + at).load(BUCKET)
-                y = bits.turn_back(_rotated(sums, bucket, n, count)) * factors
-                (ys + assignment.order[place + n] * y_stride + at).store(y)
+                rotated, y = _rotated(sums, bucket, n, count), batch.ys.row(batch.order[place + n])
+                bits.store_bucket(y, at, rotated, weights.factors(expert))

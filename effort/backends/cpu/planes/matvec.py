@@ -1,4 +1,4 @@
-"""The product of one vector, from its chosen rows. It is bound by the speed of memory.
+"""The matvec of Planes below effort 1, from the chosen rows. It is bound by memory.
 
 A group of columns becomes int8 coefficients, input times scale, with one fp32 unit per bucket.
 All its ranks share them. Rows are interleaved so that one instruction multiplies and adds several
@@ -13,11 +13,12 @@ import numpy as np
 from effort.backends.cpu import dots, simd
 from effort.backends.cpu.dots import Dots
 from effort.backends.cpu.flow import Pointer, Variable, loop, stack
+from effort.backends.cpu.matmul import Batch
 from effort.backends.cpu.native import Kernel, Task
 from effort.backends.cpu.planes import bits
 from effort.backends.cpu.planes.bits import BUCKET, BUCKET_BYTES
 from effort.backends.cpu.planes.choose import Selection
-from effort.backends.cpu.planes.layout import TILE_BUCKETS, Layout
+from effort.backends.cpu.planes.layout import TILE_BUCKETS, Layout, Weights
 from effort.backends.cpu.planes.prefetch import Prefetcher
 from effort.backends.cpu.simd import Vec
 
@@ -152,22 +153,12 @@ def _add_ranks(
 
 @Kernel
 def add_rows(
-    task: Task,
-    shape: Pointer,
-    records: Pointer,
-    xs: Pointer,
-    x_stride: Vec,
-    sharing: Vec,
-    choices: Pointer,
-    experts: Pointer,
-    vectors: Vec,
-    parts: Vec,
-    all_sums: Pointer,
+    task: Task, weights: Weights, batch: Batch, choices: Pointer, parts: Vec, all_sums: Pointer
 ) -> None:
-    """Tasks go by tile, vector and part. A part is every `parts`-th group."""
-    layout, how, vector = Layout.read(shape), dots.best(), task.number // parts % vectors
-    tile = layout.tile(records, experts[vector], task.number // parts // vectors)
-    choice, x = Selection.at(choices, layout.inputs, vector), xs + vector // sharing * x_stride
+    """Sum the chosen rows. Tasks go by tile, vector and part, which is every `parts`-th group."""
+    layout, how, vector = weights.layout, dots.best(), task.number // parts % batch.vectors
+    tile = weights.tile(batch.experts[vector], task.number // parts // batch.vectors)
+    choice, x = Selection.at(choices, layout.inputs, vector), batch.x(vector)
     sums, factors = all_sums + task.number * SUMS, stack(how.group, "f4")
     sums.clear((layout.buckets + 3 & -4) * BUCKET)
     (sums + _MIDDLES).clear(TILE_BUCKETS)
@@ -188,19 +179,9 @@ def add_rows(
 
 
 @Kernel
-def finish(
-    task: Task,
-    shape: Pointer,
-    all_factors: Pointer,
-    experts: Pointer,
-    vectors: Vec,
-    parts: Vec,
-    all_sums: Pointer,
-    ys: Pointer,
-    y_stride: Vec,
-) -> None:
-    """Add up the parts, and turn them back. Tasks go by tile, vector and run of buckets."""
-    layout, how = Layout.read(shape), dots.best()
+def finish(task: Task, weights: Weights, batch: Batch, parts: Vec, all_sums: Pointer) -> None:
+    """Add up the parts, and undo the rotation. Tasks go by tile, vector and run of buckets."""
+    layout, how, vectors = weights.layout, dots.best(), batch.vectors
     runs = (layout.buckets + (FINISH_BUCKETS - 1)) // FINISH_BUCKETS
     first, sums = task.number % runs * FINISH_BUCKETS, all_sums + task.number // runs * parts * SUMS
     count = simd.minimum(layout.buckets - first, FINISH_BUCKETS)
@@ -229,5 +210,4 @@ def finish(
         rotated = simd.concatenate(pieces).pick(order.tolist())
         rotated = (rotated - rotated.pick(lower) * has_lower) * unshift + offsets[bucket]
         at = (tile * layout.buckets + first + bucket) * BUCKET
-        factors = (layout.factors(all_factors, experts[vector]) + at).load(BUCKET)
-        (ys + vector * y_stride + at).store(bits.turn_back(rotated) * factors)
+        bits.store_bucket(batch.ys.row(vector), at, rotated, weights.factors(batch.experts[vector]))

@@ -1,8 +1,8 @@
-"""The product of a Fitted matrix with any number of vectors, a bucket at a time.
+"""The matmul of a Fitted matrix, a bucket at a time.
 
 A weight is `scale * (2 * code - mask) / 2^depth`. In a shallow block the codes stay bytes, and
 meet coefficients: inputs times scales, rounded to bytes. The masks' share is the same for all of a
-bucket's outputs, and is taken off at the end. A deep block is decoded to int16 weights.
+bucket's outputs, and is taken off at the end. A deep block is unpacked to int16 weights.
 """
 
 from typing import NamedTuple
@@ -10,13 +10,14 @@ from typing import NamedTuple
 from effort.backends.cpu import dots, flow, panels, simd
 from effort.backends.cpu.fitted.inputs import DEEPEST_IN_BYTES
 from effort.backends.cpu.fitted.layout import BLOCK, PLANE, ROWS, Blocks, as_quads, unpack
-from effort.backends.cpu.flow import LINE, Pointer, Variable, loop, stack, when
+from effort.backends.cpu.flow import LINE, Pointer, Rows, Variable, loop, stack, when
+from effort.backends.cpu.matmul import Batch
 from effort.backends.cpu.native import Kernel, Task
+from effort.backends.cpu.panels import Quantized
 from effort.backends.cpu.planes import bits
 from effort.backends.cpu.planes.bits import BUCKET
-from effort.backends.cpu.product import Assignment
 from effort.backends.cpu.simd import Vec
-from effort.formats.fitted import MAX_DEPTH
+from effort.formats.planes import MAX_DEPTH
 
 _VECTORS = 64  # whose sums stay in the first-level cache
 _SPAN = 4  # blocks whose coefficients are worked out together, so that their waits overlap
@@ -87,7 +88,7 @@ def _add_alone(block: _BucketBlock, depth: int, sums: Pointer) -> None:
             panels.add_to_sums(sums + left, how.finish(total), unit)
 
 
-def _decode(block: _BucketBlock, depth: int, panel: Pointer) -> None:
+def _unpack_panel(block: _BucketBlock, depth: int, panel: Pointer) -> None:
     kept, pairs = stack(ROWS, "i4"), BLOCK // 2
     kept.store(as_quads(block.masks.load(BLOCK)))
     middles = stack(BLOCK, "i2")
@@ -114,7 +115,7 @@ def _add_block(block: _BucketBlock, alone: Vec, sums: Pointer) -> None:
             _add_alone(block, depth, sums)
     with when(in_bytes & alone ^ 1):
         for depth in flow.cases(block.depth, range(1, MAX_DEPTH + 1)):
-            _decode(block, depth, panel)
+            _unpack_panel(block, depth, panel)
         for at_once in sorted(set(map(_rows_at_once, shallow))):
             depths = [depth for depth in shallow if _rows_at_once(depth) == at_once]
             with when((block.depth >= depths[0]) & (block.depth <= depths[-1])):
@@ -167,36 +168,29 @@ def _add_bucket(
 def multiply(
     task: Task,
     table: Pointer,
-    assigned: Pointer,
-    vectors: Vec,
-    packed: Pointer,
-    units: Pointer,
-    own_masks: Pointer,
-    masks_stride: Vec,
+    batch: Batch,
+    quantized: Quantized,
+    own_masks: Rows,
     buckets: Vec,
     each: Vec,
-    ys: Pointer,
-    y_stride: Vec,
 ) -> None:
-    """Tasks go by segment and run of `each` buckets. With a stride, each vector has its masks."""
-    assignment, runs = Assignment.at(assigned, vectors), (buckets + each - 1) // each
-    start, length, expert = assignment.segment(task.number // runs)
-    matrix, masked, left = Blocks.read(table, expert), masks_stride > 0, task.number % runs * each
+    """Tasks go by segment and run of `each` buckets. At effort 1, `own_masks` has no stride."""
+    runs, masked = (buckets + each - 1) // each, own_masks.stride > 0
+    start, length, expert = batch.segment(task.number // runs)
+    matrix, left = Blocks.read(table, expert), task.number % runs * each
     sums, middles = stack(_VECTORS * BUCKET, "f4"), stack(_VECTORS * ROWS, "f4")
     at_once = simd.where(masked, flow.count(1), _VECTORS)
     for place in loop(start + length, at_once, start):
         count = simd.minimum(start + length - place, at_once)
-        x = panels.PanelInputs(
-            (packed + place * BLOCK).view("i4"), BLOCK // 2, units + place, count
-        )
-        masks = flow.either(masked, own_masks + place * masks_stride, matrix.masks)
+        x = quantized.get(place, count, BLOCK)
+        masks = flow.either(masked, own_masks.row(place), matrix.masks)
         for bucket in loop(simd.minimum(left + each, buckets), start=left):
             sums.clear(count * BUCKET)
             middles.clear(count * ROWS)
             alone = count.equals(1) & (masked ^ 1)
-            _add_bucket(matrix, bucket, x, vectors, masks, alone, sums, middles)
+            _add_bucket(matrix, bucket, x, batch.vectors, masks, alone, sums, middles)
             for t in loop(count):
                 middle = simd.lane_sum((middles + t * ROWS).load(ROWS)) * 0.5
-                y = bits.turn_back((sums + t * BUCKET).load(BUCKET) - middle)
-                row = ys + assignment.order[place + t] * y_stride + bucket * BUCKET
-                row.store(y * (matrix.factors + bucket * BUCKET).load(BUCKET))
+                rotated = (sums + t * BUCKET).load(BUCKET) - middle
+                y = batch.ys.row(batch.order[place + t])
+                bits.store_bucket(y, bucket * BUCKET, rotated, matrix.factors)
