@@ -1,4 +1,4 @@
-// A product's input, with the RMS norm that may come before it.
+// A matmul's input, with the RMS norm that may come before it.
 
 #define EF_AT_ONCE 4u  // values that a thread loads before it uses the first
 

@@ -1,4 +1,4 @@
-// A product's launches serve up to three matrices that take the same input: its members. Their
+// A matmul's launches serve up to three matrices that take the same input: its members. Their
 // outputs lie side by side. One that is not there has no outputs.
 
 struct EfMember {

@@ -1,4 +1,4 @@
-// Sums the rotated rows that a Planes or Fitted product reads. No other row is loaded.
+// Sums the rotated rows that a matvec reads. No other row is loaded.
 //
 // A group takes one tile of one matrix's outputs, one part of its columns, and VECTORS vectors: 1,
 // 4 or 8. A weight is loaded and unpacked once for all of them. Each vector's terms are added in
@@ -7,7 +7,7 @@
 //
 // Inputs
 //   x                    float32 or float16 [T / fan, in]
-//   gains                float32 [in], of an RMS norm before the product
+//   gains                float32 [in], of an RMS norm before the matmul
 //   experts              uint32 [T or more]
 //   tables               uint32 [members, E, 24]: see resident.h
 //   data0, data1, data2  uint32 [lines, 32], likewise

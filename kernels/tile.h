@@ -1,4 +1,4 @@
-// A product's threadgroup takes one tile of outputs. Every SIMD group has sums for the whole tile.
+// A matmul's threadgroup takes one tile of outputs. Every SIMD group has sums for the whole tile.
 
 #define EF_SUMS 32     // per lane: a 32-bit word of an FP16 or Q8 row, or 64 bits of a Planes row
 #define EF_TILE 1024u  // EF_SUMS * EF_LANES

@@ -1,4 +1,4 @@
-// What turnBack does with one bucket.
+// The inverse rotation of one bucket, and SiLU.
 
 #define EF_IN_FLIGHT 4u  // parts that a lane loads before it adds the first
 

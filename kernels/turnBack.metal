@@ -1,6 +1,6 @@
-// Finishes a Planes or Fitted product. It adds up the parts in a fixed order, turns each bucket
-// back, and applies the outputs' factors. Then it does what a decoder does next, if asked: adds a
-// bias, joins two matrices by SwiGLU, and adds the residual.
+// The inverse rotation that ends planesMul's matmul. It adds up the parts in a fixed order, rotates
+// each bucket, and applies the outputs' factors. Then it does what a decoder does next, if asked:
+// adds a bias, joins two matrices by SwiGLU, and adds the residual.
 //
 // Inputs
 //   partial              float32 [T, parts, the members' buckets * 64]

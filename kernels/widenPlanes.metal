@@ -1,4 +1,4 @@
-// Some buckets of Planes or Fitted matrices, still rotated, in MLX's own 8-bit quantization: a byte
+// Some buckets of packed Planes matrices, still rotated, in MLX's own 8-bit quantization: a byte
 // for each weight, and a step and a bias for each bucket. Nothing is rounded.
 //
 // Inputs

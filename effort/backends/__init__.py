@@ -1,4 +1,4 @@
-"""The seams that every back end fills, and the choice of one."""
+"""The interfaces that every back end implements, and the choice of one."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Encoder(Protocol):
 
 
 class Product(Protocol):
-    """`bucket_mul` on the resident matrices of one projection, one for each expert."""
+    """The matmul with one projection's packed matrices, one for each expert."""
 
     def __call__(
         self, x: mx.array, experts: mx.array | None, effort: float
@@ -54,7 +54,7 @@ class Product(Protocol):
 
 
 class Products(Protocol):
-    """Products that take the same input, as q, k and v do: each one's result, in order."""
+    """Matmuls that take the same input, as q, k and v do: each one's result, in order."""
 
     def __call__(
         self, x: mx.array, experts: mx.array | None, effort: float
@@ -66,16 +66,16 @@ def one_by_one(products: Sequence[Product]) -> Products:
 
 
 class Multiplier(Protocol):
-    """Makes matrices resident. Results agree between multipliers within a tolerance."""
+    """Packs matrices for matmuls. Results agree between multipliers within a tolerance."""
 
     @property
     def name(self) -> str: ...
 
     def place(self, matrices: Sequence[Matrix]) -> Product:
-        """Take over matrices of one shape and format."""
+        """Pack matrices of one shape and format."""
 
     def together(self, products: Sequence[Product]) -> Products:
-        """Share what work can be shared. Some of the products may not be this multiplier's."""
+        """Share what work can be shared. Some of the matmuls may not be this multiplier's."""
 
 
 def _wants_metal(backend: str) -> bool:
@@ -98,7 +98,7 @@ def _cpu_multiplier(threads: int | None) -> Multiplier:
 
 
 def choose_encoder(backend: str, pipeline: str, warn: Warn) -> Encoder:
-    """Metal comes back self-tested; under `auto` it gives way to the CPU when it fails."""
+    """A back end's encoder. Metal's is self-tested, and under `auto` falls back to the CPU."""
     if pipeline not in PIPELINES:
         raise EffortError(f"the pipeline is one of {', '.join(PIPELINES)}, not {pipeline!r}")
     if _wants_metal(backend):

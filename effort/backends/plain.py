@@ -1,4 +1,4 @@
-"""The NumPy reference, behind the back ends' seams."""
+"""The NumPy reference, as a back end."""
 
 from __future__ import annotations
 
@@ -8,15 +8,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from effort import reference
-from effort.backends import one_by_one
+from effort.backends import Product, one_by_one
 from effort.formats import Format, Matrix
-from effort.io.arrays import Tensors
+from effort.io.arrays import Allocate, Tensors
 
 if TYPE_CHECKING:
     import mlx.core as mx
-
-    from effort.backends import Product
-    from effort.io.arrays import Allocate
 
 
 class ReferenceEncoder:

@@ -9,6 +9,8 @@ import pytest
 
 from effort import reference
 from effort.backends import choose_multiplier
+from effort.backends.cpu.fitted.inputs import DEEPEST_IN_BYTES
+from effort.backends.cpu.fitted.layout import BLOCK
 from effort.backends.metal.compare import TOLERANCE
 from effort.backends.metal.multiplier import MetalMultiplier
 from effort.errors import EffortError
@@ -17,8 +19,10 @@ from tests import cases
 from tests.metal.sweeps import sweep
 
 FORMATS = {**cases.FORMATS, "q8-no-outliers": Q8("row", 0), "fitted": Fitted()}
-# The CPU's kernels round to integers on the way. Planes sorts its columns by size before it rounds
-# them to bytes. Fitted cannot: beside a block's one large input, 31 may each be off by 1 / 254.
+# The CPU rounds each input, times its weights' scale, to a byte, in groups that share one unit.
+# Planes first sorts its inputs, so those of a group are alike. A Fitted group is fixed by the file:
+# beside one large input, 31 small ones may each be off by half a unit, which is 1 / 254 of it.
+# `test_a_fitted_matmul_loses_only_the_rounding_of_shallow_inputs` holds it to that cause.
 ON_CPU = {FP16: 2e-5, Q8: 2e-3, Planes: 8e-3, Fitted: 31**0.5 / 254}
 # Well within what the self-test allows, or a kernel could pass here and be switched off on a Mac.
 ON_METAL = TOLERANCE / 5
@@ -130,6 +134,25 @@ def test_fitted_columns_of_one_depth(multiplier, depth):
     alike = cases.fitted((130, 75), depths=[depth])
     for count in (1, 3, 6, 40):
         assert_conforms(multiplier, [alike], vectors(count))
+
+
+@pytest.mark.parametrize("depth", [1, 4, 5, 6, 8])
+def test_a_fitted_matmul_loses_only_the_rounding_of_shallow_inputs(depth):
+    """Bytes take half the instructions of int16, so they serve where the weights are coarse."""
+    weights = cases.fitted((272, 128), depths=[depth])
+    x = vectors(24, 128)
+    x[::2, 5] = 100
+    y, _ = choose_multiplier("cpu", pytest.fail).place([weights])(mx.array(x), None, 1.0)
+    dense = reference.decode(weights).astype(np.float64)
+    errors = np.linalg.norm(np.asarray(y) - x @ dense.T, axis=1)
+    terms = np.abs(x) * np.linalg.norm(dense, axis=0)
+    if depth > DEEPEST_IN_BYTES:
+        assert (errors < 5e-4 * np.linalg.norm(terms, axis=1)).all()
+        return
+    # A group's unit is its largest term over 127, times its largest scale over the usual: about
+    # 1.4. Rounding to a unit errs by 1 / sqrt(12) of it.
+    units = terms.reshape(len(x), -1, BLOCK).max(axis=2) * 1.4 / 127
+    assert errors == pytest.approx(np.linalg.norm(units, axis=1) * (BLOCK / 12) ** 0.5, rel=0.3)
 
 
 def test_fitted_experts_of_very_different_sizes(multiplier):

@@ -86,11 +86,11 @@ def test_rows_that_are_not_chosen_take_no_part():
     [(3, 0.5, True), (5, 1.0, True), (40, 1.0, True), (30, 0.6, False)],
     [(3, 0.5, True)],
 )
-def test_shared_launches_in_pieces(monkeypatch, fmt, vectors, effort, routed):
+def test_shared_launches_in_chunks(monkeypatch, fmt, vectors, effort, routed):
     monkeypatch.setattr(products, "MAX_RESULTS", (vectors - 1) * (16 + 144))
     siblings, metal = [Case(fmt, (n, 21), vectors) for n in (16, 144)], MetalMultiplier()
     together = metal.together([metal.place(case.matrices) for case in siblings])
-    assert isinstance(together, Shared | rotated.SharedRotated)
+    assert isinstance(together, Shared)
     experts = mx.array(siblings[0].experts) if routed else None
     for case, result in zip(
         siblings, together(mx.array(siblings[0].x), experts, effort), strict=True
@@ -103,13 +103,13 @@ def test_products_that_cannot_share_run_one_by_one(other, inputs):
     siblings = [Case(Planes(), (200, inputs), 1), Case(other, (16, inputs), 1)]
     metal = MetalMultiplier()
     together = metal.together([metal.place(case.matrices) for case in siblings])
-    assert not isinstance(together, Shared | rotated.SharedRotated)
+    assert not isinstance(together, Shared)
     for case, result in zip(siblings, together(mx.array(siblings[0].x), None, 0.4), strict=True):
         case.check(result, 0.4, routed=False)
 
 
 @pytest.mark.parametrize("fmt", [FP16(), Q8(), Planes(), Fitted()], ids=lambda fmt: fmt.name)
-def test_a_prompt_over_several_pieces_of_the_first_ranks(monkeypatch, fmt):
+def test_a_prompt_over_several_bands_of_the_first_ranks(monkeypatch, fmt):
     monkeypatch.setattr(products, "DECODED_BYTES", 1)
     monkeypatch.setattr(rotated, "WIDENED_BYTES", 1)
     case = Case(fmt, SMALL, 33)

@@ -1,4 +1,4 @@
-"""`bucket_mul` on the CPU, behind the `Multiplier` seam."""
+"""The CPU's `Multiplier`."""
 
 from __future__ import annotations
 

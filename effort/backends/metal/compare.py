@@ -7,7 +7,7 @@ import numpy as np
 
 from effort.errors import BackendError
 
-TOLERANCE = 1e-4  # of a product's norm, for our own kernels
+TOLERANCE = 1e-4  # of a result's norm, for our own kernels
 # MLX's matmuls may run in TF32, which cuts each factor to ten bits of mantissa.
 MATMUL_TOLERANCE = 4 * 2.0**-10
 
@@ -29,7 +29,7 @@ def expect_same(actual: Mapping[str, np.ndarray], expected: Mapping[str, np.ndar
 
 
 def expect(actual: Sequence[mx.array], **expected: np.ndarray) -> None:
-    """A launch's outputs, in order."""
+    """Compare a launch's outputs, in order, bit for bit."""
     mx.eval(actual)
     expect_same(dict(zip(expected, map(np.asarray, actual), strict=True)), expected)
 

@@ -1,9 +1,6 @@
 """The Metal encoder: one graph of launches per matrix, evaluated once."""
 
-from __future__ import annotations
-
 import mmap
-from typing import TYPE_CHECKING
 
 import mlx.core as mx
 import numpy as np
@@ -13,10 +10,7 @@ from effort.backends.metal.stages import Weights
 from effort.backends.metal.table import KERNELS
 from effort.errors import NonFiniteError
 from effort.formats import MAX_WEIGHTS, Format
-from effort.io.arrays import BF16, INFINITY, Tensors, is_bf16
-
-if TYPE_CHECKING:
-    from effort.io.arrays import Allocate
+from effort.io.arrays import BF16, INFINITY, Allocate, Tensors, is_bf16
 
 # MLX keeps freed buffers, up to most of the machine's memory. This much lets one matrix reuse
 # those of the last.
@@ -47,7 +41,7 @@ def _run(arrays: dict[str, mx.array]) -> Tensors:
 
 
 class MetalEncoder:
-    """Results live in MLX's buffers, which it reuses once they are dropped: none is allocated."""
+    """Its results are views of MLX's buffers, which MLX reuses once they are dropped."""
 
     def __init__(self, pipeline: str = "fused") -> None:
         self.pipeline = pipeline
@@ -66,8 +60,7 @@ class MetalEncoder:
         flat = weights.reshape(-1)
         most = MAX_WEIGHTS // 2  # an fp32 weight is two words, and MLX counts those in int32
         if 0 < flat.size <= most:
-            uploaded = upload(flat)
-            halves, peaks = stages.to_half(uploaded)
+            halves, peaks = stages.to_half(upload(flat))
             bits = _run({"halves": halves, "peaks": peaks})["halves"]
             return bits.view(np.float16).reshape(weights.shape)
         result = allocate(flat.shape, np.dtype(np.float16))

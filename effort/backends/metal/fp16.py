@@ -1,4 +1,4 @@
-"""FP16 on Metal: the ranked buckets as they are."""
+"""Encoding FP16 on Metal: the ranked buckets as they are."""
 
 import mlx.core as mx
 import numpy as np
@@ -15,13 +15,15 @@ place = ordered.place
 
 
 def graph(weights: stages.Weights, fmt: Format, pipeline: str) -> dict[str, mx.array]:
-    rows, means, peaks = ordered.rank(weights, fmt.size, pipeline)
+    if pipeline == "fused":
+        rows, means, peaks = stages.rank_buckets(weights, fmt.size)
+    else:
+        halves, peaks = stages.to_half(weights)
+        values, indices = stages.sort_abs(*stages.prepare_vals_idxs(halves))
+        rows = stages.bucketize(stages.pre_bucketize(values, indices, fmt.size))
+        means = stages.make_stats(rows, fmt.size)
     probes = stages.get_probes(weights)
     return {"buckets": rows, "bucket.stats": means, "probes": probes, "peaks": peaks}
-
-
-def on_host(bits: Tensors, fmt: Format) -> Tensors:
-    return {}
 
 
 def sample_columns(

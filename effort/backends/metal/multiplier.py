@@ -1,4 +1,4 @@
-"""`bucket_mul` on the GPU. A product only adds launches to MLX's graph, and reads nothing back."""
+"""`bucket_mul` on the GPU. It only adds launches to MLX's graph, and reads nothing back."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from effort.formats import Matrix
 
 
 class MetalMultiplier:
-    """`groups` is how many threadgroups a product aims for. With few, each takes many turns."""
+    """`groups` is how many threadgroups a matmul aims for. With few, each takes many turns."""
 
     name = "metal"
 
@@ -21,6 +21,5 @@ class MetalMultiplier:
         return PRODUCTS[matrices[0].format].place(matrices, self.groups)
 
     def together(self, members: Sequence[Any]) -> Products:
-        return (
-            members[0].form.sharing(members) if shared.can_share(members) else one_by_one(members)
-        )
+        sharing = members[0].form.sharing if shared.can_share(members) else one_by_one
+        return sharing(members)

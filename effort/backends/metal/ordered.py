@@ -1,16 +1,14 @@
-"""What FP16 and Q8 share: ranking the buckets, and a product of at most three launches."""
+"""The matmul of FP16 and Q8, in at most three launches. Q8 adds ranges and outliers."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import mlx.core as mx
-import numpy as np
 
-from effort.backends.metal import products, stages
+from effort.backends.metal import products
 from effort.backends.metal.kernel import LANES, THREADS, ceil_div, launch
 from effort.backends.metal.products import TILE, Result, zeros
-from effort.backends.metal.shared import Form, Shared
-from effort.backends.metal.stages import Weights
+from effort.backends.metal.shared import Form, Shared, numbered, of_three
 from effort.formats import Matrix, selection
 
 WORD_OUTPUTS = 32  # a weight takes as many bits as its bucket has outputs
@@ -18,16 +16,6 @@ MAX_SHARES = 32  # every threadgroup of bucketMul adds up this many tables to fi
 BLOCK_VECTORS, BLOCK_OUTPUTS = 64, 128  # what a threadgroup of batchMul takes
 # By a count of instructions, a block costs about as much as this many vectors that read every row.
 BLOCK_COST = 16
-
-
-def rank(weights: Weights, size: int, pipeline: str) -> list[mx.array]:
-    """The bucket rows, their means and the peaks."""
-    if pipeline == "fused":
-        return stages.rank_buckets(weights, size)
-    halves, peaks = stages.to_half(weights)
-    values, indices = stages.sort_abs(*stages.prepare_vals_idxs(halves))
-    rows = stages.bucketize(stages.pre_bucketize(values, indices, size))
-    return [rows, stages.make_stats(rows, size), peaks]
 
 
 class OrderedProduct(NamedTuple):
@@ -45,33 +33,45 @@ class OrderedProduct(NamedTuple):
 
     @property
     def form(self) -> Form:
-        return Form(SharedOrdered, self.bucket_size, len(self.means), self._ranks, self.inputs)
+        experts, rows = self.means.shape
+        return Form(SharedOrdered, self.bucket_size, experts, self.inputs, rows)
 
     @property
-    def _ranks(self) -> int:
-        return self.means.shape[1] // self.inputs
+    def _sizes(self) -> dict[str, Any]:
+        return {"inputs": self.inputs, "ranks": self.means.shape[1] // self.inputs}
 
     @property
-    def template(self) -> list[tuple[str, int]]:
-        return [("BUCKET_SIZE", self.bucket_size)]
+    def _to_dequantize(self) -> dict[str, Any]:
+        template = [("BUCKET_SIZE", self.bucket_size)]
+        return {"template": template, "outputs": self.outputs, "pairs": self.pairs, **self._sizes}
 
     def __call__(self, x: mx.array, experts: mx.array | None, effort: float) -> Result:
         return SharedOrdered([self])(x, experts, effort)[0]
 
     def every_row(self, x: mx.array, experts: mx.array | None) -> mx.array:
-        return products.through_matmul(self.decode, self.buckets, self.outputs, x, experts)
+        """Dequantize a band of outputs at a time, for MLX's matmul."""
+        buckets = self.buckets[:1] if experts is None else self.buckets
+        per_step = len(buckets) * self.inputs * mx.float32.size * products.DECODED_STEP
+        width = max(products.DECODED_BYTES // per_step, 1) * products.DECODED_STEP
+
+        def band(x: mx.array, buckets: mx.array, first: int, routing: Any) -> mx.array:
+            dense = self.decode(buckets, first, min(width, self.outputs - first))
+            return mx.gather_mm(x, dense, **routing) if routing else x @ dense.squeeze(0)
+
+        experts = None if experts is None else mx.minimum(experts, len(buckets) - 1)
+        return products.through_mlx(band, range(0, self.outputs, width), buckets, x, experts)
 
     def in_blocks(self, x: mx.array, wanted: int) -> Result:
         """Many vectors for the first expert, each with its own rows."""
 
-        def piece(x: mx.array, _: mx.array | None) -> list[mx.array]:
+        def chunk(x: mx.array) -> list[mx.array]:
             reached = SharedOrdered([self]).score_rows(x, zeros())
             masks, rows_read = self.mark_rows(x, reached, wanted)
             return [self.batch_mul(x, masks), rows_read]
 
         most = products.vectors_per_launch(self.outputs, self.inputs)
         whole_blocks = most // BLOCK_VECTORS * BLOCK_VECTORS
-        y, rows_read = products.in_pieces(piece, x, None, whole_blocks or most)
+        y, rows_read = products.in_chunks(chunk, whole_blocks or most, x)
         return y, rows_read
 
     def mark_rows(self, x: mx.array, reached: mx.array, wanted: int) -> list[mx.array]:
@@ -81,7 +81,7 @@ class OrderedProduct(NamedTuple):
             [x, reached, self.means],
             [(x.shape, mx.uint16), ((len(x),), mx.int32)],
             (len(x),),
-            inputs=self.inputs, ranks=self._ranks, shares=reached.shape[2], wanted=wanted,
+            shares=reached.shape[2], wanted=wanted, **self._sizes,
         )  # fmt: skip
 
     def batch_mul(self, x: mx.array, masks: mx.array) -> mx.array:
@@ -90,9 +90,7 @@ class OrderedProduct(NamedTuple):
             [x, masks, self.buckets, self.ranges, self.outliers],
             [((len(x), self.outputs), mx.float32)],
             (ceil_div(len(x), BLOCK_VECTORS), ceil_div(self.outputs, BLOCK_OUTPUTS)),
-            template=self.template,
-            inputs=self.inputs, outputs=self.outputs, ranks=self._ranks, pairs=self.pairs,
-            vectors=len(x),
+            vectors=len(x), **self._to_dequantize,
         )[0]  # fmt: skip
 
     def decode(self, buckets: mx.array, first: int, width: int) -> mx.array:
@@ -101,43 +99,53 @@ class OrderedProduct(NamedTuple):
             [buckets, self.ranges, self.outliers],
             [((len(buckets), self.inputs, width), mx.float32)],
             (ceil_div(width, TILE), self.inputs, len(buckets)),
-            template=self.template,
-            inputs=self.inputs, outputs=self.outputs, ranks=self._ranks, pairs=self.pairs,
-            first=first, width=width,
+            first=first, width=width, **self._to_dequantize,
         )[0]  # fmt: skip
 
 
-class SharedOrdered(Shared[OrderedProduct]):
-    def chosen_rows(self, x: mx.array, experts: mx.array | None, wanted: int) -> list[Result]:
-        share = wanted / self.form.rows
+class SharedOrdered(Shared):
+    def __init__(self, members: Sequence[OrderedProduct]) -> None:
+        super().__init__(members)
+        self.members, form = members, members[0].form
+        self._size, self._rows = form.bucket_size, form.rows
+        self._sizes: dict[str, Any] = {"inputs": form.inputs, "rows": form.rows}
+        self._sizes |= {"expert_count": form.expert_count, "members": len(members)}
+
+    def _wanted(self, effort: float) -> int:
+        return selection.rows_wanted(effort, self._size * self.inputs)
+
+    def _arrays(self, *fields: str) -> list[mx.array]:
+        return [getattr(each, field) for field in fields for each in of_three(self.members)]
+
+    def results(self, x: mx.array, experts: mx.array | None, effort: float) -> list[Result]:
+        """A long batch takes a cheaper way where there is one."""
+        share = self._wanted(effort) / self._rows
+        enough = products.MATMUL_VECTORS * (1 if experts is None else self.expert_count)
+        if share >= 1 and len(x) >= enough:
+            rows_read = mx.full(len(x), self._rows, mx.int32)
+            return [(each.every_row(x, experts), rows_read) for each in self.members]
         cheaper = len(x) * share >= BLOCK_COST * ceil_div(len(x), BLOCK_VECTORS)
         if experts is None and share < 1 and cheaper:
-            return [each.in_blocks(x, wanted) for each in self.members]
-        return super().chosen_rows(x, experts, wanted)
+            return [each.in_blocks(x, self._wanted(effort)) for each in self.members]
+        return super().results(x, experts, effort)
 
-    def launches(self, x: mx.array, experts: mx.array, wanted: int) -> Sequence[mx.array]:
-        reached = self.score_rows(x, experts) if wanted < self.form.rows else None
-        parts, counts = self.bucket_mul(x, experts, reached, wanted)
-        if parts.shape[1] == 1:
-            return parts.squeeze(1), counts.swapaxes(0, 1).flatten()
-        return sum_parts(parts, counts)
+    def run(self, x: mx.array, experts: mx.array | None, effort: float) -> Sequence[mx.array]:
+        def chunk(x: mx.array, experts: mx.array | None) -> Sequence[mx.array]:
+            experts, wanted = zeros() if experts is None else experts, self._wanted(effort)
+            reached = self.score_rows(x, experts) if wanted < self._rows else None
+            parts, counts = self.bucket_mul(x, experts, reached, wanted)
+            if parts.shape[1] == 1:
+                return parts.squeeze(1), counts.swapaxes(0, 1).flatten()
+            return sum_parts(parts, counts)
 
-    @property
-    def _sizes(self) -> dict[str, Any]:
-        form = self.form
-        return {
-            "inputs": form.inputs,
-            "rows": form.rows,
-            "expert_count": form.expert_count,
-            "members": len(self.members),
-        }
+        most = products.vectors_per_launch(sum(self.outputs), self.inputs)
+        return products.in_chunks(chunk, most, x, experts)
 
     def score_rows(self, x: mx.array, experts: mx.array) -> mx.array:
-        groups = ceil_div(self.members[0].groups, len(x))
-        shares = min(ceil_div(self.form.inputs, THREADS), groups, MAX_SHARES)
+        shares = min(ceil_div(self.inputs, THREADS), ceil_div(self.groups, len(x)), MAX_SHARES)
         return launch(
             "scoreRows",
-            [x, experts, *self.three("means")],
+            [x, experts, *self._arrays("means")],
             [((len(x), len(self.members), shares, selection.BINS), mx.uint32)],
             (len(x), shares, len(self.members)),
             shares=shares,
@@ -148,22 +156,23 @@ class SharedOrdered(Shared[OrderedProduct]):
         self, x: mx.array, experts: mx.array, reached: mx.array | None, wanted: int
     ) -> list[mx.array]:
         """Partial sums and counts. Without `reached`, every row is read."""
-        batches = ceil_div(self.form.rows, THREADS)
-        most = ceil_div(self.members[0].groups, len(x) * self.tiles)
+        batches, tiles = ceil_div(self._rows, THREADS), self.tiles(TILE)
+        most = ceil_div(self.groups, len(x) * tiles)
         # Whole batches for each part, or the last pass of every group would be half empty.
         parts = ceil_div(batches, ceil_div(batches, most))
         shares, tables = (0, zeros()) if reached is None else (reached.shape[2], reached)
         return launch(
             "bucketMul",
-            [x, experts, tables, *self.three("buckets", "means", "ranges", "outliers")],
+            [x, experts, tables, *self._arrays("buckets", "means", "ranges", "outliers")],
             [
                 ((len(x), parts, sum(self.outputs)), mx.float32),
                 ((len(x), len(self.members), parts), mx.int32),
             ],
-            (len(x), self.tiles, parts),
-            template=self.members[0].template,
-            shares=shares, wanted=wanted, parts=parts,
-            **self._sizes, **self.numbered("outputs"), **self.numbered("pairs"),
+            (len(x), tiles, parts),
+            template=[("BUCKET_SIZE", self._size)],
+            shares=shares, wanted=wanted, parts=parts, **self._sizes,
+            **numbered("outputs", self.outputs),
+            **numbered("pairs", [m.pairs for m in self.members]),
         )  # fmt: skip
 
 
@@ -178,16 +187,19 @@ def sum_parts(parts: mx.array, counts: mx.array) -> list[mx.array]:
     )  # fmt: skip
 
 
-def stats_of(matrices: Sequence[Matrix], columns: slice) -> list[np.ndarray]:
-    return [matrix.tensors["bucket.stats"][:, columns] for matrix in matrices]
-
-
 def place(matrices: Sequence[Matrix], groups: int) -> OrderedProduct:
-    """Without ranges or outliers, which only Q8 has."""
-    first = matrices[0]
-    rows, words = first.ranks * first.inputs, ceil_div(first.outputs, WORD_OUTPUTS)
+    first, tensors = matrices[0], [each.tensors for each in matrices]
+
+    def stack(part: str, columns: slice, dtype: mx.Dtype, *width: int) -> mx.array:
+        rows = [each[part][:, columns] for each in tensors]
+        return products.stack(rows, dtype, (first.loaded_rows, *width))
+
+    is_q8, everything = "outliers" in first.tensors, slice(None)
+    pairs = first.tensors["outliers"].shape[1] // 2 if is_q8 else 0
     return OrderedProduct(
-        products.stack([each.tensors["buckets"] for each in matrices], mx.uint32, (rows, words)),
-        products.stack(stats_of(matrices, slice(3, 4)), mx.uint16, (rows,)),
-        zeros(), zeros(), first.format.size, first.outputs, first.inputs, 0, groups,
+        stack("buckets", everything, mx.uint32, ceil_div(first.outputs, WORD_OUTPUTS)),
+        stack("bucket.stats", slice(3, 4), mx.uint16),
+        stack("bucket.stats", slice(0, 2), mx.uint32) if is_q8 else zeros(),
+        stack("outliers", everything, mx.uint32, pairs) if pairs else zeros(),
+        first.format.size, first.outputs, first.inputs, pairs, groups,
     )  # fmt: skip

@@ -1,6 +1,4 @@
-"""Encoding Planes on Metal, in two launches. `rotated.py` has the product."""
-
-from __future__ import annotations
+"""Encoding Planes on Metal, in two launches. `rotated.py` has the matmul."""
 
 from functools import cache
 
@@ -25,7 +23,7 @@ def _reciprocals() -> mx.array:
 
 
 def find_gains(weights: Weights) -> list[mx.array]:
-    """The gains and the peaks."""
+    """Each output's gain byte, and its largest magnitude."""
     outputs = weights.shape[0]
     results = [((outputs,), mx.uint8), ((outputs,), mx.uint32)]
     groups = (ceil_div(outputs, SIMDS),)
@@ -47,7 +45,7 @@ def encode_planes(weights: Weights, gains: mx.array, ranks: int) -> list[mx.arra
 
 
 def graph(weights: Weights, fmt: Planes, pipeline: str) -> dict[str, mx.array]:
-    """Both pipelines are the same here: there is no sort to take apart."""
+    """The launches that encode a matrix. With no sort, the two pipelines are the same."""
     gains, peaks = find_gains(weights)
     rows, scales = encode_planes(weights, gains, fmt.ranks)
     return {"planes": rows, "scales": scales, "gains": gains, "peaks": peaks}
@@ -60,7 +58,7 @@ def on_host(bits: Tensors, fmt: Planes) -> Tensors:
 def spot_check(
     weights: np.ndarray, fmt: Planes, tensors: Tensors, rng: np.random.Generator
 ) -> None:
-    """A gain comes from a whole output, so the sample is a few buckets of every column."""
+    """Check a few buckets of every column, since a gain comes from a whole output."""
     for bucket in spread(rng, ceil_div(len(weights), BUCKET), CHECKED_BUCKETS):
         expected = reference.encode(weights[bucket * BUCKET :][:BUCKET], fmt)
         for part, items in (("gains", BUCKET), ("scales", 1), ("planes", BUCKET_BYTES)):

@@ -1,7 +1,8 @@
-"""What every format's product needs: resident arrays, pieces of a batch, and MLX's own matmul."""
+"""What every format's matmul needs: stacked experts, chunks of a batch, and MLX's own kernels."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -9,13 +10,13 @@ import numpy as np
 TILE = 1024  # outputs per threadgroup, as in tile.h
 GROUPS = 256  # threadgroups to aim for: a few for each core of the largest Apple GPU
 
-# A long batch goes in pieces, which bounds the scratch memory and the time of one launch.
+# A long batch goes in chunks, which bounds the scratch memory and the time of one launch.
 MAX_VECTORS = 256
 MAX_WORK = 2**33  # vectors times weights
 MAX_RESULTS = 2**26  # vectors times outputs
 
-# Decoding a weight for MLX's matmul moves nine bytes, and the matmul has its arithmetic to do. Our
-# kernels read a byte for each vector, so they are the cheaper for a few.
+# Dequantizing a weight for MLX's matmul moves nine bytes, and the matmul has its arithmetic to do.
+# Our kernels read a byte for each vector, so they are the cheaper for a few.
 MATMUL_VECTORS = 16
 DECODED_BYTES = 64 << 20  # of dense weights at a time
 DECODED_STEP = 64  # outputs: whole buckets of every format
@@ -40,50 +41,44 @@ def stack(tensors: Sequence[np.ndarray], dtype: mx.Dtype, shape: Sequence[int]) 
 
 
 def vectors_per_launch(outputs: int, inputs: int) -> int:
+    """The longest chunk of a batch, for a matrix of this shape."""
     return max(min(MAX_WORK // (outputs * inputs), MAX_RESULTS // outputs, MAX_VECTORS), 1)
 
 
-def in_pieces(
-    job: Callable[[mx.array, mx.array | None], Sequence[mx.array]],
-    x: mx.array,
-    experts: mx.array | None,
-    most: int,
+def in_chunks(
+    job: Callable[..., Sequence[mx.array]], most: int, x: mx.array, *others: mx.array | None
 ) -> Sequence[mx.array]:
-    """`job` on `most` vectors at a time. Each array that it returns has a row for each vector."""
+    """`job(x, *others)` on `most` vectors at a time. It gives `y[T, out]` and `[members * T]`."""
     if len(x) <= most:
-        return job(x, experts)
+        return job(x, *others)
     cuts = [slice(at, at + most) for at in range(0, len(x), most)]
-    pieces = [job(x[cut], None if experts is None else experts[cut]) for cut in cuts]
-    return [mx.concatenate(list(arrays)) for arrays in zip(*pieces, strict=True)]
+    chunks = [job(x[cut], *(a if a is None else a[cut] for a in others)) for cut in cuts]
+    counts = [rows_read.reshape(-1, len(y)) for y, rows_read in chunks]
+    return mx.concatenate([y for y, _ in chunks]), mx.concatenate(counts, axis=1).flatten()
 
 
-def through_matmul(
-    decode: Callable[[mx.array, int, int], mx.array],
+def through_mlx(
+    band: Callable[[mx.array, mx.array, int, dict[str, Any]], mx.array],
+    starts: range,
     weights: mx.array,
-    outputs: int,
     x: mx.array,
     experts: mx.array | None,
 ) -> mx.array:
-    """A product of every row, on the matrix units that only MLX's own kernels reach.
+    """A matmul of every row, on the matrix units that only MLX's own kernels reach.
 
-    `decode(weights, first, width)` gives some outputs as fp32 `[E, in, width]`.
+    `band(x, weights, start, routing)` unpacks the outputs from `start`, and multiplies by them.
+    With `experts`, of which each vector has the same number, `routing` is for MLX's `gather_mm`.
     """
-    if experts is None:
-        weights = weights[:1]
-    else:
-        # gather_mm is a true matmul only on vectors that are sorted by expert.
+    routing = {}
+    if experts is not None:
+        # A gathering kernel is a true matmul only on vectors that are sorted by expert.
         order = mx.argsort(experts)
-        x, experts = x[order, None], mx.minimum(experts[order], len(weights) - 1)
-    per_output = len(weights) * x.shape[-1] * mx.float32.size
-    width = max(DECODED_BYTES // per_output // DECODED_STEP, 1) * DECODED_STEP
-    pieces = [x]
-    for first in range(0, outputs, width):
-        # Left free, MLX could decode every piece before it multiplies by the first.
-        (due,) = mx.depends([weights], [pieces[-1]])
-        dense = decode(due, first, min(width, outputs - first))
-        if experts is None:
-            pieces.append(mx.matmul(x, dense.squeeze(0)))
-        else:
-            pieces.append(mx.gather_mm(x, dense, rhs_indices=experts, sorted_indices=True))
-    y = mx.concatenate(pieces[1:], axis=-1)
+        x = x[order // (experts.size // len(x)), None]
+        routing = {"rhs_indices": experts[order], "sorted_indices": True}
+    bands = [x]
+    for start in starts:
+        # Left free, MLX could unpack every band before it multiplies by the first.
+        (due,) = mx.depends([weights], [bands[-1]])
+        bands.append(band(x, due, start, routing))
+    y = mx.concatenate(bands[1:], axis=-1)
     return y if experts is None else y.squeeze(1)[mx.argsort(order)]

@@ -1,15 +1,15 @@
-"""Q8 on Metal: FP16's ranked buckets, then ranges, codes and outliers."""
-
-from collections.abc import Sequence
+"""Encoding Q8 on Metal: FP16's ranked buckets, then ranges, codes and outliers."""
 
 import mlx.core as mx
 import numpy as np
 
 from effort import reference
-from effort.backends.metal import fp16, ordered, products, stages
+from effort.backends.metal import fp16, ordered, stages
 from effort.backends.metal.compare import expect_same
-from effort.formats import Q8, Matrix
+from effort.formats import Q8
 from effort.io.arrays import Tensors
+
+place = ordered.place
 
 
 def graph(weights: stages.Weights, fmt: Q8, pipeline: str) -> dict[str, mx.array]:
@@ -40,15 +40,11 @@ def on_host(bits: Tensors, fmt: Q8) -> Tensors:
 
 
 def spot_check(weights: np.ndarray, fmt: Q8, tensors: Tensors, rng: np.random.Generator) -> None:
-    """Slice ranges come from the whole matrix, so they and the outliers' columns are taken as
-    given. Everything that follows from them is worked out again."""
+    """Check a sample. Slice ranges and their outliers' columns are taken as given."""
     if fmt.ranges == "row":
         return fp16.spot_check(weights, fmt, tensors, rng)
     sample, actual = fp16.sample_columns(weights, fmt, tensors, rng)
-    in_order = reference.ordered.sort_abs(
-        *reference.ordered.prepare_vals_idxs(reference.to_half(sample))
-    )
-    rows = reference.ordered.bucketize(reference.ordered.pre_bucketize(*in_order, fmt.size))
+    rows = reference.ordered.rank_buckets(reference.to_half(sample), fmt.size)
     ranges = tensors["sliceStats"].astype(np.float16).view(np.uint16)
     low, step = ranges.repeat(sample.shape[1], axis=0).T
     residuals, outputs = actual["outliers"][:, ::2], actual["outliers"][:, 1::2]
@@ -57,14 +53,3 @@ def spot_check(weights: np.ndarray, fmt: Q8, tensors: Tensors, rng: np.random.Ge
     mean = reference.ordered.make_stats(rows, reference.q8.Q8_MAGNITUDE)
     stats = np.stack([low, step, mean, mean], axis=1)
     expect_same(actual, {"buckets": buckets, "bucket.stats": stats, "outliers": outliers})
-
-
-def place(matrices: Sequence[Matrix], groups: int) -> ordered.OrderedProduct:
-    product = ordered.place(matrices, groups)
-    outliers = [matrix.tensors["outliers"] for matrix in matrices]
-    rows, pairs = len(outliers[0]), outliers[0].shape[1] // 2
-    return product._replace(
-        ranges=products.stack(ordered.stats_of(matrices, slice(0, 2)), mx.uint32, (rows,)),
-        outliers=products.stack(outliers, mx.uint32, (rows, pairs)) if pairs else product.outliers,
-        pairs=pairs,
-    )

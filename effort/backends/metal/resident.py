@@ -1,4 +1,4 @@
-"""Planes and Fitted matrices as the kernels read them. `kernels/resident.h` has the layout."""
+"""Rotated matrices, packed as the kernels read them. `kernels/resident.h` has the layout."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ import mlx.core as mx
 import numpy as np
 
 from effort.backends.metal.kernel import ceil_div
-from effort.formats import ByFormat, Fitted, Matrix, Planes, fitted, planes, selection
+from effort.formats import Matrix, Rotated, planes, selection
 
-BUCKET = Planes.size
-DEPTHS = fitted.MAX_DEPTH
+BUCKET = Rotated.size
+DEPTHS = planes.MAX_DEPTH
 LINE = 32  # words
 ROW_WORDS, HALF_ROW_WORDS = 4, 2  # for each bucket
 
@@ -26,38 +26,14 @@ _SPREAD = np.bitwise_or.reduce(
 )
 
 
-class Columns(NamedTuple):
-    """What differs between Planes and Fitted."""
-
-    inputs: np.ndarray  # each column's, in stored order, with those of depth 0 last
-    depths: np.ndarray  # likewise, and as loaded
-    norms: np.ndarray  # of those that are stored
-    row_bits: int  # how many bits count as one of the rows read
-
-
-def _of_planes(matrix: Matrix) -> Columns:
-    depths = np.full(matrix.inputs, 2 * matrix.ranks)
-    return Columns(np.arange(matrix.inputs), depths, matrix.tensors["norms"], 2)
-
-
-def _of_fitted(matrix: Matrix) -> Columns:
-    depths = matrix.tensors["depths"]
-    order = np.concatenate([fitted.stored_order(depths), np.flatnonzero(depths == 0)])
-    loaded = np.minimum(depths[order], 2 * matrix.ranks)
-    return Columns(order, loaded, planes.norms_of(matrix.tensors["scales"]), 1)
-
-
-_COLUMNS = ByFormat("the Metal back end", {Planes: _of_planes, Fitted: _of_fitted})
-
-
 class ExpertLayout(NamedTuple):
-    """Where one expert's words are."""
+    """Where the parts of one expert's matrix lie in its words."""
 
     outputs: int
     inputs: int
     deeper: tuple[int, ...]  # for each bit of a code, how many columns have it loaded
     all_rows: int  # what an effort is a share of
-    row_bits: int
+    row_bits: int  # how many bits count as one of the rows read
 
     @property
     def buckets(self) -> int:
@@ -81,7 +57,7 @@ class ExpertLayout(NamedTuple):
 
     @property
     def lines(self) -> int:
-        return ceil_div(self.rank_at(Planes.all_ranks), LINE)
+        return ceil_div(self.rank_at(Rotated.all_ranks), LINE)
 
     def rank_at(self, rank: int) -> int:
         return self.rows_at + sum(self.deeper[: 2 * rank]) * self.buckets * HALF_ROW_WORDS
@@ -99,7 +75,7 @@ class ExpertLayout(NamedTuple):
         table[[FIRST_LINE, LOADED, ROW_BITS]] = first_line, sum(self.deeper), self.row_bits
         table[[FACTORS, SCALES]] = self.factors_at, self.scales_at
         table[DEEPER : DEEPER + DEPTHS] = self.deeper
-        for rank in range(Planes.all_ranks):
+        for rank in range(Rotated.all_ranks):
             whole = self.deeper[2 * rank + 1] * self.buckets * HALF_ROW_WORDS
             table[STARTS + 2 * rank :][:2] = self.rank_at(rank), self.halves_at(rank) - whole
         return table
@@ -108,52 +84,55 @@ class ExpertLayout(NamedTuple):
 class ResidentWords:
     """The experts of one projection, one after another in `data`: uint32 `[lines, 32]`."""
 
-    def __init__(self, blocks: Sequence[ExpertLayout]) -> None:
-        """The data is zeros, which take no memory until they are evaluated."""
-        self.blocks = blocks
-        self.outputs, self.inputs = blocks[0].outputs, blocks[0].inputs
-        self.first_lines = np.cumsum([0, *(block.lines for block in blocks)]).tolist()
+    def __init__(self, layouts: Sequence[ExpertLayout]) -> None:
+        """`data` starts as lazy zeros, which take no memory until they are evaluated."""
+        self.layouts = layouts
+        self.outputs, self.inputs = layouts[0].outputs, layouts[0].inputs
+        self.first_lines = np.cumsum([0, *(layout.lines for layout in layouts)]).tolist()
         self.data = mx.zeros((self.first_lines[-1], LINE), mx.uint32)
-        self._tables = np.stack(list(map(ExpertLayout.table, blocks, self.first_lines)))
+        self._tables = np.stack(list(map(ExpertLayout.table, layouts, self.first_lines)))
 
     def tables(self, effort: float) -> np.ndarray:
         tables = self._tables.copy()
-        tables[:, WANTED] = [block.wanted(effort) for block in self.blocks]
+        tables[:, WANTED] = [layout.wanted(effort) for layout in self.layouts]
         return tables
 
 
 def load(matrices: Sequence[Matrix]) -> ResidentWords:
-    columns = [_COLUMNS[matrix.format](matrix) for matrix in matrices]
-    resident = ResidentWords(list(map(_block, matrices, columns)))
+    resident = ResidentWords(list(map(_layout, matrices)))
     mx.eval(resident.data)
     lines = np.asarray(resident.data)
-    for expert, block in enumerate(resident.blocks):
+    for expert, layout in enumerate(resident.layouts):
         first, last = resident.first_lines[expert : expert + 2]
-        _fill(lines[first:last].reshape(-1), block, matrices[expert], columns[expert])
+        _fill(lines[first:last].reshape(-1), layout, matrices[expert])
     return resident
 
 
-def _block(matrix: Matrix, columns: Columns) -> ExpertLayout:
-    deeper = tuple(int(np.count_nonzero(columns.depths > bit)) for bit in range(DEPTHS))
-    return ExpertLayout(matrix.outputs, matrix.inputs, deeper, matrix.all_rows, columns.row_bits)
+def _layout(matrix: Matrix) -> ExpertLayout:
+    depths, row_bits = matrix.columns.depths, matrix.rotated.row_bits
+    deeper = tuple(int(np.count_nonzero(depths > bit)) for bit in range(DEPTHS))
+    return ExpertLayout(matrix.outputs, matrix.inputs, deeper, matrix.all_rows, row_bits)
 
 
-def _fill(words: np.ndarray, block: ExpertLayout, matrix: Matrix, columns: Columns) -> None:
-    stored = block.deeper[0]
-    words[: block.inputs] = columns.inputs
-    words[block.inputs :][:stored].view(np.float32)[:] = columns.norms
+def _fill(words: np.ndarray, layout: ExpertLayout, matrix: Matrix) -> None:
+    order, stored = matrix.columns.inputs, layout.deeper[0]
+    words[:stored], words[stored : layout.inputs] = (
+        order,
+        np.delete(np.arange(layout.inputs), order),
+    )
+    words[layout.inputs :][:stored].view(np.float32)[:] = matrix.rotated.norms(matrix.tensors)
 
     # A factor is all that is left to do after the Hadamard sums.
-    signs = np.resize(planes.SIGNS, block.outputs) / np.float32(BUCKET**0.5)
+    signs = np.resize(planes.SIGNS, layout.outputs) / np.float32(BUCKET**0.5)
     factors = planes.OUTPUT_FACTORS[matrix.tensors["gains"]] * signs
-    words[block.factors_at : block.scales_at].view(np.float32)[:] = factors
+    words[layout.factors_at : layout.scales_at].view(np.float32)[:] = factors
 
-    scales = words[block.scales_at :][: stored * block.scale_words].view(np.uint8)
-    scales.reshape(stored, 4 * block.scale_words)[:, : block.buckets] = matrix.tensors["scales"]
+    scales = words[layout.scales_at :][: stored * layout.scale_words].view(np.uint8)
+    scales.reshape(stored, 4 * layout.scale_words)[:, : layout.buckets] = matrix.tensors["scales"]
 
-    rows = words[block.rows_at : block.rank_at(Planes.all_ranks)]
+    rows = words[layout.rows_at : layout.rank_at(Rotated.all_ranks)]
     rows.view(np.uint8)[:] = matrix.tensors["planes"].reshape(-1)
-    for rank in range(Planes.all_ranks):
-        halves = words[block.halves_at(rank) : block.rank_at(rank + 1)]
+    for rank in range(Rotated.all_ranks):
+        halves = words[layout.halves_at(rank) : layout.rank_at(rank + 1)]
         first, second = halves.view(np.uint16).reshape(-1, 2).T
         halves[:] = _SPREAD[first] << 1 | _SPREAD[second]

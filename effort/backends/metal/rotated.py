@@ -1,13 +1,12 @@
-"""The product of Planes and Fitted: two launches for all the matrices that share an input.
+"""The matmul of the rotated formats: two launches for all the matrices that share an input.
 
-`planesMul` sums the rotated rows, and `turnBack` turns the sums back. Between them they can also do
-the norm before a product, and the bias, SwiGLU and residual after it. A prompt's sums come from
+`planesMul` sums the rotated rows, and `turnBack` applies the inverse rotation. The two can
+also do the norm before, and the bias, SwiGLU and residual after. In prefill the sums come from
 MLX's `quantized_matmul` instead, which reaches the GPU's matrix units.
 """
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -19,8 +18,8 @@ from effort.backends.metal import products, resident
 from effort.backends.metal.kernel import LANES, SIMDS, THREADS, Launch, ceil_div, prepare
 from effort.backends.metal.products import TILE, Result
 from effort.backends.metal.resident import BUCKET, ResidentWords
-from effort.backends.metal.shared import MAX_MEMBERS, Form, checked
-from effort.formats import Matrix, Planes
+from effort.backends.metal.shared import Form, Shared, numbered, of_three
+from effort.formats import Matrix
 
 BITS_OF_ONE = int(np.float32(1).view(np.uint32))
 LEAST_TURNS = 16  # columns per SIMD group, or adding up the parts would cost as much as they do
@@ -32,11 +31,12 @@ BATCH_VECTORS = 32
 BATCH_VECTORS_PER_EXPERT = 8  # these go one by one, so it pays sooner
 WIDENED_BYTES = 32 << 20  # of weights at a time
 WIDENED_STEP = 64  # inputs: MLX's kernels are at their plainest on whole tiles
-PLANS = 16  # kept for each group of matrices
+_AS_WIDENED = {"transpose": False, "group_size": BUCKET, "bits": 8}
+PLANS = 16  # cached for each group of matrices
 
 
 class Fusion(NamedTuple):
-    """What the launches do besides the products."""
+    """What the launches do besides the matmuls."""
 
     norm: mx.array | None = None  # the fp32 weights of an RMS norm of the input
     epsilon: float = 0.0
@@ -50,8 +50,7 @@ class RotatedProduct:
 
     def __init__(self, matrices: ResidentWords, groups: int = products.GROUPS) -> None:
         self.resident, self.groups, self.outputs = matrices, groups, matrices.outputs
-        ranks = Planes.all_ranks  # members may differ in the ranks that they have loaded
-        self.form = Form(SharedRotated, ranks, len(matrices.blocks), ranks, matrices.inputs)
+        self.form = Form(SharedRotated, BUCKET, len(matrices.layouts), matrices.inputs)
 
     @cached_property
     def _alone(self) -> SharedRotated:
@@ -65,41 +64,22 @@ def place(matrices: Sequence[Matrix], groups: int) -> RotatedProduct:
     return RotatedProduct(resident.load(matrices), groups)
 
 
-# A product, with all that is the same for each token worked out: from x, the experts and the
-# residual to the result and the rows read.
+# A matmul with its launches prepared: from x, the experts and the residual to the result and the
+# rows read.
 Plan = Callable[[mx.array, mx.array | None, mx.array | None], list[mx.array]]
 
 
-class SharedRotated:
-    """One to three projections of one input."""
-
+class SharedRotated(Shared):
     def __init__(self, members: Sequence[RotatedProduct], fusion: Fusion | None = None) -> None:
-        self.members = [each.resident for each in members]
-        self.groups, self.fusion = members[0].groups, fusion or Fusion()
-        self.inputs, self.expert_count = members[0].form.inputs, members[0].form.expert_count
-        self.outputs = [each.outputs for each in members]
-        self.buckets = sum(ceil_div(outputs, BUCKET) for outputs in self.outputs)
-        # A kernel always takes three members. The first stands in for any that is missing.
-        self.data = [each.data for each in (self.members + self.members[:1] * 2)[:MAX_MEMBERS]]
-        self._sizes: dict[str, Any] = {"expert_count": self.expert_count}
-        for at, outputs in enumerate([*self.outputs, 0, 0][:MAX_MEMBERS]):
-            self._sizes[f"outputs{at}"] = outputs
+        super().__init__(members)
+        self.members, self.fusion = [each.resident for each in members], fusion or Fusion()
+        self.buckets, self.data = self.tiles(BUCKET), of_three([m.data for m in self.members])
+        self._sizes = {"expert_count": self.expert_count, **numbered("outputs", self.outputs)}
         self._most = products.vectors_per_launch(BUCKET * self.buckets, self.inputs)
         self._unread = products.zeros(np.float32)
         self._gains = self._unread if self.fusion.norm is None else self.fusion.norm
         self._bias = self._unread if self.fusion.bias is None else self.fusion.bias
         self._plans: dict[tuple[int, int, float, bool, bool, bool], Plan] = {}
-
-    def __call__(self, x: mx.array, experts: mx.array | None, effort: float) -> list[Result]:
-        x, experts = checked(x, experts, self.inputs)
-        if not len(x):
-            return [(mx.zeros((0, n)), mx.zeros((0,), mx.int32)) for n in self.outputs]
-        y, rows_read = self.run(x, experts, effort)
-        if len(self.members) == 1:
-            return [(y, rows_read)]
-        edges = list(itertools.accumulate(self.outputs[:-1]))
-        counts = mx.split(rows_read, len(self.members))
-        return list(zip(mx.split(y, edges, axis=1), counts, strict=True))
 
     def run(
         self,
@@ -118,12 +98,16 @@ class SharedRotated:
         given = x.size // self.inputs
         vectors = given if experts is None else experts.size
         routed, added = experts is not None, residual is not None
-        few = steady or vectors <= self._batch_vectors(routed)
-        most = self._most
+        batch = max(BATCH_VECTORS, BATCH_VECTORS_PER_EXPERT * self.expert_count * routed)
+        few, most = steady or vectors <= batch, self._most
         if not few and vectors > most and self.reads_all(effort):
             most = max(products.MAX_RESULTS // (BUCKET * self.buckets), most)
         if vectors > most:
-            return self._in_pieces(x, experts, effort, residual, few, most)
+            x = x.reshape(-1, self.inputs)
+            x = mx.repeat(x, vectors // given, axis=0) if routed else x
+            return products.in_chunks(
+                lambda x, e, r: self.run(x, e, effort, r, few), most, x, experts, residual
+            )
 
         key = vectors, vectors // given, effort, routed, added, few
         if (plan := self._plans.get(key)) is None:
@@ -131,31 +115,6 @@ class SharedRotated:
                 self._plans.clear()
             plan = self._plans[key] = self._make_plan(*key)
         return plan(x, experts, residual)
-
-    def _batch_vectors(self, routed: bool) -> int:
-        return max(BATCH_VECTORS, BATCH_VECTORS_PER_EXPERT * self.expert_count * routed)
-
-    def _in_pieces(
-        self,
-        x: mx.array,
-        experts: mx.array | None,
-        effort: float,
-        residual: mx.array | None,
-        steady: bool,
-        most: int,
-    ) -> list[mx.array]:
-        x = self._one_for_each(x, experts)
-        results, counts = [], []
-        for cut in (slice(at, at + most) for at in range(0, len(x), most)):
-            its_experts, its_residual = (a if a is None else a[cut] for a in (experts, residual))
-            y, rows_read = self.run(x[cut], its_experts, effort, its_residual, steady)
-            results.append(y)
-            counts.append(rows_read.reshape(len(self.members), -1))
-        return [mx.concatenate(results), mx.concatenate(counts, axis=1).flatten()]
-
-    def _one_for_each(self, x: mx.array, experts: mx.array | None) -> mx.array:
-        x = x.reshape(-1, self.inputs)
-        return x if experts is None else mx.repeat(x, experts.size // len(x), axis=0)
 
     def tables(self, effort: float) -> np.ndarray:
         return np.stack([each.tables(effort) for each in self.members])
@@ -171,10 +130,10 @@ class SharedRotated:
             return partial(self._launches, tables, None, self.turn_back(vectors, 1, added))
         # Each threadgroup finds the cutoff again, and a token has several experts to fill the GPU.
         groups = ceil_div(self.groups, 2 if choosing or routed else 1)
-        parts = ceil_div(groups, self._tiles(TILE) * (1 if few else vectors))
+        parts = ceil_div(groups, self.tiles(TILE) * (1 if few else vectors))
         parts = min(parts, ceil_div(self.inputs, LEAST_TURNS * SIMDS))
-        fitting = min((size for size in TILES if size >= vectors), default=max(TILES))
-        multiply = self.planes_mul(vectors, parts, 1 if choosing or routed else fitting, fan)
+        together = min((size for size in TILES if size >= vectors), default=max(TILES))
+        multiply = self.planes_mul(vectors, parts, 1 if choosing or routed else together, fan)
         plan = partial(self._launches, tables, multiply, self.turn_back(vectors, parts, added))
         # MLX writes a kernel's whole source anew for each launch, unless it replays a graph.
         return mx.compile(plan) if few else plan
@@ -200,9 +159,6 @@ class SharedRotated:
         extra = [self._bias, self._unread if residual is None else residual]
         return [turn_back([sums, routes, tables, *self.data, *extra])[0], rows_read]
 
-    def _tiles(self, tile: int) -> int:
-        return sum(ceil_div(outputs, tile) for outputs in self.outputs)
-
     def planes_mul(self, vectors: int, parts: int, together: int, fan: int = 1) -> Launch:
         return prepare(
             "planesMul",
@@ -210,7 +166,7 @@ class SharedRotated:
                 ((vectors, parts, self.buckets * BUCKET), mx.float32),
                 ((len(self.members) * vectors,), mx.int32),
             ],
-            (ceil_div(vectors, together), self._tiles(TILES[together]), parts),
+            (ceil_div(vectors, together), self.tiles(TILES[together]), parts),
             template=[("VECTORS", together)],
             inputs=self.inputs, vectors=vectors, parts=parts, fan=fan, one=BITS_OF_ONE,
             normed=self.fusion.norm is not None,
@@ -255,24 +211,16 @@ class SharedRotated:
         if experts is None:
             expert_count, rows_read = 1, mx.repeat(loaded[:, 0], len(x))
         else:
-            # gather_qmm is a true matmul only on vectors that are sorted by expert.
             expert_count, experts = self.expert_count, mx.minimum(experts, self.expert_count - 1)
-            order, rows_read = mx.argsort(experts), loaded[:, experts].flatten()
-            x, experts = x[order // (experts.size // len(x)), None], experts[order]
-
+            rows_read = loaded[:, experts].flatten()
         most = max(WIDENED_BYTES // (expert_count * self._height * BUCKET), 1)
         count = ceil_div(self.buckets, ceil_div(self.buckets, most))
-        as_widened: dict[str, Any] = {"transpose": False, "group_size": BUCKET, "bits": 8}
-        pieces = [x]
-        for first in range(0, self.buckets, count):
-            # Left free, MLX could widen every piece before it multiplies by the first.
-            (due,) = mx.depends([tables], [pieces[-1]])
-            wide = self.widen(due, expert_count, first, min(count, self.buckets - first))
-            codes, steps, biases = wide if experts is not None else (a.squeeze(0) for a in wide)
-            if experts is None:
-                pieces.append(mx.quantized_matmul(x, codes, steps, biases, **as_widened))
-            else:
-                routing: dict[str, Any] = {"rhs_indices": experts, "sorted_indices": True}
-                pieces.append(mx.gather_qmm(x, codes, steps, biases, **routing, **as_widened))
-        sums = mx.concatenate(pieces[1:], axis=-1)
-        return sums if experts is None else sums[mx.argsort(order)], rows_read.astype(mx.int32)
+
+        def band(x: mx.array, tables: mx.array, first: int, routing: Any) -> mx.array:
+            wide = self.widen(tables, expert_count, first, min(count, self.buckets - first))
+            codes, steps, biases = wide if routing else (each.squeeze(0) for each in wide)
+            matmul: Any = mx.gather_qmm if routing else mx.quantized_matmul
+            return matmul(x, codes, steps, biases, **routing, **_AS_WIDENED)
+
+        sums = products.through_mlx(band, range(0, self.buckets, count), tables, x, experts)
+        return sums, rows_read.astype(mx.int32)

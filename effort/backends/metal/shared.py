@@ -1,19 +1,17 @@
-"""Products that take the same input, as q, k and v do, and so share their launches."""
+"""Matmuls that take the same input, as q, k and v do, and so share their launches."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
 from effort.backends import Products
-from effort.backends.metal import products
 from effort.backends.metal.kernel import ceil_div
-from effort.backends.metal.products import TILE, Result
-from effort.formats import MAX_WEIGHTS, selection
+from effort.backends.metal.products import Result
+from effort.formats import MAX_WEIGHTS
 
 MAX_MEMBERS = 3  # as in members.h
 # MLX hands a kernel an input of fewer items in another address space, and one pointer serves all.
@@ -24,74 +22,60 @@ class Form(NamedTuple):
     """What the members of a launch must have in common."""
 
     sharing: Callable[[Any], Products]
-    all_ranks: int
+    bucket_size: int
     expert_count: int
-    ranks: int
     inputs: int
-
-    @property
-    def rows(self) -> int:
-        return self.ranks * self.inputs
-
-
-Member = TypeVar("Member", bound=Any)  # has `form`, `outputs` and `every_row`
+    rows: int = 0  # that are loaded, where the members may not differ in that
 
 
 def checked(x: mx.array, experts: mx.array | None, inputs: int) -> tuple[mx.array, mx.array | None]:
-    """A kernel would read past the end of either."""
+    """Check the shapes, or a kernel would read past the end of an array."""
     if x.shape[1:] != (inputs,) or (experts is not None and experts.shape != x.shape[:1]):
         raise ValueError(f"expected x[T, {inputs}] and experts[T], got x{list(x.shape)}")
     return x.astype(mx.float32), None if experts is None else experts.astype(mx.uint32)
 
 
-class Shared(Generic[Member]):
-    """One to three resident projections. A subclass has a format's launches."""
+def of_three(values: Sequence[Any]) -> list[Any]:
+    """A kernel always takes three members' arrays. The first stands in for any that is missing."""
+    return [*values, *[values[0]] * (MAX_MEMBERS - len(values))]
 
-    def __init__(self, members: Sequence[Member]) -> None:
-        self.members, self.form = members, members[0].form
-        self.outputs = [each.outputs for each in members]
-        self.tiles = sum(ceil_div(outputs, TILE) for outputs in self.outputs)
 
-    def three(self, *fields: str) -> list[mx.array]:
-        """A kernel always takes three members' arrays. The first stands in for any missing."""
-        padded = [*self.members, *[self.members[0]] * (MAX_MEMBERS - len(self.members))]
-        return [getattr(each, field) for field in fields for each in padded]
+def numbered(name: str, sizes: Sequence[int]) -> dict[str, Any]:
+    """A size of each member, by the kernels' names for it, and 0 for those that are missing."""
+    return {f"{name}{at}": size for at, size in enumerate([*sizes, 0, 0][:MAX_MEMBERS])}
 
-    def numbered(self, field: str) -> dict[str, Any]:
-        """A size of each member, by the kernels' names for it, and 0 for those that are missing."""
-        values = [*(getattr(each, field) for each in self.members), 0, 0][:MAX_MEMBERS]
-        return {f"{field}{at}": value for at, value in enumerate(values)}
+
+class Shared:
+    """One to three projections of one input: its members. A subclass has a format's launches."""
+
+    def __init__(self, members: Sequence[Any]) -> None:
+        form: Form = members[0].form
+        self.inputs, self.expert_count = form.inputs, form.expert_count
+        self.groups, self.outputs = members[0].groups, [each.outputs for each in members]
 
     def __call__(self, x: mx.array, experts: mx.array | None, effort: float) -> list[Result]:
-        form = self.form
-        wanted = selection.rows_wanted(effort, form.all_ranks * form.inputs)
-        x, experts = checked(x, experts, form.inputs)
+        x, experts = checked(x, experts, self.inputs)
         if not len(x):
             return [(mx.zeros((0, n)), mx.zeros((0,), mx.int32)) for n in self.outputs]
-        enough = products.MATMUL_VECTORS * (1 if experts is None else form.expert_count)
-        if wanted >= form.rows and len(x) >= enough:
-            rows_read = mx.full(len(x), form.rows, mx.int32)
-            return [(each.every_row(x, experts), rows_read) for each in self.members]
-        return self.chosen_rows(x, experts, wanted)
+        return self.results(x, experts, effort)
 
-    def chosen_rows(self, x: mx.array, experts: mx.array | None, wanted: int) -> list[Result]:
-        most = products.vectors_per_launch(sum(self.outputs), self.form.inputs)
-        y, *rows_read = products.in_pieces(partial(self._piece, wanted), x, experts, most)
-        edges = list(itertools.accumulate(self.outputs[:-1]))
-        return list(zip(mx.split(y, edges, axis=1) if edges else [y], rows_read, strict=True))
+    def results(self, x: mx.array, experts: mx.array | None, effort: float) -> list[Result]:
+        y, rows_read = self.run(x, experts, effort)
+        if not (edges := list(itertools.accumulate(self.outputs[:-1]))):
+            return [(y, rows_read)]
+        counts = mx.split(rows_read, len(self.outputs))
+        return list(zip(mx.split(y, edges, axis=1), counts, strict=True))
 
-    def _piece(self, wanted: int, x: mx.array, experts: mx.array | None) -> list[mx.array]:
-        y, rows_read = self.launches(x, products.zeros() if experts is None else experts, wanted)
-        count = len(self.members)
-        return [y, *(mx.split(rows_read, count) if count > 1 else [rows_read])]
-
-    def launches(self, x: mx.array, experts: mx.array, wanted: int) -> Sequence[mx.array]:
-        """The members' outputs side by side, and their counts of rows read, `[members * T]`."""
+    def run(self, x: mx.array, experts: mx.array | None, effort: float) -> Sequence[mx.array]:
+        """The members' results side by side, `[T, out]`, and the rows read, `[members * T]`."""
         raise NotImplementedError
+
+    def tiles(self, size: int) -> int:
+        return sum(ceil_div(outputs, size) for outputs in self.outputs)
 
 
 def can_share(members: Sequence[Any]) -> bool:
-    """Some of the members may be another back end's products, which have no form."""
+    """Whether they fit one launch. Another back end's, which have no form, do not."""
     forms = {getattr(each, "form", None) for each in members}
     form = forms.pop()
     return (
