@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import mlx.core as mx
-import mlx.nn as nn
 import numpy as np
 
 from effort.checkpoint import Checkpoint
@@ -22,13 +21,11 @@ from effort.io.folders import Folder
 from effort.io.tensorfile import DTYPES, Stored
 from effort.text import tokenizer_files
 from effort.writers.container import Unit
-from effort.writers.mlx_graph import Parameter, StockModel
+from effort.writers.mlx_graph import GROUPS, PARTS, StockModel
 
 SHARD_BYTES = 8 << 30  # at the largest type; a shard of 4.5 bits has half of it
-GROUPS = (32, 64, 128)
 _TYPE = re.compile(r"Q([234568])G(32|64|128)")
 _METADATA = {"format": "mlx"}
-_POSITIONS = re.compile(r"wpe|pos")
 
 Setting = tuple[int, int]  # bits, and the size of a group
 
@@ -49,7 +46,7 @@ class MlxFolder:
         self._packed = {
             name.removesuffix(".weight"): parameter
             for name, parameter in self._model.parameters.items()
-            if _is_quantized(name, parameter)
+            if parameter.is_quantized
         }
         self.units = [Unit(path, each.slots) for path, each in self._packed.items() if each.slots]
         self._largest = self._settings({unit.name: "Q8G32" for unit in self.units})
@@ -66,8 +63,7 @@ class MlxFolder:
             path = name.removesuffix(".weight")
             for number, slot in enumerate(parameter.slots):
                 if path in self._packed:
-                    parts = {part: places[f"{path}.{part}"] for part in self._parts(path, settings)}
-                    self._places[slot] = {k: _one_of(v, number) for k, v in parts.items()}
+                    self._places[slot] = {p: _one_of(places[f"{path}.{p}"], number) for p in PARTS}
                 else:
                     stacked = parameter.shape != slot.shape
                     self._copy(slot, _one_of(places[name], number) if stacked else places[name])
@@ -96,7 +92,7 @@ class MlxFolder:
         (bits, group), (*rows, columns) = settings[path], self._packed[path].shape
         scales = Spec(DTYPES[self.scale_type], (*rows, columns // group))
         codes = Spec(DTYPES["U32"], (*rows, columns * bits // 32))
-        return {"weight": codes, "scales": scales, "biases": scales}
+        return dict(zip(PARTS, (codes, scales, scales), strict=True))
 
     def _specs(self, name: str, settings: Mapping[str, Setting]) -> dict[str, Spec]:
         """The tensors that store a parameter."""
@@ -170,15 +166,6 @@ class MlxFolder:
                 raise NonFiniteError(weight.source_name)
             flat.rows(done, done + len(values)).write(values)
             done += len(values)
-
-
-def _is_quantized(name: str, parameter: Parameter) -> bool:
-    """Routers, small matrices and tables of positions stay dense."""
-    if not hasattr(parameter.module, "to_quantized") or parameter.shape[-1] % GROUPS[0]:
-        return False
-    if not parameter.slots or parameter.slots[0].bucketed:
-        return True
-    return type(parameter.module) is nn.Embedding and not _POSITIONS.search(name)
 
 
 def _scale_type(checkpoint: Checkpoint) -> str:

@@ -7,6 +7,7 @@ corrections, so each is put into the config, or reported, or the model is refuse
 from __future__ import annotations
 
 import contextlib
+import copy
 import importlib
 import inspect
 import math
@@ -24,7 +25,7 @@ from mlx_lm.utils import MODEL_REMAPPING
 
 from effort.errors import EffortError
 from effort.families import layout, rope
-from effort.families.config import FULL, SLIDING, expert_count, family_of, is_generic, windows
+from effort.families.config import FULL, SLIDING, architecture, family_of, is_generic, windows
 from effort.families.generic import classes, manifest, quirks
 from effort.families.generic.table import GenericFamily
 from effort.families.layout import Slot
@@ -32,9 +33,11 @@ from effort.families.values import Config, untagged
 from effort.io.arrays import Shape
 from effort.runtime.model.rope import Rope
 
+GROUPS = (32, 64, 128)  # how many inputs may share a scale and a bias
+PARTS = ("weight", "scales", "biases")
+_MOST_COMPARED = 1 << 16  # values: a larger stand-in for a tensor is never computed
+_POSITIONS = re.compile(r"wpe|pos")
 _OTHER_SENSES = ("vision_config", "audio_config")  # LM Studio would look for their weights
-_EXPERT_PROJECTIONS = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
-_FIRST_EXPERT = re.compile(r"\.experts\.0(\.w[123]\.weight)?$")
 # When tied, these classes need dense embeddings, or leave out the scale of the logits.
 _NEVER_TIED = ("llama4_text", "minicpm", "minicpm3", "seed_oss")
 
@@ -42,7 +45,7 @@ _NEVER_TIED = ("llama4_text", "minicpm", "minicpm3", "seed_oss")
 class Parameter(NamedTuple):
     shape: Shape
     slots: tuple[Slot, ...]  # one for each expert of a stack; none if the class never uses it
-    module: nn.Module | None  # whose weight it is
+    is_quantized: bool  # then it is a module's `weight`, and is stored as `PARTS`
 
 
 class StockModel:
@@ -52,10 +55,13 @@ class StockModel:
         self._source, self._where = source, where
         self.notes: list[str] = []
         generic = is_generic(source)
-        self.config = _generic_config(source, where) if generic else _built_in_config(source)
+        config = _generic_config(source, where) if generic else _built_in_config(source)
+        self.config = copy.deepcopy(config)
+        _spell_out_ropes(self.config.get("text_config", self.config))
         self._check_windows()
         self.parameters = self._tied_parameters() or self._parameters(tied=False)
         self._check_ropes()
+        self._check_for_transformers()
 
     def keeps_type(self, name: str) -> bool:
         """Whether mlx-lm leaves this parameter out when it casts a model to 16 bits."""
@@ -115,30 +121,50 @@ class StockModel:
     def _parameters(self, tied: bool) -> dict[str, Parameter]:
         self._set("tie_word_embeddings", tied)
         self._graph, slots = self._build(), _slots_by_parameter(self._source, tied)
-        self._check_sanitize({name: _stacked(each) for name, each in slots.items()})
         modules, spare = dict(self._graph.named_modules()), classes.spare_modules(self._graph)
-        shapes = {name: a.shape for name, a in dict(tree_flatten(self._graph.parameters())).items()}
+        shapes = {name: _stacked(each) for name, each in slots.items()}
+        shapes |= {
+            name: s for name, s in self._shapes().items() if name.rpartition(".")[0] in spare
+        }
         found = {}
-        for name in {**slots, **shapes}:
-            path, _, last = name.rpartition(".")
-            if name not in shapes:
-                raise self._refusal(f"has no place for {name}")
-            if path not in spare and (name not in slots or _stacked(slots[name]) != shapes[name]):
-                raise self._refusal(f"needs a {name} of shape {list(shapes[name])}")
-            module = modules.get(path) if last == "weight" else None
-            found[name] = Parameter(shapes[name], slots.get(name, ()), module)
+        for name, shape in shapes.items():
+            module, own = modules.get(name.removesuffix(".weight")), slots.get(name, ())
+            found[name] = Parameter(shape, own, _is_quantized(name, module, shape, own))
+        self._check_sanitize(found)
+        needed = self._shapes()  # `sanitize` may have removed a head
+        for name in sorted(shapes.keys() - needed.keys()):
+            raise self._refusal(f"has no place for {name}")
+        for name, shape in needed.items():
+            if shapes.get(name) != shape:
+                raise self._refusal(f"needs a {name} of shape {list(shape)}")
         return found
 
-    def _check_sanitize(self, shapes: Mapping[str, Shape]) -> None:
+    def _shapes(self) -> dict[str, Shape]:
+        return {name: x.shape for name, x in dict(tree_flatten(self._graph.parameters())).items()}
+
+    def _check_sanitize(self, parameters: Mapping[str, Parameter]) -> None:
         """The loader runs `sanitize` on tensors that have been through it: it must leave them."""
-        stored = {name: mx.random.normal(shape) for name, shape in shapes.items()}  # lazily
+        stored = {}
+        for name, parameter in parameters.items():
+            stored[name] = mx.random.normal(parameter.shape)  # lazily
+            if parameter.is_quantized:
+                names = (name.removesuffix("weight") + part for part in PARTS)
+                stored.update(zip(names, mx.quantize(stored[name], GROUPS[0]), strict=True))
         with classes.blaming(f"{self._where}: mlx-lm's {self._class_name()} cannot load this"):
             loaded = getattr(self._graph, "sanitize", dict)(dict(stored))
         for name, array in stored.items():
             kept = loaded.get(name)
-            comparable = kept is not None and array.ndim <= 1  # a matrix is too large to compute
+            comparable = kept is not None and array.size <= _MOST_COMPARED
             if kept is not array and not (comparable and mx.array_equal(kept, array)):
                 raise self._refusal(f"would drop or alter {name} as it loads the folder")
+
+    def _check_for_transformers(self) -> None:
+        """The loader's tokenizer reads the config through transformers, whatever the family."""
+        if is_generic(self._source) and not classes.family_of(self.config, self._where).reference:
+            from transformers import PreTrainedConfig
+
+            with classes.blaming(f"{self._where}: mlx-lm's tokenizer refuses this config"):
+                PreTrainedConfig.from_dict(untagged(self.config))
 
     def _check_ropes(self) -> None:
         """Two departures are mlx-lm's own choice for every such model, and only get a note."""
@@ -173,6 +199,15 @@ class StockModel:
                     yield stock, rotation, getattr(stock, "traditional", False)
 
 
+def _is_quantized(name: str, module: Any, shape: Shape, slots: tuple[Slot, ...]) -> bool:
+    """Routers, small matrices and tables of positions stay dense."""
+    if not hasattr(module, "to_quantized") or shape[-1] % GROUPS[0]:
+        return False
+    if not slots or slots[0].bucketed:
+        return True
+    return type(module) is nn.Embedding and not _POSITIONS.search(name)
+
+
 def _turn_alike(stock: Any, exact: Rope) -> bool:
     x = mx.ones((1, 1, 1, max(classes.rope_size(stock), exact.dims)))
     positions = (int(min(position, exact.rotation.steady_length - 1)) for position in (1, 2000))
@@ -199,11 +234,13 @@ def _generic_config(source: Config, where: str) -> Config:
         inner = config["text_config"] | read | {"model_type": translated["model_type"]}
         return config | {"text_config": inner}
     config |= read | {"model_type": kind}
-    if kind.endswith("_text") and MODEL_REMAPPING.get(kind, kind) != family.module:
-        # The loader finds this class only under the type of the model that wraps it.
-        shared = {key: config[key] for key in ("vocab_size", "eos_token_id") if key in config}
-        return shared | {"model_type": kind.removesuffix("_text"), "text_config": config}
-    return config
+    if MODEL_REMAPPING.get(kind, kind) == family.module or "/" in family.name:
+        return config
+    # The loader knows this class only by another spelling, or by the model that wraps this one.
+    if not kind.endswith("_text"):
+        return config | {"model_type": family.module}
+    shared = {key: config[key] for key in ("vocab_size", "eos_token_id") if key in config}
+    return shared | {"model_type": kind.removesuffix("_text"), "text_config": config}
 
 
 def _derived(family: GenericFamily) -> set[str]:
@@ -228,37 +265,40 @@ def _built_in_config(source: Config) -> Config:
     return config
 
 
-def _ends(source: Config) -> tuple[str, str]:
-    """The paths of the embeddings and of the head."""
-    if not is_generic(source):
-        return "model.embed_tokens", "lm_head"
-    recorded = manifest.of(source)
-    return recorded["embeddings"], recorded["head"] or "lm_head"
+def _spell_out_ropes(text: Config) -> None:
+    """Give mlx-lm, in its own words, what transformers would take from a default or another key."""
+    given = [text.get("rope_scaling"), text.get("rope_parameters") or {}]
+    for each in [*given, *given[1].values()]:  # which may have a rope for each type of layer
+        kind = isinstance(each, dict) and each.get("rope_type")
+        if kind not in ("yarn", "longrope", "llama3"):
+            continue
+        stated = text.get(rope.TRAINED) or each.get(rope.TRAINED)
+        each[rope.TRAINED] = stated or text.get("max_position_embeddings")
+        if kind != "yarn":
+            continue
+        rotation = rope.Rotation({"rope_theta": 1e4} | rope.settings_of(text, each), 2, "config")
+        each["factor"], growth = rotation.factor, 0.1 * math.log(rotation.factor)
+        if each.get("attention_factor") is not None and growth > 0:
+            shared = 1 + growth * rotation.number("mscale_all_dim", 0, 0)
+            each["mscale"] = max((rotation.magnitude * shared - 1) / growth, 0.0)
 
 
 def _slots_by_parameter(source: Config, tied: bool) -> dict[str, tuple[Slot, ...]]:
     """In the order of the layers, under the names that the class's `sanitize` gives."""
     slots = {slot.name: slot for slot in layout.with_head_matrix(layout.slots(source))}
     table, head = slots.pop(layout.EMBEDDINGS), slots.pop(layout.HEAD_MATRIX)
-    ends = zip(_ends(source), [head] if tied else [table, head], strict=False)
-    found: dict[str, tuple[Slot, ...]] = {f"{path}.weight": (slot,) for path, slot in ends}
-    if is_generic(source):
-        for entry in manifest.entries(source):
-            if entry.kind == manifest.MATRIX:
-                found[f"{entry.name}.weight"] = tuple(slots[n] for n in layout.matrix_names(entry))
-            elif entry.name in slots:
-                found[entry.name] = (slots[entry.name],)
-        return found
+    paths = architecture(source)
+    found: dict[str, tuple[Slot, ...]] = {f"{paths.embeddings}.weight": (head if tied else table,)}
+    if not tied:
+        found[f"{paths.head or 'lm_head'}.weight"] = (head,)
     for slot in slots.values():
-        name = slot.hf_name
-        if expert_count(source) and ".experts." in name:
-            block, role = name.partition(".experts.")[0], name.split(".")[-2]
-            name = f"{block}.switch_mlp.{_EXPERT_PROJECTIONS[role]}.weight"
+        name = f"{slot.path}.weight" if slot.bucketed else str(slot.path)
         found[name] = (*found.get(name, ()), slot)
     return found
 
 
 def _stacked(slots: tuple[Slot, ...]) -> Shape:
-    """A stack may hold a single expert."""
-    is_stack = slots[0].bucketed and _FIRST_EXPERT.search(slots[0].hf_name)
-    return (len(slots), *slots[0].shape) if is_stack else slots[0].shape
+    """A stack may hold a single expert, whose name is not the stack's."""
+    first = slots[0]
+    is_stack = first.bucketed and first.path not in (None, first.hf_name.removesuffix(".weight"))
+    return (len(slots), *first.shape) if is_stack else first.shape

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import itertools
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -10,15 +11,19 @@ from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
+from mlx.utils import tree_flatten
 
 from effort.checkpoint import open_checkpoint
 from effort.checkpoint.deferred import Deferred
 from effort.checkpoint.weights import Weight
 from effort.families import layout
+from effort.families.generic import blueprint
 from effort.io.arrays import F32, Spec, to_float32
 from effort.io.sources import locate
 from effort.runtime.model import dense
-from effort.writers.mlx_folder import GROUPS, MlxFolder
+from effort.writers.mlx_folder import MlxFolder
+from effort.writers.mlx_graph import GROUPS
+from tests.families import every
 
 TOKENS = np.random.default_rng(0).integers(3, 256, (1, 20))
 _TYPES = {"BF16": mx.bfloat16, "F16": mx.float16}
@@ -29,6 +34,19 @@ class Filled(NamedTuple):
     folder: Path
     packed_bytes: int
     decoded: object  # the source's checkpoint, with the values that the folder should hold
+
+
+def save_from_mlx_lm(folder, family):
+    """A checkpoint of mlx-lm's own class, for the families that transformers lacks."""
+    raw = every.config_of(family)
+    graph = blueprint.draw(raw, family).graph
+    rng, tensors = np.random.default_rng(0), {}
+    for name, array in tree_flatten(graph.parameters()):
+        noise = mx.array(rng.normal(0, 0.08, array.shape).astype(np.float32))
+        tensors[name] = (noise if array.ndim > 1 else array + noise).astype(mx.bfloat16)
+    folder.mkdir(parents=True, exist_ok=True)
+    mx.save_safetensors(str(folder / "model.safetensors"), tensors)
+    (folder / "config.json").write_text(json.dumps(raw))
 
 
 def mixed_types(container):
@@ -76,13 +94,7 @@ def _with_values(checkpoint, values):
         return Weight(name, Deferred(Spec(F32, array.shape), (), lambda: array))
 
     config = copy.deepcopy(checkpoint.config)
-    shards = config["effort"]["tensors"] if "effort" in config else []
-    if layout.HEAD in values and config["tie_word_embeddings"]:  # the folder has it twice
-        shards[0].append([layout.HEAD, "F16", list(values[layout.HEAD].shape)])
-        config["tie_word_embeddings"] = False
-    for entry in itertools.chain(*shards):  # or effort would round the embeddings to fp16
-        if entry[1] == "F16" and entry[0] != layout.HEAD:
-            entry[1] = "F32"
+    config["tie_word_embeddings"] &= layout.HEAD not in values  # or the folder has it twice
     return dataclasses.replace(checkpoint, config=config, weights={n: weight(n) for n in values})
 
 
@@ -99,6 +111,16 @@ def stock_results(folder):
 
 
 def logits_of(checkpoint):
+    """In effort's runtime, which is kept from rounding a generic family's embeddings to fp16."""
+    if "effort" in checkpoint.config:
+        config, weights = copy.deepcopy(checkpoint.config), dict(checkpoint.weights)
+        shards = config["effort"]["tensors"]
+        shards[0] = [entry for entry in shards[0] if entry[0] != layout.HEAD]
+        for entry in itertools.chain(*shards):
+            entry[1] = entry[1].replace("F16", "F32").removeprefix("B")
+        head = weights.setdefault(layout.HEAD, weights[layout.EMBEDDINGS])
+        shards[0].append([layout.HEAD, "F16", list(head.tensor.spec.shape)])
+        checkpoint = dataclasses.replace(checkpoint, config=config, weights=weights)
     return np.array(dense.unchanged(checkpoint)(mx.array(TOKENS)))[0]
 
 
