@@ -13,7 +13,7 @@ from effort.checkpoint import names, sanitizing
 from effort.checkpoint.deferred import Deferred
 from effort.checkpoint.weights import Weight, are_tied
 from effort.errors import EffortError
-from effort.families import layout
+from effort.families import layout, offsets
 from effort.families.generic import classes, manifest, quirks
 from effort.families.generic.blueprint import Blueprint, Part
 from effort.families.values import Config
@@ -21,10 +21,11 @@ from effort.io.arrays import F16, Shape, to_float32
 from effort.io.tensorfile import DTYPE_NAMES
 
 _HEAD = re.compile(r"(.*\.)?lm_head\.weight")
-_IN_LAYER = re.compile(r"(?!.*mtp)[a-z_.]*\.([0-9]{1,9})\.(?!.*put_m(?:in|ax)$)(.*)")
+_IN_LAYER = re.compile(r"[a-z_.]*\.([0-9]{1,9})\.(?!.*put_m(?:in|ax)$)(.*)")
 # How far fp16 may move a value, as a share of the tensor's largest. Rounding fp32 is fine for a
 # table. In a vector, such as a router's bias, it can change which expert is chosen.
 _TABLE_ERROR, _VECTOR_ERROR = 2**-10, 2**-14
+_BAND = 16  # rows of the head that are sampled with one read
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ def match(
     blueprint: Blueprint, given: Mapping[str, Weight], here: Callable[..., bool], where: str
 ) -> Matched:
     """`here` tells whether weights are on this machine, so that their values can be looked at."""
-    found = _fit(blueprint, given)
+    found = _fit(blueprint, _without_mtp_layers(blueprint, given), where)
     used = {source for weight in found.values() for source in Deferred.of(weight.tensor).origins()}
     dropped = [weight.source_name for name, weight in given.items() if name not in used]
     _check_dropped(blueprint, given, used, here)
@@ -68,23 +69,57 @@ def match(
         if not part.bucketed and part.name != layout.HEAD and here(weight):
             kinds[part.name] = _type_to_store(weight)
     config = _config(blueprint, tied, kinds, where)
+    if not tied and here(weights[layout.HEAD]):
+        weights[layout.HEAD] = _centred(weights[layout.HEAD], config)
     notes = [_left_out(dropped)] if dropped else []
     return Matched(config, weights, [*blueprint.notes, *notes, _dense_share(config)])
 
 
-def _fit(blueprint: Blueprint, given: Mapping[str, Weight]) -> dict[str, Weight]:
+def _without_mtp_layers(blueprint: Blueprint, given: Mapping[str, Weight]) -> dict[str, Weight]:
+    """Layers for multi-token prediction are numbered after the model's own, and never run."""
+    arguments, count = manifest.of(blueprint.config)["arguments"], len(blueprint.graph.layers)
+    declared = arguments.get("num_nextn_predict_layers")
+    numbers = {name: int(found[1]) for name in given if (found := _IN_LAYER.fullmatch(name))}
+    extra = {n for name, n in numbers.items() if n >= count and ".eh_proj." in name}
+    last = count + (declared if type(declared) is int else 0)
+    extra |= {n for name, n in numbers.items() if count <= n < last and "layers." in name}
+    return {name: weight for name, weight in given.items() if numbers.get(name) not in extra}
+
+
+def _centred(head: Weight, config: Config) -> Weight:
+    """The head without the means of its offset columns, which are recorded in `config`.
+
+    A runtime that does not add them again makes the same predictions, unless it caps its logits.
+    """
+    recorded, (tokens, width) = manifest.of(config), head.tensor.spec.shape
+    if quirks.caps_logits(recorded["arguments"]):
+        return head
+    starts = range(0, tokens, max(tokens * _BAND // offsets.SAMPLED_TOKENS, _BAND))
+    sample = np.concatenate([to_float32(head.rows(at, at + _BAND).read()) for at in starts])
+    with np.errstate(all="ignore"):  # a NaN is reported when the head is converted
+        columns = offsets.columns_of(sample, offsets.SEVERE)
+    if not columns:
+        return head
+    means = np.zeros(width, np.float32)
+    means[columns] = sample[:, columns].mean(axis=0, dtype=np.float64)
+    recorded["head_means"] = [[column, float(means[column])] for column in columns]
+    return Weight(head.source_name, Deferred.of(head.tensor) - means)
+
+
+def _fit(blueprint: Blueprint, given: Mapping[str, Weight], where: str) -> dict[str, Weight]:
     """By part. The first spelling that fits is taken, and otherwise the nearest is blamed."""
     tensors = {name: Deferred.of(weight.tensor, name) for name, weight in given.items()}
     kind = blueprint.config["model_type"]
     if blueprint.config["tie_word_embeddings"]:
         tensors = _with_head(tensors, blueprint.parts[-1].shape)
     spare = set(classes.spare_modules(blueprint.graph))
+    sanitize = sanitizing.sanitizer(manifest.of(blueprint.config)["arguments"], where)
     failures: list[tuple[int, EffortError]] = []
     for spelled in sanitizing.spellings(tensors):
         nearness = -1
         try:
             with classes.blaming(f"mlx-lm's {kind} cannot take this checkpoint's tensors"):
-                clean = sanitizing.sanitize(blueprint.graph, spelled)
+                clean = sanitize(dict(spelled))
                 weights = {
                     name: _named(_multiplied(blueprint, name, tensor), given, name)
                     for name, tensor in clean.items()

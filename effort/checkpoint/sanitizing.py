@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
+import builtins
 import functools
+import importlib.util
 import re
-import sys
-import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import mlx.core as mx
@@ -16,13 +16,13 @@ import mlx.core as mx
 from effort.checkpoint import deferred
 from effort.checkpoint.deferred import Deferred
 from effort.families.generic import classes
+from effort.families.values import Config
 
 Tensors = dict[str, Deferred]
 
 _FUSED = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)")
 _ONE_EXPERT = re.compile(r"(.*\.experts)\.([0-9]+)\.(gate|up|down)_proj\.weight")
 _JOINS = {"stack": deferred.stack, "concatenate": deferred.concatenate}
-_patching = threading.Lock()
 
 
 class _Functions:
@@ -48,24 +48,31 @@ class _Functions:
         return either
 
 
-@contextlib.contextmanager
-def _deferring() -> Iterator[None]:
-    """A wrapper's `sanitize` calls other modules'. Real arrays pass through as ever."""
-    loaded = [m for name, m in list(sys.modules.items()) if name.startswith(classes.PACKAGE)]
-    with _patching:
-        users = [vars(module) for module in loaded if vars(module).get("mx") is mx]
-        for names in users:
-            names["mx"] = _Functions(mx)
-        try:
-            yield
-        finally:
-            for names in users:
-                names["mx"] = mx
+@functools.cache
+def _private_copy(name: str) -> ModuleType:
+    """A module of mlx-lm, loaded again with `_Functions` as `mx`. The real one is untouched."""
+    spec: Any = importlib.import_module(name).__spec__  # dataclasses look for the real one
+    module = importlib.util.module_from_spec(spec)
+    vars(module)["__builtins__"] = vars(builtins) | {"__import__": _import}
+    spec.loader.exec_module(module)
+    vars(module)["mx"] = _Functions(mx)
+    return module
 
 
-def sanitize(graph: Any, tensors: Tensors) -> Tensors:
-    with _deferring():
-        return graph.sanitize(dict(tensors)) if hasattr(graph, "sanitize") else dict(tensors)
+def _import(
+    name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
+) -> Any:
+    """A wrapper's `sanitize` calls those of the modules beside it, so they are copies too."""
+    if level != 1:
+        return builtins.__import__(name, globals, locals, fromlist, level)
+    if name:
+        return _private_copy(f"{classes.PACKAGE}.{name}")
+    return SimpleNamespace(**{n: _private_copy(f"{classes.PACKAGE}.{n}") for n in fromlist})
+
+
+def sanitizer(arguments: Config, where: str) -> Callable[[Tensors], Tensors]:
+    """The `sanitize` of the family's class, for lazy tensors."""
+    return getattr(classes.build(arguments, where, _private_copy), "sanitize", dict)
 
 
 def spellings(tensors: Tensors) -> Iterator[Tensors]:

@@ -27,6 +27,7 @@ _OTHER_SENSES = re.compile(
     r"(?:model\.)?(vision_\w+|visual|multi_modal_projector|patch_merger|pre_mm_projector_norm"
     r"|image_newline|embed_vision|audio_\w+|embed_audio)(\.|$)"
 )
+_MTP = re.compile(r"(.*\.)?mtp(_\w+)?\..*")  # modules for multi-token prediction
 _QUANTIZED = re.compile(
     r".*(\.(qweight|qzeros|scales|weight_scale(_inv)?|weight_packed|SCB)|proj_(blocks|scales))"
 )
@@ -45,12 +46,15 @@ def sift(tensors: Mapping[str, Tensor]) -> tuple[dict[str, Weight], list[str]]:
         name = plain[source].removeprefix(prefix)
         if part := _OTHER_SENSES.match(name):
             senses.add(part[1])
-        elif not _CACHES.fullmatch(name):
+        elif not _CACHES.fullmatch(name) and not _MTP.fullmatch(name):
             weight = Weight(source, _checked(source, tensor))
             if weights.setdefault(name, weight) is not weight:
                 raise EffortError(f"{source} and {weights[name].source_name} are the same tensor")
     kind = "vision and audio" if any("audio" in part for part in senses) else "vision"
-    return weights, [f"left out the {kind} parts: {', '.join(sorted(senses))}"] if senses else []
+    notes = [f"left out the {kind} parts: {', '.join(sorted(senses))}"] if senses else []
+    if any(map(_MTP.fullmatch, plain.values())):
+        notes.append("left out the modules for multi-token prediction")
+    return weights, notes
 
 
 def _checked(name: str, tensor: Tensor) -> Tensor:

@@ -5,11 +5,12 @@ holds them equal to transformers' own.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from effort.errors import EffortError
-from effort.families import params
+from effort.families import offsets, params
 from effort.families import rope as ropes
 from effort.families.generic import manifest
 from effort.families.values import Config as Config
@@ -137,6 +138,8 @@ class Architecture(NamedTuple):
     embeddings: str  # the path of that module in the graph
     head: str | None  # None where the class multiplies by the embeddings' module
     experts: int  # 0 for a model without a router
+    least_offset: float  # from which a tied head keeps its offset columns exact, at some speed
+    head_means: Sequence[tuple[int, float]] = ()  # columns, and what the stored head lacks in each
 
     @property
     def experts_per_token(self) -> int:
@@ -149,11 +152,12 @@ def architecture(config: Config) -> Architecture:
         arguments = config | {"layer_types": None, "rope_scaling": None}
         head = None if config["tie_word_embeddings"] else "lm_head"
         experts = config["num_local_experts"] if "num_local_experts" in family.defaults else 0
-        return Architecture(arguments, "model.embed_tokens", head, experts)
+        return Architecture(arguments, "model.embed_tokens", head, experts, offsets.SEVERE)
     recorded = manifest.of(config)
     matrices = (e for e in manifest.entries(config) if e.kind == manifest.MATRIX)
     experts = max((e.shape[0] for e in matrices if len(e.shape) == 3), default=0)
-    return Architecture(recorded["arguments"], recorded["embeddings"], recorded["head"], experts)
+    ends, means = (recorded["embeddings"], recorded["head"]), recorded.get("head_means", ())
+    return Architecture(recorded["arguments"], *ends, experts, offsets.NOTABLE, means)
 
 
 def expert_count(config: Config) -> int:

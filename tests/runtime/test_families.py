@@ -11,9 +11,11 @@ import torch
 
 import effort
 from effort import EffortError, store
+from effort.checkpoint import open_checkpoint
 from effort.convert import convert
 from effort.families.config import FULL, SLIDING
 from effort.io.arrays import BF16, F16
+from effort.io.folders import Folder
 from effort.runtime import loading
 from effort.runtime.model.meter import Meter
 from tests import models, tiny
@@ -61,20 +63,65 @@ def changed(moe, tmp_path):
     return shutil.copytree(moe, tmp_path / "source", ignore=shutil.ignore_patterns("out"))
 
 
-@pytest.mark.parametrize(("ranks", "bound"), [(None, 0.005), (3, 0.025)])
-def test_a_tied_head_that_shifts_every_logit_as_gpt2s_does(tmp_path, ranks, bound):
+@pytest.mark.parametrize(
+    ("family", "tied", "ranks", "bound"),
+    [
+        ("gpt2", True, None, 0.005),
+        ("gpt2", True, 3, 0.025),
+        ("gpt2", False, None, 0.005),
+        ("gptj", False, 3, 0.025),  # a head of its own, with a bias
+    ],
+)
+def test_a_head_that_shifts_every_logit_as_gpt2s_does(tmp_path, family, tied, ranks, bound):
     """The head's two columns are exact. The mean moves by the layers' error in their inputs."""
-    made = tiny.build(tiny.config_of("gpt2", 2, tie_word_embeddings=True))
-    made.transformer.wte.weight.data[:, [3, 40]] = -0.3
+    made = tiny.build(tiny.config_of(family, 2, tie_word_embeddings=tied))
+    made.lm_head.weight.data[:, [3, 40]] = -0.3
     made.transformer.ln_f.bias.data[[3, 40]] = 250
     made.save_pretrained(tmp_path)
     models.save_tokenizer(tmp_path)
-    want, got = (
-        tiny.logits_of(tmp_path, TOKENS),
-        logits(effort.load(planes(tmp_path), ranks=ranks)[0]),
-    )
+    want, index = tiny.logits_of(tmp_path, TOKENS), planes(tmp_path)
+    got = logits(effort.load(index, ranks=ranks)[0])
     assert want.max() < -100 and abs(got.mean() - want.mean()) < bound
     assert kl(want, got) < 0.004
+    np.testing.assert_allclose(logits(loading.load_dense(tmp_path)[0]), want, atol=0.01)
+
+
+def test_a_built_in_family_s_tied_head_with_such_columns(tmp_path):
+    made = models.build("llama", tie_word_embeddings=True)
+    made.lm_head.weight.data[:, [3, 40]] = -0.3
+    made.model.norm.weight.data[[3, 40]] = 2000
+    made.save_pretrained(tmp_path)
+    models.save_tokenizer(tmp_path)
+    assert kl(tiny.logits_of(tmp_path, TOKENS), logits(effort.load(planes(tmp_path))[0])) < 0.004
+
+
+@pytest.mark.parametrize(
+    ("family", "declared", "prefix"),
+    [
+        ("deepseek_v3", 1, "model.layers.2."),
+        ("qwen3_moe", None, "model.layers.2."),  # known by its eh_proj alone
+        ("qwen3", None, "mtp.layers.0."),
+    ],
+)
+def test_layers_for_multi_token_prediction_are_left_out(tmp_path, family, declared, prefix):
+    def add(tensors):
+        for name in [name for name in tensors if ".layers.1." in name]:
+            tensors[name.replace("model.layers.1.", prefix)] = tensors[name].clone()
+        if not declared:
+            tensors[f"{prefix}eh_proj.weight"] = torch.ones(64, 128)
+
+    source = save(tmp_path, family, **{"num_nextn_predict_layers": declared} if declared else {})
+    before = open_checkpoint(Folder(source))
+    models.edit_tensors(source, add)
+    after = open_checkpoint(Folder(source))
+    assert (after.config, after.weights.keys()) == (before.config, before.weights.keys())
+    assert any("left out" in note for note in after.notes)
+
+
+def test_a_layer_too_many_is_refused(changed):
+    models.edit_tensors(changed, lambda t: t.update({"model.layers.2.norm.weight": torch.ones(64)}))
+    with pytest.raises(EffortError, match=r"no place for the tensor model\.layers\.2"):
+        open_checkpoint(Folder(changed))
 
 
 @pytest.mark.parametrize("other", [False, pytest.param(True, marks=pytest.mark.slow)])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from effort.errors import EffortError
@@ -50,11 +50,13 @@ def family_of(config: Config, where: str) -> GenericFamily:
     return family
 
 
-def build(arguments: Config, where: str) -> Any:
+def build(
+    arguments: Config, where: str, load: Callable[[str], Any] = importlib.import_module
+) -> Any:
     """mlx-lm's own model. Its random weights are lazy, and never computed."""
     name = (FAMILIES.get(arguments["model_type"]) or family_of(arguments, where)).module
     with blaming(f"{where}: mlx-lm cannot load its {name}"):
-        module = importlib.import_module(f"{PACKAGE}.{name}")
+        module = load(f"{PACKAGE}.{name}")
     with blaming(f"{where}: mlx-lm's {arguments['model_type']:.60} cannot take this config"):
         graph = module.Model(module.ModelArgs.from_dict(untagged(arguments)))
     for path in spare_modules(graph):

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from effort.errors import EffortError
 from effort.families.values import Config
@@ -33,7 +33,8 @@ class Manifest(TypedDict):
     head: str | None  # None where the class multiplies by the embeddings' module
     ropes: list[Config | None]  # by layer: the settings of the rope that replaces mlx-lm's
     windows: list[int | None]  # by layer: a sliding window that the class does not apply itself
-    tensors: list[list[list[Any]]]  # by shard: each an `TensorEntry`
+    tensors: list[list[list[Any]]]  # by shard: each a `TensorEntry`
+    head_means: NotRequired[list[Any]]  # each a column of an untied head, and the mean taken off it
 
 
 def of(config: Config) -> Manifest:
@@ -62,7 +63,7 @@ def check(config: Config, where: str) -> None:
     """An index may come from anywhere."""
     try:
         sound = _is_sound(config)
-    except (KeyError, TypeError, ValueError):
+    except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
         sound = False
     if not sound:
         raise EffortError(f"{where} is damaged: its config's {KEY!r} does not describe a model")
@@ -84,6 +85,10 @@ def _is_sound(config: Config) -> bool:
         and isinstance(recorded["arguments"]["model_type"], str)
         and all(_NAME.fullmatch(path) for path in (recorded["embeddings"], recorded["head"] or "_"))
         and all(isinstance(rope, dict | None) for rope in recorded["ropes"])
+        and all(
+            type(column) is int and 0 <= column < config["hidden_size"] and math.isfinite(mean)
+            for column, mean in recorded.get("head_means", ())
+        )
         and all(
             _NAME.fullmatch(name)
             and _is_size(*shape)

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -53,6 +54,12 @@ GROUPED_SCORES = ("gemma2",)
 
 # transformers keeps their short factors past longrope's switch.
 _SHORT_FACTORS_ONLY = ("phimoe",)
+
+
+def caps_logits(arguments: Config) -> bool:
+    """Whether the logits pass through a tanh, so that a shift of them all changes predictions."""
+    stated = any(value for key, value in arguments.items() if re.search("soft_?cap", key))
+    return stated or arguments["model_type"] == "nanochat"
 
 
 def rope_settings(module: str, recorded: Config) -> Config:

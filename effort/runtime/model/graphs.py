@@ -17,11 +17,10 @@ from effort.families.config import Config, architecture
 from effort.families.generic import classes
 from effort.families.layout import Slot
 from effort.io.arrays import to_float32
-from effort.runtime.model import skeleton
+from effort.runtime.model import offsets, skeleton
 from effort.runtime.model.base import Model
 from effort.runtime.model.embeddings import Embeddings, Head
 from effort.runtime.model.layers import BucketLinear, Dial, Projection
-from effort.runtime.model.offsets import with_exact_offsets
 
 Dense = Callable[[Slot], np.ndarray]  # a slot's values
 Project = Callable[[Sequence[Slot]], Projection]  # from its slots, one per expert
@@ -62,11 +61,14 @@ def _place_ends(
     table = Embeddings(values)
     logits: Any = table
     if head is not None:
-        if layout.HEAD not in slots and not head.is_fitted and "effort" in config:
-            head = with_exact_offsets(head, values)
-        logits = BucketLinear(head, dial)
+        if layout.HEAD not in slots and not head.is_fitted:  # a fit gives such columns more bits
+            head = offsets.with_exact_columns(head, values, ends.least_offset)
+        logits = BucketLinear(offsets.with_means(head, ends.head_means), dial)
     elif layout.HEAD in slots:
-        logits = Head(dense(slots[layout.HEAD]))
+        weights = dense(slots[layout.HEAD])
+        for column, mean in ends.head_means:
+            weights[:, column] += np.float32(mean)
+        logits = Head(weights)
     elif ends.head:
         logits = Head(table.weight)
     classes.replace(graph, ends.embeddings, table)
