@@ -54,7 +54,7 @@ def quality(axes: Any, rows: Sequence["Measurement"], title: str) -> None:
         points = sorted(group, key=lambda row: row.bits_read)
         first, kls = points[0], [row.kl for row in points]
         xs = [(row.size or 0) / 1e9 if by_size else row.bits_read for row in points]
-        name = "MLX, simulated" if first.method == "mlx" else f"{first.format}: {first.model[-40:]}"
+        name = "MLX, simulated" if first.method == "mlx" else first.model[-40:]
         name = one_line(name).replace("$", r"\$")  # or it would be read as a formula
         axes.errorbar(xs, kls, [row.kl_error for row in points], marker="o", capsize=2, label=name)
         for x, row in zip(xs, points, strict=True):
@@ -64,4 +64,4 @@ def quality(axes: Any, rows: Sequence["Measurement"], title: str) -> None:
     axes.set_yscale("log" if any(row.kl for row in rows) else "linear")
     axes.margins(0.1)
     x_label = "size on the disk, GB" if by_size else "bits read per weight"
-    label(axes, title, x_label, "KL divergence from the reference (lower is better)")
+    label(axes, title, x_label, "KL from the reference (lower is better)")
