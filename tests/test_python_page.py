@@ -1,5 +1,6 @@
 """docs/python.md against the functions that it describes."""
 
+import ast
 import inspect
 import re
 from pathlib import Path
@@ -7,9 +8,19 @@ from pathlib import Path
 import pytest
 
 import effort
+from effort.convert import convert
 from tests.converting.helpers import python
 
 PAGE = " ".join((Path(__file__).parents[1] / "docs/python.md").read_text("utf-8").split())
+
+
+def test_every_argument_of_convert_is_listed_with_its_default():
+    section = PAGE.split("## Converting")[1].split("## ")[0]
+    listed = {"model": inspect.Parameter.empty, "out": None}
+    assert "`convert(model, out=None, ...)`" in section
+    for names, default in re.findall(r"\| ((?:`\w+`(?:, )?)+) \| `([^`]+)` \|", section):
+        listed |= dict.fromkeys(re.findall(r"\w+", names), ast.literal_eval(default))
+    assert listed == {name: p.default for name, p in inspect.signature(convert).parameters.items()}
 
 
 @pytest.mark.parametrize(

@@ -87,7 +87,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def start(*command: str) -> NoReturn:
     """`main` as a process. Collecting over what imports made, then and at exit, only costs time."""
     gc.set_threshold(200_000)
-    # After each product, OpenBLAS's threads would spin for 2^28 cycles on the kernels' cores.
+    # After each matmul, OpenBLAS's threads would spin for 2^28 cycles on the kernels' cores.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "19")
     guard_libraries()
     code = main([*command, *sys.argv[1:]])

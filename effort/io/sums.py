@@ -1,7 +1,7 @@
 """A checksum for each tensor of a file, and for each leading run of its ranks.
 
 A file's own checksum needs all of its bytes, in order. With these a reader can take any tensors,
-or only their first ranks, and hash each piece while it is still in the cache.
+or only their first ranks, and hash each chunk while it is in the CPU's cache.
 """
 
 from collections.abc import Mapping

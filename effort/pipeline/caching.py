@@ -1,15 +1,10 @@
 """Converting a source into the cache, as the best file that this machine can hold."""
 
-from __future__ import annotations
-
 import contextlib
-import time
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
-from effort import pipeline, store
+from effort import store
 from effort.backends import PIPELINES, Encoder, choose_encoder
 from effort.checkpoint import Checkpoint, discovery, open_checkpoint
 from effort.errors import EffortError
@@ -17,14 +12,11 @@ from effort.families import companions, filenames
 from effort.formats import Fitted, Planes
 from effort.io import files, sources
 from effort.io.folders import Folder
-from effort.io.progress import Progress, time_text
-from effort.pipeline import sizes
+from effort.io.progress import Progress
+from effort.pipeline import rounding, sizes
 from effort.store import cache, removal
 from effort.store.cache import CachedModel
 from effort.text.tokenizer import load_tokenizer
-
-_TRIAL = (1024, 2048)
-_WITH_READING_AND_WRITING = 2  # a conversion's time, over that of its encoding alone
 
 
 def runnable(
@@ -68,12 +60,15 @@ def runnable(
             try:
                 if again or not _is_current(entry):
                     entry = _sized(entry, checkpoint, context, force, progress)
-                    entry = _update(entry, checkpoint, stamp, backend, force, progress)
+                    entry.save()
+                    encoder = choose_encoder(backend, PIPELINES[0], progress.warn)
+                    converted = _convert(entry, checkpoint, encoder, force, progress)
+                    entry = _swap(entry, replace(converted, stamp=stamp), progress)
             except EffortError:
                 if not any(entry.folder.glob("*/*")):  # refused: there is nothing to resume
                     removal.delete(entry)
                 raise
-    except EffortError as error:
+    except (EffortError, OSError) as error:
         if not still_runs:
             raise
         progress.warn(f"running {entry.name} as it was before its source changed: {error}")
@@ -88,14 +83,14 @@ def _opened(entry: CachedModel) -> store.Store | None:
 
 
 def _source_stamp(entry: CachedModel) -> cache.Stamp:
-    """Of the local files that a conversion would read now. Empty if the weights are gone."""
-    with contextlib.suppress(EffortError):
+    """The stamp of the local files that a conversion would read. Empty if the weights are gone."""
+    with contextlib.suppress(EffortError, OSError):
         if entry.is_local:
             folder = sources.locate(entry.source)
             config, shards = discovery.discover(folder)
             # A GGUF file that is left where a checkpoint was is an export of it, and no update.
             if config or not any(path.endswith(".json") for path in entry.stamp or ()):
-                templates = folder.path.glob(f"{companions.TEMPLATES}/*.jinja")
+                templates = map(str, folder.path.glob(f"{companions.TEMPLATES}/*.jinja"))
                 small = [config, *companions.NAMES, *templates] if config else []
                 return cache.stamp_of(folder.path / name for name in (*shards, *small))
     return {}
@@ -138,68 +133,42 @@ def _sized(
     return replace(entry, weights=model.weights, memory=room)
 
 
-def _update(
-    entry: CachedModel,
-    checkpoint: Checkpoint,
-    stamp: cache.Stamp,
-    backend: str,
-    force: bool,
-    progress: Progress,
-) -> CachedModel:
-    """Convert the source. What is cached stays whole until its replacement is.
-
-    A conversion sees to that within a format. Another format gets a folder of its own, and saving
-    the record swaps the two.
-    """
-    is_fit = entry.memory < sizes.Sizes.of(checkpoint.config).planes
-    kinds = store.kinds_in(Folder(entry.buckets)) if entry.buckets.is_dir() else []
-    updated = replace(entry, stamp=stamp)
-    if kinds and (Fitted.name if is_fit else Planes.name) not in kinds:
-        (spare,) = set(cache.SUBFOLDERS) - {entry.subfolder}
-        updated = replace(updated, subfolder=spare)
-    entry.save()
-    # A finished model is replaced. An unfinished fit, which may be hours of work, only on request.
-    force = force or not is_fit or cache.is_bucket_path(updated.buckets)
-    memory = entry.memory if is_fit else None
-    _convert(checkpoint, updated.buckets, memory, backend, force, progress)
-    updated.save()
-    if updated.buckets != entry.buckets:
-        removal.clear(entry.buckets)
-        for path in entry.buckets.glob("*"):
-            progress.warn(f"{path} is no longer used: the model is now in {updated.buckets}")
-    progress.say(f"cached as {entry.name}")
-    return updated
-
-
 def _convert(
-    checkpoint: Checkpoint,
-    out: Path,
-    memory: int | None,
-    backend: str,
-    force: bool,
-    progress: Progress,
-) -> None:
-    """Write a fit to `memory`, or without that Planes."""
-    encoder = choose_encoder(backend, PIPELINES[0], progress.warn)
-    model = sizes.Sizes.of(checkpoint.config)
-    if memory is None:
-        seconds = _seconds_per_weight(encoder) * model.weights
-        progress.say(f"converting, once: roughly {time_text(seconds)}, after any download")
-        pipeline.run(checkpoint, out, [Planes()], encoder, progress, load_tokenizer, force=force)
-        return
+    entry: CachedModel, checkpoint: Checkpoint, encoder: Encoder, force: bool, progress: Progress
+) -> CachedModel:
+    """Write the model's files, and return its record, which then points to them.
+
+    What is cached stays whole meanwhile. A conversion sees to that within a format, and another
+    format is written to the spare folder.
+    """
+    planes = sizes.Sizes.of(checkpoint.config).planes
+    kind = Fitted.name if entry.memory < planes else Planes.name
+    if cache.is_bucket_path(entry.buckets) and kind not in store.kinds_in(Folder(entry.buckets)):
+        (spare,) = set(cache.SUBFOLDERS) - {entry.subfolder}
+        entry = replace(entry, subfolder=spare)
+    out = entry.buckets
+    if kind == Planes.name:
+        progress.say("converting, once")
+        rounding.run(checkpoint, out, [Planes()], encoder, progress, load_tokenizer, force=True)
+        return entry
     progress.say(
-        f"plain Planes would take {files.size_text(model.planes)}, more than this machine holds: "
+        f"plain Planes would take {files.size_text(planes)}, more than this machine holds: "
         "fitting it, once. After an interruption the same command goes on"
     )
     from effort.pipeline import fitting
 
-    requests = [fitting.Request(out, memory=memory)]
+    # A finished fit is replaced. An unfinished one, which may be hours of work, only on request.
+    force = force or cache.is_bucket_path(out)
+    requests = [fitting.Request(out, memory=entry.memory)]
     fitting.run(checkpoint, requests, encoder, progress, load_tokenizer, force=force)
+    return entry
 
 
-def _seconds_per_weight(encoder: Encoder) -> float:
-    weights = np.random.default_rng(0).random(_TRIAL, np.float32) - 0.5
-    encoder.encode(weights, Planes())  # loads the kernels
-    start = time.perf_counter()
-    encoder.encode(weights, Planes())
-    return _WITH_READING_AND_WRITING * (time.perf_counter() - start) / weights.size
+def _swap(old: CachedModel, new: CachedModel, progress: Progress) -> CachedModel:
+    new.save()
+    if new.buckets != old.buckets:
+        removal.clear(old.buckets)
+        for path in old.buckets.glob("*"):
+            progress.warn(f"{path} is no longer used: the model is now in {new.buckets}")
+    progress.say(f"cached as {new.name}")
+    return new

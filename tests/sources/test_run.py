@@ -40,7 +40,7 @@ def shards(name):
 def test_the_first_run_converts_and_the_next_only_answers(capsys, source, out):
     before = models.snapshot(source)
     first = run(capsys, "run", source, *ASK)
-    assert first.code == 0 and "converting, once: roughly" in first.err
+    assert first.code == 0 and "converting, once" in first.err and "roughly" in first.err
     assert "cached as source" in first.err and models.snapshot(source) == before
 
     succeeds(capsys, "convert", "--model", source, "--planes", "--out", out)
@@ -137,9 +137,10 @@ def test_it_samples_as_the_model_says_unless_a_flag_does(defaults):
 @pytest.fixture
 def wide(tmp_path, monkeypatch):
     """A source, and a function that gives this machine room for so many bits of each weight."""
-    source = models.save(tmp_path / "wide", hidden_size=128, intermediate_size=256)
+    shape = {"hidden_size": 128, "intermediate_size": 256, "max_position_embeddings": 512}
+    source = models.save(tmp_path / "wide", **shape)
     config = open_checkpoint(Folder(source)).config
-    model, beside = sizes.Sizes.of(config), memory.available() - sizes.memory_here(config, 256)
+    model, beside = sizes.Sizes.of(config), memory.available() - sizes.memory_here(config, 512)
     monkeypatch.setattr(sizes, "FEWEST_TOKENS", 512)
 
     def room_for(bits):
@@ -171,6 +172,9 @@ def test_what_does_not_fit_is_fitted_once_or_refused(capsys, wide, monkeypatch):
     dataclasses.replace(entry, weights=1).save()  # as if the source had another shape then
     assert "--force throws it away" in refuses(capsys, "run", source, *ASK)
     entry.save()
+    negate_head(source)
+    assert "start again with --force" in run(capsys, "run", source, *ASK).err
+    negate_head(source)
 
     result = run(capsys, "run", source, "--max-context", 64, *ASK)
     assert result.code == 0 and "--force starts again" in result.err
