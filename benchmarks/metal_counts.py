@@ -99,8 +99,8 @@ class Ours:
     def __init__(self, config: configs.Config) -> None:
         def project(slots: Sequence[layout.Slot], in_head: bool = False) -> Projection:
             product = unfilled_product(Fitted(), *slots[0].shape, len(slots))
-            product.resident.data = hollow(product.resident.data.shape, mx.uint32)
-            self.weight_bytes += product.resident.data.nbytes
+            product.packed.data = hollow(product.packed.data.shape, mx.uint32)
+            self.weight_bytes += product.packed.data.nbytes
             cost = Cost(math.prod(slots[0].shape), 1, 1, 1, 1, in_head)
             return Projection(product, cost, Fitted.head_effort_bonus * in_head, slots[0].shape)
 

@@ -24,7 +24,7 @@ from effort.backends.metal import kernel, stages
 from effort.backends.metal.kernel import ceil_div
 from effort.backends.metal.multiplier import MetalMultiplier
 from effort.backends.metal.ordered import OrderedProduct
-from effort.backends.metal.resident import ExpertLayout, ResidentWords
+from effort.backends.metal.packed import ExpertLayout, PackedWords
 from effort.backends.metal.rotated import RotatedProduct
 from effort.backends.metal.table import KERNELS
 from effort.backends.metal.trace import Operation, trace
@@ -96,7 +96,7 @@ def unfilled_product(fmt: Format, outputs: int, inputs: int, experts: int = 1) -
         counts = tuple(round(inputs * share) for share in deeper)
         units = (sum(counts), 1) if isinstance(fmt, Fitted) else (fmt.all_ranks * inputs, 2)
         return RotatedProduct(
-            ResidentWords([ExpertLayout(outputs, inputs, counts, *units)] * experts)
+            PackedWords([ExpertLayout(outputs, inputs, counts, *units)] * experts)
         )
     count, pairs = fmt.size * inputs, fmt.outlier_count(outputs) if isinstance(fmt, Q8) else 0
     buckets, outliers = array(mx.uint32, count, ceil_div(outputs, 32)), array(mx.uint32, count, 8)
@@ -108,7 +108,7 @@ def product_operations(
     members: list[Any], inputs: int, vectors: int, effort: float, routed: bool = False
 ) -> list[Operation]:
     """Of products that share an input. Their arrays are traced too, so none is filled."""
-    held = [[m.resident.data] if isinstance(m, RotatedProduct) else m[:4] for m in members]
+    held = [[m.packed.data] if isinstance(m, RotatedProduct) else m[:4] for m in members]
 
     def multiply(x: mx.array, experts: mx.array, *arrays: mx.array) -> list[mx.array]:
         size = len(held[0])
@@ -123,7 +123,7 @@ def product_operations(
 def _with_arrays(product: Any, arrays: Sequence[mx.array]) -> Any:
     if not isinstance(product, RotatedProduct):
         return type(product)(*arrays, *product[4:])
-    matrices = copy.copy(product.resident)
+    matrices = copy.copy(product.packed)
     (matrices.data,) = arrays
     return RotatedProduct(matrices)
 

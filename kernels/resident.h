@@ -1,4 +1,4 @@
-// A packed Planes or Fitted matrix, as effort/backends/metal/resident.py lays it out.
+// A packed Planes or Fitted matrix, as effort/backends/metal/packed.py lays it out.
 //
 // Planes is Fitted with every column at one depth, so the same kernels serve both. Columns are in
 // stored order, the deepest first. An expert's words hold, in turn: each column's input, each

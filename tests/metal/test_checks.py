@@ -13,7 +13,7 @@ import pytest
 
 from benchmarks.metal_traffic import unfilled_product
 from effort.backends import PIPELINES
-from effort.backends.metal import encoder, kernel, ordered, products, resident, rotated, stages
+from effort.backends.metal import encoder, kernel, ordered, packed, products, rotated, stages
 from effort.backends.metal.checks import kernel_checks
 from effort.backends.metal.multiplier import MetalMultiplier
 from effort.backends.metal.selftest import Case, sample
@@ -231,7 +231,7 @@ def test_constants_agree_with_the_host():
         "TOP_OFFSET": planes.RANK_OFFSETS[0],
     }
     fields = "LINE TABLE FIRST_LINE WANTED LOADED ROW_BITS FACTORS SCALES DEEPER STARTS DEPTHS"
-    shared |= {name: getattr(resident, name) for name in fields.split()}
+    shared |= {name: getattr(packed, name) for name in fields.split()}
     assert {name: defined[name] for name in shared} == shared
 
 

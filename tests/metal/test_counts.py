@@ -73,7 +73,7 @@ def test_compiled_graphs_do_not_keep_a_dropped_model_alive():
     ours, token = counts.Ours(CONFIG), mx.array([[0]])
     with counts.as_on_metal():
         trace(lambda traced: (ours.step(1.0)(token), traced)[1], mx.array([[1]]))
-    held = weakref.ref(ours.model.layers[0].mlp.up_proj.projection.product.resident)
+    held = weakref.ref(ours.model.layers[0].mlp.up_proj.projection.product.packed)
     ours = None
     gc.collect()
     assert held() is None

@@ -104,6 +104,8 @@ class OrderedProduct(NamedTuple):
 
 
 class SharedOrdered(Shared):
+    """The launches of one to three FP16 or Q8 projections."""
+
     def __init__(self, members: Sequence[OrderedProduct]) -> None:
         super().__init__(members)
         self.members, form = members, members[0].form

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from effort.backends.metal import products, resident
+from effort.backends.metal import packed, products
 from effort.backends.metal.kernel import LANES, SIMDS, THREADS, Launch, ceil_div, prepare
+from effort.backends.metal.packed import BUCKET, PackedWords
 from effort.backends.metal.products import TILE, Result
-from effort.backends.metal.resident import BUCKET, ResidentWords
 from effort.backends.metal.shared import Form, Shared, numbered, of_three
 from effort.formats import Matrix
 
@@ -46,10 +46,10 @@ class Fusion(NamedTuple):
 
 
 class RotatedProduct:
-    """One projection. `groups` is how many threadgroups its launches aim for."""
+    """One packed projection. `groups` is how many threadgroups its launches aim for."""
 
-    def __init__(self, matrices: ResidentWords, groups: int = products.GROUPS) -> None:
-        self.resident, self.groups, self.outputs = matrices, groups, matrices.outputs
+    def __init__(self, matrices: PackedWords, groups: int = products.GROUPS) -> None:
+        self.packed, self.groups, self.outputs = matrices, groups, matrices.outputs
         self.form = Form(SharedRotated, BUCKET, len(matrices.layouts), matrices.inputs)
 
     @cached_property
@@ -61,7 +61,7 @@ class RotatedProduct:
 
 
 def place(matrices: Sequence[Matrix], groups: int) -> RotatedProduct:
-    return RotatedProduct(resident.load(matrices), groups)
+    return RotatedProduct(packed.load(matrices), groups)
 
 
 # A matmul with its launches prepared: from x, the experts and the residual to the result and the
@@ -70,9 +70,11 @@ Plan = Callable[[mx.array, mx.array | None, mx.array | None], list[mx.array]]
 
 
 class SharedRotated(Shared):
+    """The launches of one to three rotated projections, with the steps that `fusion` names."""
+
     def __init__(self, members: Sequence[RotatedProduct], fusion: Fusion | None = None) -> None:
         super().__init__(members)
-        self.members, self.fusion = [each.resident for each in members], fusion or Fusion()
+        self.members, self.fusion = [each.packed for each in members], fusion or Fusion()
         self.buckets, self.data = self.tiles(BUCKET), of_three([m.data for m in self.members])
         self._sizes = {"expert_count": self.expert_count, **numbered("outputs", self.outputs)}
         self._most = products.vectors_per_launch(BUCKET * self.buckets, self.inputs)
@@ -87,19 +89,19 @@ class SharedRotated(Shared):
         experts: mx.array | None,
         effort: float,
         residual: mx.array | None = None,
-        steady: bool = False,
+        batch_invariant: bool = False,
     ) -> Sequence[mx.array]:
         """The members' results side by side, `[T, out]`, and the rows read, `[members * T]`.
 
         Nothing is checked. `x` holds fp32 or fp16 vectors, in any shape. With uint32 `experts`,
-        `[T]`, each of those goes to the same number of experts. A few vectors each get the very
-        bits that they would alone, and with `steady` so do any number.
+        `[T]`, each of those goes to the same number of experts. In a small batch, or with
+        `batch_invariant`, each vector's result is the same as it would be alone.
         """
         given = x.size // self.inputs
         vectors = given if experts is None else experts.size
         routed, added = experts is not None, residual is not None
         batch = max(BATCH_VECTORS, BATCH_VECTORS_PER_EXPERT * self.expert_count * routed)
-        few, most = steady or vectors <= batch, self._most
+        few, most = batch_invariant or vectors <= batch, self._most
         if not few and vectors > most and self.reads_all(effort):
             most = max(products.MAX_RESULTS // (BUCKET * self.buckets), most)
         if vectors > most:
@@ -120,7 +122,7 @@ class SharedRotated(Shared):
         return np.stack([each.tables(effort) for each in self.members])
 
     def reads_all(self, effort: float) -> bool:
-        return not self.tables(effort)[..., resident.WANTED].any()
+        return not self.tables(effort)[..., packed.WANTED].any()
 
     def _make_plan(
         self, vectors: int, fan: int, effort: float, routed: bool, added: bool, few: bool
@@ -195,7 +197,7 @@ class SharedRotated(Shared):
         return prepare(
             "widenPlanes",
             [((*rows, count * BUCKET // 4), mx.uint32), *[((*rows, count), mx.float32)] * 2],
-            (ceil_div(self._height * count * resident.ROW_WORDS, THREADS), expert_count),
+            (ceil_div(self._height * count * packed.ROW_WORDS, THREADS), expert_count),
             inputs=self.inputs, height=self._height, first=first, count=count, **self._sizes,
         )([tables, *self.data])  # fmt: skip
 
@@ -207,7 +209,7 @@ class SharedRotated(Shared):
             x = mx.fast.rms_norm(x, self.fusion.norm, self.fusion.epsilon)
         if self._height > self.inputs:
             x = mx.pad(x, [(0, 0), (0, self._height - self.inputs)])
-        loaded = tables[..., resident.LOADED] // tables[..., resident.ROW_BITS]
+        loaded = tables[..., packed.LOADED] // tables[..., packed.ROW_BITS]
         if experts is None:
             expert_count, rows_read = 1, mx.repeat(loaded[:, 0], len(x))
         else:

@@ -12,9 +12,9 @@ import mlx.core as mx
 import numpy as np
 
 from effort.backends import Product, one_by_one
-from effort.backends.metal import resident
+from effort.backends.metal import packed
+from effort.backends.metal.packed import BUCKET, ExpertLayout, PackedWords
 from effort.backends.metal.products import Result
-from effort.backends.metal.resident import BUCKET, ExpertLayout, ResidentWords
 from effort.backends.metal.shared import checked
 from effort.formats import Matrix, selection
 from effort.formats.planes import RANK_OFFSETS, SCALES
@@ -22,8 +22,8 @@ from effort.formats.planes import RANK_OFFSETS, SCALES
 _HIGH_BITS = mx.array(0xAAAAAAAA, mx.uint32)
 
 
-class StockProduct(NamedTuple):
-    matrices: ResidentWords
+class StockMatmul(NamedTuple):
+    matrices: PackedWords
 
     def __call__(self, x: mx.array, experts: mx.array | None, effort: float) -> Result:
         x, experts = checked(x, experts, self.matrices.inputs)
@@ -93,4 +93,4 @@ class StockMultiplier:
     together = staticmethod(one_by_one)
 
     def place(self, matrices: Sequence[Matrix]) -> Product:
-        return StockProduct(resident.load(matrices))
+        return StockMatmul(packed.load(matrices))

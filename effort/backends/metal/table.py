@@ -23,7 +23,7 @@ class MetalKernels(NamedTuple):
     on_host: Callable[[Tensors, Any], Tensors] = lambda bits, fmt: {}
 
 
-class MetalProduct(NamedTuple):
+class MetalMatmul(NamedTuple):
     # Packs a projection's experts, for launches of about so many threadgroups.
     place: Callable[[Sequence[Matrix], int], Product]
     # A matmul that stays on the GPU if ours fails there.
@@ -40,5 +40,5 @@ KERNELS = ByFormat(
 )
 PRODUCTS = ByFormat(
     "the Metal back end",
-    {Ordered: MetalProduct(ordered.place), Rotated: MetalProduct(rotated.place, StockMultiplier())},
+    {Ordered: MetalMatmul(ordered.place), Rotated: MetalMatmul(rotated.place, StockMultiplier())},
 )

@@ -62,7 +62,7 @@ class MetalRoute(GraphRoute):
 
     def reply(self, feeds: Sequence[Feed], effort: float) -> list[Logits]:
         segments = [Segment(feed.tokens, feed.cache.layers, feed.meter) for feed in feeds]
-        return self._run(segments, effort, steady=True)
+        return self._run(segments, effort, batch_invariant=True)
 
     def with_layer_caches(
         self, tokens: mx.array, cache: Any, logits: bool = True, **options: Any
@@ -72,12 +72,14 @@ class MetalRoute(GraphRoute):
         dial, caches = self.model.dial, cache or [None] * len(self._spans)
         segment = Segment(tokens, caches, dial.meter if logits else None)
         # MLX computes only what is asked for, so a head whose result is dropped costs nothing.
-        (result,) = self._run([segment], dial.effort, steady=tokens.shape[1] == 1)
+        (result,) = self._run([segment], dial.effort, batch_invariant=tokens.shape[1] == 1)
         return result.reshape(*tokens.shape, -1) if logits else None
 
-    def _run(self, segments: Sequence[Segment], effort: float, steady: bool) -> list[mx.array]:
+    def _run(
+        self, segments: Sequence[Segment], effort: float, batch_invariant: bool
+    ) -> list[mx.array]:
         edges = (0, *itertools.accumulate(each.tokens.size for each in segments))
-        rows = Rows(edges, effort, steady)
+        rows = Rows(edges, effort, batch_invariant)
         if self._embeds_late:
             # The GPU may still be working on the tokens. The graph is built meanwhile, on a blank.
             h = mx.array(np.empty((edges[-1], self._embed.weight.shape[1]), np.float32))
@@ -106,7 +108,7 @@ class MetalRoute(GraphRoute):
             for window in set(self._windows)
         }
         # Prefill chunks come in too many lengths to compile for each.
-        spans = self._compiled(rows) if rows.steady else _bound(self._spans, rows)
+        spans = self._compiled(rows) if rows.batch_invariant else _bound(self._spans, rows)
         h = _times(h, self._embedding_scale)
         y, *rows_read = self._attentions[0].qkv(rows, h)
         for layer, (attention, span) in enumerate(zip(self._attentions, spans, strict=True)):

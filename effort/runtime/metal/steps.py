@@ -52,7 +52,7 @@ class Rows(NamedTuple):
 
     edges: tuple[int, ...]  # where each sequence's rows start, and the count of them all
     effort: float
-    steady: bool  # whether a row must get the very bits that it would alone
+    batch_invariant: bool  # whether a row's result must be the same as it would be alone
 
     def apart(self, rows: mx.array) -> list[mx.array]:
         return list(mx.split(rows, self.edges[1:-1])) if len(self.edges) > 2 else [rows]
@@ -136,8 +136,8 @@ class FusedMatmul:
         """The result, added to `h` if that is given, and the counts of rows read."""
         effort = min(rows.effort + self._bonus, 1.0)
         if h is None or self._residual is None:
-            return self._shared.run(x, experts, effort, h, rows.steady)
-        y, rows_read = self._shared.run(x, experts, effort, None, rows.steady)
+            return self._shared.run(x, experts, effort, h, rows.batch_invariant)
+        y, rows_read = self._shared.run(x, experts, effort, None, rows.batch_invariant)
         return self._residual(h, y), rows_read
 
 

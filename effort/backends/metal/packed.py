@@ -81,7 +81,7 @@ class ExpertLayout(NamedTuple):
         return table
 
 
-class ResidentWords:
+class PackedWords:
     """The experts of one projection, one after another in `data`: uint32 `[lines, 32]`."""
 
     def __init__(self, layouts: Sequence[ExpertLayout]) -> None:
@@ -98,14 +98,14 @@ class ResidentWords:
         return tables
 
 
-def load(matrices: Sequence[Matrix]) -> ResidentWords:
-    resident = ResidentWords(list(map(_layout, matrices)))
-    mx.eval(resident.data)
-    lines = np.asarray(resident.data)
-    for expert, layout in enumerate(resident.layouts):
-        first, last = resident.first_lines[expert : expert + 2]
+def load(matrices: Sequence[Matrix]) -> PackedWords:
+    packed = PackedWords(list(map(_layout, matrices)))
+    mx.eval(packed.data)
+    lines = np.asarray(packed.data)
+    for expert, layout in enumerate(packed.layouts):
+        first, last = packed.first_lines[expert : expert + 2]
         _fill(lines[first:last].reshape(-1), layout, matrices[expert])
-    return resident
+    return packed
 
 
 def _layout(matrix: Matrix) -> ExpertLayout:
