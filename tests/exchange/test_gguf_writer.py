@@ -3,13 +3,16 @@
 import json
 
 import gguf
+import mlx.core as mx
 import numpy as np
 import pytest
 import transformers
 
+import effort
 from effort.checkpoint import Checkpoint, open_checkpoint
 from effort.checkpoint.generic import unread
 from effort.checkpoint.gguf.architectures import WRITTEN
+from effort.convert import convert
 from effort.errors import EffortError
 from effort.families import layout
 from effort.families.config import FAMILIES, complete
@@ -115,6 +118,26 @@ def test_llama_cpp_runs_the_file_and_it_reads_back(family, tmp_path):
             put = decoded.get(slot, weights_of(source, slot))
             got = weights_of(again, same)  # blocks are read as fp16
             np.testing.assert_allclose(got, put, rtol=2**-11, atol=1e-6, err_msg=slot.name)
+
+
+@pytest.mark.parametrize(
+    "family",
+    [pytest.param(name, marks=() if name == "qwen3_5" else pytest.mark.slow) for name in CASES],
+)
+def test_llama_cpp_runs_a_fit_as_effort_decodes_it(family, tmp_path):
+    """Qwen3.5's file has the most of its rows, and some columns, in another order."""
+    # llama.cpp rounds a quantized matmul's inputs, which could change the choice of experts.
+    all_experts = {"num_experts_per_tok": 4} if "moe" in family else {}
+    changes = CASES[family] | all_experts | {"intermediate_size": 256}  # a K-quant's block
+    source = save(tmp_path / "source", family, **changes).folder.path
+    options = {"bits": 8, "calibration_tokens": 1024, "quiet": True}
+    (path,) = convert(source, tmp_path / "fit.gguf", format="gguf", **options)
+    tokens, logits = llama_cpp.last_logits(path, PROMPT)
+    convert(path, tmp_path / "decoded", planes=True, quiet=True)
+    decoded = np.array(effort.load(tmp_path / "decoded")[0](mx.array([tokens])))[0, -1]
+    assert models.kl(decoded, logits) < 0.004
+    want = tiny.logits_of(source, [tokens])[0, -1]
+    assert models.kl(want, logits) < models.kl(want, logits[::-1].copy()) / 10
 
 
 @pytest.mark.parametrize(
