@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from effort.cli import options
 from effort.errors import one_line
 from effort.io import files
-from effort.io.terminal import warn
+from effort.io.terminal import say, warn
 
 if TYPE_CHECKING:
     from effort.serve.app import Rules
@@ -29,7 +29,7 @@ def key(text: str) -> str:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_generation(parser, max_tokens=None)
+    options.add_generation(parser)
     add = parser.add_argument_group("the server").add_argument
     add("--host", default="127.0.0.1", help="default: %(default)s")
     port = options.bounded(int, 0, 65535)
@@ -57,7 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def prepare(args: argparse.Namespace) -> "tuple[Service, Rules]":
     """Load the model, and share out the memory that it leaves."""
-    from effort.cli.session import Session, say
+    from effort.cli.session import Session
     from effort.runtime import memory
     from effort.runtime.engine.prompts import PromptCache
     from effort.serve.service import Service

@@ -8,7 +8,6 @@ from effort.formats.registry import FORMATS
 PREFIX = "buckets-"
 MIXED = "MIXED"  # a merge of several formats
 ANY = f"{PREFIX}*"
-ANY_INDEX = f"{PREFIX}*.index.json"
 
 
 def kinds() -> list[str]:

@@ -4,8 +4,6 @@ Effort replaces only what it wrote. When such a file has changed, damage cannot 
 edit, so a copy is kept.
 """
 
-from __future__ import annotations
-
 import contextlib
 import tempfile
 from collections.abc import Callable, Mapping

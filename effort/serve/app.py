@@ -1,7 +1,5 @@
 """The routes. Nothing here touches the model, so they answer while it writes."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import functools
@@ -10,7 +8,7 @@ import ipaddress
 import json
 import re
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -91,16 +89,6 @@ async def _failed(request: Request, error: Exception) -> Response:
     return _json(api.error_body(error), error.status, headers)
 
 
-class _Endpoint:
-    """A bare ASGI endpoint, since it has to hear a client hang up before anything is sent."""
-
-    def __init__(self, answer: Callable[[Request, Send], Awaitable[None]]) -> None:
-        self._answer = answer
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._answer(Request(scope, receive), send)
-
-
 class Api:
     def __init__(self, service: Service, dispatcher: Dispatcher, rules: Rules) -> None:
         self._service, self._dispatcher, self._rules = service, dispatcher, rules
@@ -117,7 +105,7 @@ class Api:
         }
         routes = [
             *(
-                Route(path, _Endpoint(functools.partial(self._answer, adapter)), methods=["POST"])
+                Route(path, functools.partial(self._answer, adapter), methods=["POST"])
                 for path, adapter in adapters.items()
             ),
             Route("/v1/messages/count_tokens", self._count_tokens, methods=["POST"]),
@@ -208,7 +196,11 @@ class Api:
         finally:
             held.clear()
 
-    async def _answer(self, adapter: Reader[Exchange], request: Request, send: Send) -> None:
+    async def _answer(self, adapter: Reader[Exchange], request: Request) -> ASGIApp:
+        """The response is bare ASGI, since it has to hear a client hang up before it is sent."""
+        return lambda _, __, send: self._race(adapter, request, send)
+
+    async def _race(self, adapter: Reader[Exchange], request: Request, send: Send) -> None:
         body = await self._body(request)
         with self._admitting():
             replying = asyncio.create_task(self._reply(adapter, body, request, send))

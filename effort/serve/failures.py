@@ -4,8 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from effort.errors import EffortError
-from effort.runtime.engine import ContextError
-from effort.text.lengths import FarTooLongError
+from effort.text.lengths import ContextError
 
 TOO_LONG = "context_length_exceeded"
 
@@ -36,5 +35,5 @@ def blaming(param: str) -> Iterator[None]:
     except ApiError:
         raise
     except EffortError as error:
-        code = TOO_LONG if isinstance(error, ContextError | FarTooLongError) else None
+        code = TOO_LONG if isinstance(error, ContextError) else None
         raise ApiError(str(error), param, code=code) from None

@@ -1,7 +1,5 @@
 """Reading a request's body, and the fields that every API here shares."""
 
-from __future__ import annotations
-
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import (
@@ -47,21 +45,10 @@ def text_of(content: Any, param: str, between: str = "") -> str:
     return between.join(texts)
 
 
-def _clamped(value: float) -> float:
-    if value != value:
-        raise ValueError("must be a number")
-    return min(max(value, -_LARGEST_SHIFT), _LARGEST_SHIFT)
-
-
-def _minus_one_is_absent(value: Any) -> Any:
-    """llama.cpp's and vLLM's clients write it for a setting that they leave alone."""
-    return None if value == -1 else value
-
-
 Share = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
-Shift = Annotated[float, Field(allow_inf_nan=True), AfterValidator(_clamped)]
-Unset = BeforeValidator(_minus_one_is_absent)
+Shift = Annotated[float, AfterValidator(lambda x: min(max(x, -_LARGEST_SHIFT), _LARGEST_SHIFT))]
+Unset = BeforeValidator(lambda x: None if x == -1 else x)  # as llama.cpp's and vLLM's clients mean
 Limit = Annotated[Annotated[int, Field(ge=0)] | None, Unset]
 Stops = Annotated[
     list[Annotated[str, Field(max_length=1024)]], BeforeValidator(listed), Field(max_length=256)

@@ -1,7 +1,5 @@
 """Checked requests on their way through the engine, and their events on the way back."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import logging
@@ -118,7 +116,7 @@ class Dispatcher:
             while not job.abandoned and job.begun < completion.choices:
                 if len(job.sequences) == self._choices_at_once:
                     break
-                settings = completion.begin(job.begun, self._engine.tokenizer)
+                settings = completion.begin(job.begun)
                 sequence = self._engine.add(completion.prompt_of(job.begun).tokens, settings)
                 job.sequences[sequence], self._owners[sequence] = job.begun, job
                 job.begun += 1

@@ -5,8 +5,6 @@ that first used them, and one that ends while holding some can abort the process
 arrives on the main thread, where it cuts a long prompt short.
 """
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import ipaddress

@@ -1,23 +1,19 @@
 """From a request to tokens and settings. All that the model cannot do is refused here."""
 
-from __future__ import annotations
-
-import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
 from effort.errors import EffortError
 from effort.formats import selection
 from effort.runtime.engine import Engine, Sampling, Settings
-from effort.runtime.engine.constraints import ConstraintCompiler, GrammarConstraint
+from effort.runtime.engine.constraints import ConstraintCompiler
 from effort.serve.failures import ApiError, blaming
 from effort.serve.fields import GenerationFields
 from effort.text import lengths
 from effort.text.chat import Chat, ChatEncoder, ChatPrompt
 from effort.text.replies import MarkupParser, ReplyFormat
 from effort.text.schemas import GrammarError
-from effort.text.tools import OutputFormat
 
 MOST_CHOICES = 128
 MOST_LOGPROBS = 2_000_000
@@ -52,7 +48,7 @@ class Completion:
     options: ReplyOptions
     settings: Settings
     reply_format: ReplyFormat
-    constraint: GrammarConstraint | None
+    tokenizer: Any
     parsers: dict[int, MarkupParser] = field(default_factory=dict)  # of the choices begun
 
     @property
@@ -62,19 +58,15 @@ class Completion:
     def prompt_of(self, choice: int) -> Prompt:
         return self.prompts[choice // self.options.copies]
 
-    def begin(self, choice: int, tokenizer: Any) -> Settings:
-        """With a seed, a parser and a constraint that are this choice's alone."""
-        self.parsers[choice] = MarkupParser(tokenizer, self.reply_format, self.options.stops)
-        sampling = self.settings.sampling
+    def begin(self, choice: int) -> Settings:
+        """The settings, with a seed, a parser and a constraint that are this choice's alone."""
+        parser = MarkupParser(self.tokenizer, self.reply_format, self.options.stops)
+        self.parsers[choice] = parser
+        sampling, constraint = self.settings.sampling, self.settings.constraint
         if isinstance(sampling.seed, int):
-            seed = choice % self.options.copies, sampling.seed
-            sampling = dataclasses.replace(sampling, seed=seed)
-        return dataclasses.replace(
-            self.settings,
-            sampling=sampling,
-            parser=self.parsers[choice],
-            constraint=self.constraint and self.constraint.copy(),
-        )
+            sampling = replace(sampling, seed=(choice % self.options.copies, sampling.seed))
+        constraint = constraint and constraint.copy()
+        return replace(self.settings, sampling=sampling, parser=parser, constraint=constraint)
 
 
 class Service:
@@ -106,12 +98,9 @@ class Service:
             raise ApiError(message, "model") from None
 
     def encode(self, chat: Chat, prompt_field: str) -> ChatPrompt:
-        offered = {tool.name for tool in chat.tools}
-        if chat.tool_choice.required and not chat.callable_tools:
+        choice, offered = chat.tool_choice, {tool.name for tool in chat.tools}
+        if (choice.required and not chat.callable_tools) or not offered >= {*(choice.names or ())}:
             raise ApiError("tool_choice asks for a tool that is not among tools", "tool_choice")
-        if missing := [name for name in chat.tool_choice.names or () if name not in offered]:
-            message = f"tool_choice names {missing[0]:.100}, which is not among tools"
-            raise ApiError(message, "tool_choice")
         with blaming(prompt_field):
             return self._encoder.encode(chat, self.engine.context)
 
@@ -121,20 +110,14 @@ class Service:
         return self._completion(request, [Prompt(tokens)], chat, reply_format, options, prefix)
 
     def text(
-        self,
-        request: GenerationFields,
-        prompts: Sequence[str | list[int]],
-        output_format: OutputFormat | None,
-        options: ReplyOptions,
+        self, request: GenerationFields, prompts: list[Any], chat: Chat, options: ReplyOptions
     ) -> Completion:
-        """Replies that carry each prompt on."""
+        """Replies that continue each text or list of tokens. `chat` has only their format."""
         with blaming(options.prompt_field):
             if len(prompts) * options.copies > MOST_CHOICES:
                 raise EffortError(f"a request can ask for at most {MOST_CHOICES} completions")
             encoded = [self._prompt(prompt) for prompt in prompts]
-        chat = Chat((), output_format=output_format)
-        reply_format = ReplyFormat(continuing=True, formatted=output_format is not None)
-        return self._completion(request, encoded, chat, reply_format, options)
+        return self._completion(request, encoded, chat, ReplyFormat(continuing=True), options)
 
     def _prompt(self, prompt: str | list[int]) -> Prompt:
         if isinstance(prompt, list):
@@ -157,6 +140,13 @@ class Service:
         with blaming(options.prompt_field):
             for prompt in prompts:
                 self.engine.check(prompt.tokens, replying=options.max_tokens != 0)
+        try:
+            constraint = self._compiler.compile(chat, reply_format)
+        except EffortError as error:
+            of_tool = isinstance(error, GrammarError) and error.tool is not None
+            raise ApiError(str(error), "tools" if of_tool else options.format_field) from None
+        if chat.output_format and chat.output_format.schema is not None:
+            options = replace(options, stops=())  # JSON that is cut short is never valid
         model, effort = self.resolve(request.model)
         drafts = request.num_draft_tokens
         settings = Settings(
@@ -164,18 +154,12 @@ class Service:
             max_tokens=self._max_tokens(prompts, options),
             sampling=self._sampling(request),
             draft_tokens=self._defaults.draft_tokens if drafts is None else drafts,
+            constraint=constraint,
             prefix_tokens=prefix_tokens,
             top_logprobs=options.top_logprobs,
             score_prompt=options.echo and options.top_logprobs is not None,
         )
-        with blaming(options.format_field):
-            try:
-                constraint = self._compiler.compile(chat, reply_format)
-            except GrammarError as error:
-                if error.tool is None:
-                    raise
-                raise ApiError(str(error), "tools") from None
-        return Completion(model, prompts, options, settings, reply_format, constraint)
+        return Completion(model, prompts, options, settings, reply_format, self.tokenizer)
 
     def _max_tokens(self, prompts: list[Prompt], options: ReplyOptions) -> int | None:
         """Log probabilities are all in memory until the response is sent, so they are bounded."""
@@ -200,6 +184,6 @@ class Service:
             raise ApiError(f"the tokens of logit_bias must be from 0 to {rows - 1}", "logit_bias")
         if 0 < (request.repetition_penalty or 0) < 1e-20:
             raise ApiError("repetition_penalty is too near 0 to divide by", "repetition_penalty")
-        names = {each.name for each in dataclasses.fields(Sampling)}
+        names = {each.name for each in fields(Sampling)}
         given = request.model_dump(include=names, exclude_none=True)
-        return dataclasses.replace(self._defaults.sampling, **given)
+        return replace(self._defaults.sampling, **given)

@@ -61,12 +61,9 @@ HARMONY = CallSyntax("", "<|end|>", layout="channel")
 
 
 def call_of(name: Any, arguments: Any) -> ToolCall:
-    """Raises ValueError unless they make a call. `arguments` is an object, or its JSON."""
-    try:
-        if isinstance(arguments, str):
-            arguments = _DECODER.decode(json_text.without_lone_surrogates(arguments) or "{}")
-    except RecursionError:
-        raise ValueError("the arguments are nested too deep") from None
+    """A call, or a ValueError or RecursionError. `arguments` is an object, or its JSON."""
+    if isinstance(arguments, str):
+        arguments = _DECODER.decode(json_text.without_lone_surrogates(arguments) or "{}")
     if not (name and isinstance(name, str) and isinstance(arguments, dict)):
         raise ValueError("a call needs a name, and an object as its arguments")
     if json_text.depth(arguments) > json_text.DEEPEST:

@@ -64,21 +64,6 @@ class ChatEncoder:
         self._tokenizer, self._variables = tokenizer, dict(variables or {})
         self._template = str(tokenizer.chat_template or "")
 
-    def _escaped(self, chat: Chat) -> Chat:
-        """With plain messages, and all that a client wrote marked as text."""
-        said, control = messages.plain(chat.messages), self._tokenizer.control
-        if self._tokenizer.has_own_encoding:  # it takes no text for a control token
-            return dataclasses.replace(chat, messages=said)
-        return dataclasses.replace(
-            chat,
-            messages=control.escape_chat(said),
-            tools=[
-                tool._replace(definition=control.escape(tool.definition)) for tool in chat.tools
-            ],
-            reasoning_effort=control.escape(chat.reasoning_effort),
-            variables=control.escape(chat.variables),
-        )
-
     @functools.cached_property
     def traits(self) -> TemplateTraits:
         def render(chat: list[Message], tools: Any, **variables: Any) -> str:
@@ -100,24 +85,25 @@ class ChatEncoder:
 
     def encode(self, chat: Chat, context: int | None = None) -> ChatPrompt:
         """A chat that is far past `context` is refused before it is tokenized."""
-        lengths.check_messages(len(chat.messages), context)
-        escaped = self._escaped(chat)
-        said = self._messages(escaped)
+        if context is not None and len(chat.messages) > context:
+            raise lengths.ContextError(f"{len(chat.messages)} messages", f"{context} tokens")
+        tokenizer, control = self._tokenizer, self._tokenizer.control
+        said, offered = messages.plain(chat.messages), [tool.definition for tool in chat.tools]
+        if not tokenizer.has_own_encoding:  # which takes no text for a control token
+            said, offered = control.escape_chat(said), control.escape(offered)
+        said = self._adapted(said, offered, chat.continuing)
         continuing = chat.continuing and said[-1]["role"] == "assistant"
         if continuing and chat.constrained:
             raise EffortError("a reply that continues a message cannot be held to a format or tool")
-        variables, tools = (
-            self._variables_for(escaped, continuing),
-            self._definitions(escaped.tools),
-        )
+        variables, tools = self._variables_for(chat, continuing), self._definitions(offered)
         reply_format = self._reply_format(chat, continuing)
         if continuing:
             first = self._part_after(said[-1]["content"])
             reply_format = dataclasses.replace(reply_format, first=first)
 
-        tokenizer = self._tokenizer
         if tokenizer.has_own_encoding:  # it goes from messages straight to tokens
-            lengths.check_text(tokenizer, _all_text(said, tools), context)
+            texts = (f"{message['content']}{message.get('tool_calls', '')}" for message in said)
+            lengths.check_text(tokenizer, "\n".join([*texts, str(tools)]), context)
             return ChatPrompt(tokenizer.apply_chat_template(said, tools, **variables), reply_format)
         text = self._render(said, tools, variables, chat.roles or _ROLES)
         if not continuing:
@@ -125,7 +111,7 @@ class ChatEncoder:
             text += opening
         lengths.check_text(tokenizer, unmarked(text), context)
         encode = tokenizer.encode_rendered if tokenizer.has_chat_template else tokenizer.encode
-        return ChatPrompt(encode(tokenizer.control.resolve(text)), reply_format)
+        return ChatPrompt(encode(control.resolve(text)), reply_format)
 
     def shared_prefix(self, chat: Chat, tokens: list[int]) -> int:
         """How many of the chat's `tokens` come before its first question."""
@@ -136,9 +122,8 @@ class ChatEncoder:
             return next((at for at, (own, theirs) in pairs if own != theirs), 0)
         return 0
 
-    def _messages(self, chat: Chat) -> list[Message]:
-        said = [dict(message) for message in chat.messages]
-        if chat.continuing and said and said[-1]["role"] == "assistant":
+    def _adapted(self, said: list[Message], tools: list[Any], continuing: bool) -> list[Message]:
+        if continuing and said and said[-1]["role"] == "assistant":
             if "tool_calls" in said[-1]:
                 raise EffortError("a message that ends with a tool call cannot be continued")
             if not said[-1]["content"]:
@@ -154,19 +139,21 @@ class ChatEncoder:
                 message["reasoning_content"] = thoughts
                 if self._tokenizer.has_channels and not message["content"]:
                     message.setdefault("thinking", thoughts)
-        return history.adapt(said, chat.tools, self.traits)
+        traits = self.traits
+        if not tools and isinstance(self._tokenizer.chat_template, dict):
+            # The traits are those of the template for tools, and the default one will be used.
+            traits = dataclasses.replace(traits, calls=False, syntax=None)
+        return history.adapt(said, tools, traits)
 
-    def _definitions(self, tools: Sequence[Tool]) -> list[dict[str, Any]] | None:
+    def _definitions(self, tools: list[Any]) -> list[Any] | None:
         """What the template is given. Where it cannot offer them, the messages describe them."""
         if not (tools and self.traits.syntax):
             return None
-        if self.traits.undescribed_tools:
-            return [tool.definition for tool in tools]
-        return [_described(tool) for tool in tools]
+        return tools if self.traits.undescribed_tools else [*map(_described, tools)]
 
     def _variables_for(self, chat: Chat, continuing: bool) -> dict[str, Any]:
         variables = {"add_generation_prompt": True} | self._variables
-        level = chat.reasoning_effort
+        level, given = self._tokenizer.control.escape([chat.reasoning_effort, chat.variables])
         if chat.thinking is False:
             variables |= dict.fromkeys(template_traits.SWITCHES, False)
             # gpt-oss's template takes any word, but the model knows none below this.
@@ -175,7 +162,7 @@ class ChatEncoder:
             variables |= dict.fromkeys(("enable_thinking", *self.traits.switches), True)
         if level and self.traits.reasoning_effort:
             variables["reasoning_effort"] = level
-        variables |= chat.variables
+        variables |= given
         if continuing:
             variables |= {"continue_final_message": True, "add_generation_prompt": False}
         return variables
@@ -261,13 +248,8 @@ def _with_mlx_lms_markers(reply_format: ReplyFormat, tokenizer: Any) -> ReplyFor
     return dataclasses.replace(reply_format, first=first, other_markers=markers)
 
 
-def _described(tool: Tool) -> dict[str, Any]:
-    function = dict(tool.definition.get("function", tool.definition))
+def _described(tool: dict[str, Any]) -> dict[str, Any]:
+    function = dict(tool.get("function", tool))
     function["description"] = function.get("description") or ""
     function["parameters"] = function.get("parameters") or {"type": "object", "properties": {}}
     return {"type": "function", "function": function}
-
-
-def _all_text(said: list[Message], tools: Any) -> str:
-    parts = (f"{message['content']}{message.get('tool_calls', '')}" for message in said)
-    return "\n".join([*parts, str(tools or "")])

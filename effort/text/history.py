@@ -5,12 +5,12 @@ A chat that the template takes as it is comes back unchanged.
 
 import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from typing import Any
 
 from effort.text.calls import TAGGED, CallSyntax
 from effort.text.messages import Message
 from effort.text.template_traits import TemplateTraits
-from effort.text.tools import Tool
 
 _TOOLS = """\
 You can call these tools, each given with the JSON Schema of its arguments:
@@ -24,8 +24,8 @@ To call one, write this and then wait for its result:
 The result comes between <tool_response> tags. If you need no tool, answer as usual."""
 
 
-def adapt(chat: list[Message], tools: Sequence[Tool], traits: TemplateTraits) -> list[Message]:
-    """`chat` is as `messages.plain` gives it."""
+def adapt(chat: list[Message], tools: list[Any], traits: TemplateTraits) -> list[Message]:
+    """Rewrite the chat, from `messages.plain`, for a template. `tools` are definitions."""
     native = traits.syntax is not None
     if not traits.later_system:
         leading = instructions(chat)
@@ -48,8 +48,8 @@ def adapt(chat: list[Message], tools: Sequence[Tool], traits: TemplateTraits) ->
     return chat
 
 
-def _describe(tools: Sequence[Tool]) -> str:
-    functions = (tool.definition.get("function", tool.definition) for tool in tools)
+def _describe(tools: list[Any]) -> str:
+    functions = (tool.get("function", tool) for tool in tools)
     return _TOOLS.format(
         tools="\n".join(json.dumps(function, ensure_ascii=False) for function in functions),
         example=TAGGED.spell("the tool's name", {"an argument": "its value"}),

@@ -11,19 +11,12 @@ _SLICE = 32_768  # characters
 _MARGIN = 1.25  # a count by slices is a little off, so a prompt near the limit is counted whole
 
 
-class FarTooLongError(EffortError):
-    """A prompt cannot fit in the context, whatever its exact length."""
+class ContextError(EffortError):
+    """A prompt does not fit in the context."""
 
-    def __init__(self, length: str, context: int) -> None:
-        super().__init__(
-            f"the prompt has {length} and the context holds {context} tokens "
-            "(--max-context sets another limit)"
-        )
-
-
-def check_messages(count: int, context: int | None) -> None:
-    if context is not None and count > context:
-        raise FarTooLongError(f"{count} messages", context)
+    def __init__(self, length: str, context: int | str) -> None:
+        advice = "--max-context sets another limit"
+        super().__init__(f"the prompt has {length} and the context holds {context} ({advice})")
 
 
 def check_text(tokenizer: Any, text: str, context: int | None) -> None:
@@ -33,4 +26,4 @@ def check_text(tokenizer: Any, text: str, context: int | None) -> None:
     for start in range(0, len(text), _SLICE):
         tokens += len(tokenizer.encode(text[start : start + _SLICE], add_special_tokens=False))
         if tokens > context * _MARGIN:
-            raise FarTooLongError(f"{len(text)} characters, of over {tokens} tokens,", context)
+            raise ContextError(f"{len(text)} characters, of over {tokens} tokens,", context)

@@ -46,13 +46,15 @@ def _text(content: Any) -> str:
 
 
 def _call(call: Any) -> dict[str, Any]:
-    if not isinstance(call, Mapping) or not isinstance(call.get("function"), Mapping):
-        raise EffortError(f"a tool call needs a function, but one is {call!r:.60}")
-    arguments = call["function"].get("arguments") or {}
+    function = call.get("function") if isinstance(call, Mapping) else None
+    if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
+        raise EffortError(f"a tool call needs a function with a name, but one is {call!r:.60}")
+    arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
         with contextlib.suppress(ValueError):  # a model may have written them wrongly
             arguments = json_text.loads(arguments)
-    return {**call, "function": {**call["function"], "arguments": arguments}}
+    given = {key: value for key, value in call.items() if value is not None}
+    return given | {"function": {**function, "arguments": arguments}}
 
 
 def name_results(messages: list[Message]) -> None:

@@ -83,7 +83,7 @@ class ReplyFormat:
 
 
 class MarkupParser:
-    """Reads one reply. Stop strings cut its content, unless that is held to a format."""
+    """Reads one reply. Stop strings cut its content, and nothing else."""
 
     def __init__(
         self, tokenizer: Any, reply_format: ReplyFormat | None = None, stops: Iterable[str] = ()
@@ -92,7 +92,7 @@ class MarkupParser:
         self._detokenizer = (
             tokenizer.continuing_detokenizer() if self._format.continuing else tokenizer.detokenizer
         )
-        self._stops = [stop for stop in stops if stop and not self._format.formatted]
+        self._stops = [stop for stop in stops if stop]
         self._openings = self._format.openings()
         self.stopped = False
         self.stop_string: str | None = None  # the one that was met
@@ -246,7 +246,7 @@ class MarkupParser:
             return syntax.read(text, self._format.tools)
         try:
             return [calls.call_of(self._recipient, text.strip())], ""
-        except ValueError:
+        except (ValueError, RecursionError):
             return [], text
 
     def _read_unmarked_call(self) -> bool:

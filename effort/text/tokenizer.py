@@ -31,8 +31,8 @@ class Tokenizer(tokenizer_utils.TokenizerWrapper):
         """`loaded` is mlx-lm's own wrapper, with what it inferred about tools and templates."""
         self._loaded, self._inner = loaded, loaded.encode.__self__
         ids = self._inner.get_vocab()
-        self._count = max(ids.values()) + 1
-        self._token_reader = detokenizer.for_tokenizer(self._inner, self._count)
+        count = max(ids.values()) + 1
+        self._token_reader = detokenizer.for_tokenizer(self._inner, count)
         self._template_name = "the chat template"
         if found.template_name:
             self._template_name += f" in {folder.label}/{found.template_name}"
@@ -47,9 +47,9 @@ class Tokenizer(tokenizer_utils.TokenizerWrapper):
         if _TOOL_CALLS in ids and (self._own_chat or start == _TOOL_CALLS):
             start, end, parser = _TOOL_CALLS, "", messages.parse_mistral_calls
         markup = {m for m in _CHANNEL_MARKERS if m in ids or m in str(self._inner.chat_template)}
-        self._has_channels = markup == _CHANNEL_MARKERS and not loaded.response_transitions
+        channels = markup == _CHANNEL_MARKERS and not loaded.response_transitions
         ends = set(loaded.eos_token_ids)
-        if self._has_channels:  # early copies of gpt-oss do not list them
+        if channels:  # early copies of gpt-oss do not list them
             ends |= {ids[name] for name in ("<|call|>", "<|return|>") if name in ids}
         super().__init__(
             self._inner,
@@ -64,20 +64,12 @@ class Tokenizer(tokenizer_utils.TokenizerWrapper):
             },
         )
         self.has_chat_template = loaded.has_chat_template or self._own_chat is not None
+        self.token_count: int = count  # a model's rows from this one on are padding
+        self.has_channels: bool = channels  # a reply is messages with headers, as gpt-oss's is
 
     @cached_property
     def control(self) -> ControlTokens:
         return ControlTokens(self)
-
-    @property
-    def token_count(self) -> int:
-        """A model's rows from this one on are padding."""
-        return self._count
-
-    @property
-    def has_channels(self) -> bool:
-        """Whether a reply is a run of messages with headers, as gpt-oss's is."""
-        return self._has_channels
 
     @property
     def has_own_encoding(self) -> bool:
@@ -93,10 +85,6 @@ class Tokenizer(tokenizer_utils.TokenizerWrapper):
     def token_bytes(self, token: int) -> bytes:
         """What a token spells in the middle of a text."""
         return self._token_reader.spell(token)
-
-    def new_tool_call_id(self) -> str:
-        """Nine letters or digits, which every template takes."""
-        return messages.new_call_id()
 
     def encode(self, text: Any, *args: Any, **options: Any) -> Any:
         # SentencePiece adds its space even before a space. The tokenizers library does not.

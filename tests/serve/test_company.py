@@ -45,7 +45,7 @@ def test_requests_are_admitted_by_the_memory_of_their_caches(speaking, monkeypat
     order, step = [], served.engine.step
 
     def recorded():
-        if not order and served.engine.waiting < 2:
+        if not order and len(served.engine._waiting) < 2:
             return []
         events = step()
         order.extend(sequence for sequence, _ in events)

@@ -97,6 +97,14 @@ def test_a_chat_that_the_template_takes_is_left_as_it_is(prompt, name):
     assert prompt(name, chat) == own
 
 
+def test_calls_reach_a_default_template_that_leaves_them_to_the_one_for_tools():
+    named = {"default": DIALECTS["smollm3"].template, "tool_use": DIALECTS["qwen3"].template}
+    tokenizer = tokenizer_with(named, DIALECTS["qwen3"].markers.split())
+    for tools in (TOOLS, []):
+        prompt = ChatEncoder(tokenizer).encode(Chat(WORK, [*map(read_tool, tools)]))
+        assert tokenizer.decode(prompt.tokens).count("CITY1") == 1
+
+
 def test_a_tool_needs_no_description(prompt):
     assert "clock" in prompt("gpt-oss", tools=[{"type": "function", "function": {"name": "clock"}}])
 

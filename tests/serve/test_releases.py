@@ -72,7 +72,7 @@ def test_a_value_that_asks_for_nothing(server, route):
         ),
         (
             "chat/completions",
-            HOT | {"logit_bias": dict.fromkeys(map(str, range(300)), -float("inf"))},
+            HOT | {"logit_bias": dict.fromkeys(map(str, range(300)), -1e300)},
             HOT | {"logit_bias": dict.fromkeys(map(str, range(300)), -1000)},
         ),
     ],

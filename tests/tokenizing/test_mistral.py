@@ -14,6 +14,7 @@ from transformers.integrations.mistral.tokenizer import MistralConverter
 
 from effort.errors import EffortError
 from effort.io.folders import Folder
+from effort.text.messages import new_call_id
 from effort.text.tokenizer import load_tokenizer
 from tests import mistral_tokenizers as real
 from tests.exchange.vocabularies import LLAMA3, MIXED
@@ -225,7 +226,7 @@ def call_and_result(call_id, content=None):
 )
 def test_tools_go_in_and_calls_come_out(loaded, kind, layout):
     tokenizer = loaded(kind, layout)
-    messages = call_and_result(tokenizer.new_tool_call_id())
+    messages = call_and_result(new_call_id())
     ids = tokenizer.apply_chat_template(messages, tools=TOOLS)
     assert ids == real.chat_ids(kind, messages, TOOLS)
     (start,) = tokenizer.tool_call_start_tokens

@@ -10,11 +10,11 @@ from effort.runtime.engine.events import (
     Sampled,
 )
 from effort.runtime.engine.sampling import Logprobs, Sampling
-from effort.runtime.engine.scheduler import ContextError, Engine
+from effort.runtime.engine.scheduler import Engine
 from effort.runtime.engine.sequence import Sequence
-from effort.runtime.engine.settings import Constraint, Settings
+from effort.runtime.engine.settings import Settings
 
 __all__ = [
-    "Constraint", "ContextError", "End", "Engine", "Event", "Logprobs", "Outcome", "PromptLogits",
-    "PromptLogprobs", "PromptRead", "Sampled", "Sampling", "Sequence", "Settings",
+    "End", "Engine", "Event", "Logprobs", "Outcome", "PromptLogits", "PromptLogprobs", "PromptRead",
+    "Sampled", "Sampling", "Sequence", "Settings",
 ]  # fmt: skip

@@ -1,13 +1,11 @@
 """Holding a reply to a grammar, by leaving out the tokens that would break it."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -37,7 +35,7 @@ class GrammarConstraint:
     token_count: int
     chat: Chat
 
-    def copy(self) -> GrammarConstraint:
+    def copy(self) -> Self:
         return dataclasses.replace(self, matcher=self.matcher.deep_copy())
 
     def allowed(self) -> np.ndarray:

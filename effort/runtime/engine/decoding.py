@@ -1,6 +1,4 @@
-"""The tokens that follow a prompt: one per pass over the model, or several by drafting."""
-
-from __future__ import annotations
+"""Decoding: one token per pass over the model, or several by speculative drafting."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager

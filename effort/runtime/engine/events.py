@@ -27,7 +27,7 @@ class Outcome:
 
 
 class PromptRead(NamedTuple):
-    """A chunk of the prompt is in the cache. Both are counts of tokens."""
+    """A chunk of the prompt has been prefilled. Both are counts of tokens."""
 
     done: int
     total: int
@@ -50,7 +50,6 @@ class Sampled(NamedTuple):
 
     token: int
     logprobs: Logprobs | None
-    ends_turn: bool
 
 
 class End(NamedTuple):

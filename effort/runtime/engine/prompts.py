@@ -1,11 +1,9 @@
-"""Reading a prompt in chunks, and keeping what was read for later prompts that start alike.
+"""Chunked prefill, and the prefix cache.
 
-A product's rounding depends on how many tokens it takes at once, and below effort 1 rounding can
+A matmul's rounding depends on how many tokens it takes at once, and below effort 1 rounding can
 change which rows are read. So a prompt is cut at places that only its own tokens decide, and only
-whole chunks are reused: a cached prompt is then the very numbers that reading it again would give.
+whole chunks are reused: a cached prefix has the very numbers that a new prefill would give.
 """
-
-from __future__ import annotations
 
 import itertools
 from collections.abc import Container, Sequence
@@ -46,7 +44,7 @@ class _Entry(NamedTuple):
 
 
 class PromptCache:
-    """The prompts read last, all at one effort, within a number of bytes and of prompts."""
+    """The KV caches of the latest prompts, within a number of bytes and of prompts."""
 
     def __init__(self, max_bytes: float, max_prompts: int) -> None:
         self._max_bytes, self._max_prompts = max_bytes, max_prompts

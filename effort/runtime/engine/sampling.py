@@ -4,8 +4,6 @@ mlx-lm's samplers are compiled anew for each value of a setting, share one rando
 CPU take longer than a small model's token. These run in NumPy there, and stay lazy on a GPU.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

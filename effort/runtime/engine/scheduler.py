@@ -1,12 +1,10 @@
 """The engine: requests join and leave between steps, and a step advances all of them."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import mlx.core as mx
@@ -22,15 +20,12 @@ from effort.runtime.engine.settings import Settings
 from effort.runtime.model.graph_route import GraphRoute, KVQuantization
 from effort.runtime.model.meter import Meter
 from effort.runtime.model.route import Route
-from effort.text.replies import MarkupParser, ReplyFormat
+from effort.text.lengths import ContextError
+from effort.text.replies import MarkupParser
 
 _SCORED_AT_ONCE = 128  # each token of a scored prompt has a row of logits
 _RESERVED_TOKENS = 1024  # of a reply, when its sequence is admitted: few replies are longer
 _STEPS_PER_CLEARING = 256  # MLX keeps freed buffers, and those of a growing cache never fit again
-
-
-class ContextError(EffortError):
-    """A prompt does not fit in the context."""
 
 
 @dataclass
@@ -63,7 +58,7 @@ class Engine:
         if self.kv:
             self.route = GraphRoute(self.model, "--kv-bits needs its caches", self.kv)
         elif self.model.rope_switch:
-            self.route = GraphRoute(self.model, "longrope reads a growing text again")
+            self.route = GraphRoute(self.model, "longrope prefills a growing text again")
         if self.draft_effort and not self.route.new_cache().can_rewind(0):
             raise EffortError("--draft-effort needs a model whose cache can forget a wrong draft")
         self._waiting: list[Sequence] = []
@@ -92,10 +87,7 @@ class Engine:
             raise EffortError("the prompt is empty")
         if self.context is not None and len(prompt) + replying > self.context:
             full = ", which leaves no room for a reply" if len(prompt) == self.context else ""
-            raise ContextError(
-                f"the prompt has {len(prompt)} tokens and the context holds {self.context}{full} "
-                "(--max-context sets another limit)"
-            )
+            raise ContextError(f"{len(prompt)} tokens", f"{self.context}{full}")
         for token in (min(prompt), max(prompt)):
             if not 0 <= token < self.token_count:
                 raise EffortError(f"the prompt has token {token}, which the model does not know")
@@ -103,26 +95,19 @@ class Engine:
     def add(
         self, prompt: Iterable[int], settings: Settings, meter: Meter | None = None
     ) -> Sequence:
-        """`meter` counts what the sequence's products read."""
+        """`meter` counts the rows that the sequence's matmuls read."""
         prompt = list(prompt)
         limit = sys.maxsize if settings.max_tokens is None else settings.max_tokens
         self.check(prompt, replying=limit > 0)
         if self.context is not None:
             limit = min(limit, self.context - len(prompt))
-        parser = settings.parser
-        if parser is None and self.tokenizer is not None:
-            parser = MarkupParser(self.tokenizer, ReplyFormat(continuing=settings.continuing))
+        if settings.parser is None and self.tokenizer is not None:
+            settings = replace(settings, parser=MarkupParser(self.tokenizer))
+        chunks, lazy = self._cut(prompt[:-1], settings, limit), self.route.lazy
         with mx.stream(self.model.device):
-            lazy = self.route.lazy
+            sampler = Sampler(settings.sampling, prompt, self.token_count, self._spared, lazy)
             sequence = Sequence(
-                prompt,
-                self._cut(prompt[:-1], settings, limit),
-                settings,
-                limit=limit,
-                sampler=Sampler(settings.sampling, prompt, self.token_count, self._spared, lazy),
-                parser=parser,
-                turn_ends=self._turn_ends,
-                meter=meter or Meter(),
+                prompt, chunks, settings, limit, sampler, self._turn_ends, meter or Meter()
             )
         self._waiting.append(sequence)
         return sequence
@@ -137,12 +122,8 @@ class Engine:
         """Whether a step has anything to do or to report."""
         return bool(self._waiting or self._active or self._ended)
 
-    @property
-    def waiting(self) -> int:
-        return len(self._waiting)
-
     def step(self) -> list[tuple[Sequence, Event]]:
-        """Read some prompt, and give every sequence that has read its own another token."""
+        """Prefill up to a chunk of prompts, and decode a token for each prefilled sequence."""
         if not self._steps:
             self._device.enter_context(device.wired(self.model))
         self._steps += 1
@@ -150,9 +131,9 @@ class Engine:
             self._admit()
             running = self._within_memory()
             self._prefill(running)
-            replying = [each for each in running if not (each.ended or each.prefilling)]
-            for effort in dict.fromkeys(each.settings.effort for each in replying):
-                alike = [each for each in replying if each.settings.effort == effort]
+            decodes = [each for each in running if not (each.ended or each.prefilling)]
+            for effort in dict.fromkeys(each.settings.effort for each in decodes):
+                alike = [each for each in decodes if each.settings.effort == effort]
                 decoding.advance(self.route, alike, self.draft_effort or 0, self._guard)
             for sequence in [each for each in self._active if each.ended]:
                 self._retire(sequence)
@@ -205,22 +186,22 @@ class Engine:
             full = len(self._active) >= self.max_sequences or needed > self.max_cache_bytes
             if self._active and full:
                 return
-            if not any(self._prefills_for(reader, sequence) for reader in self._prefilling):
+            if not any(self._prefills_for(other, sequence) for other in self._prefilling):
                 self._waiting.remove(sequence)
                 self._active.append(sequence)
                 with self._guard(sequence):
                     self._start(sequence)
 
     @staticmethod
-    def _prefills_for(reader: Sequence, sequence: Sequence) -> bool:
-        """Whether the reader's next chunk is the sequence's too, which then waits for it."""
-        if reader.scores_prompt or sequence.scores_prompt:
+    def _prefills_for(other: Sequence, sequence: Sequence) -> bool:
+        """Whether the other's next chunk is the sequence's too, which then waits for it."""
+        if other.scores_prompt or sequence.scores_prompt:
             return False
-        return prompts.shared(reader.chunks, sequence.chunks) > reader.prefilled
+        return prompts.shared(other.chunks, sequence.chunks) > other.prefilled
 
     def _start(self, sequence: Sequence) -> None:
         empty, longest = self.route.new_cache(), len(sequence.prompt) + sequence.limit
-        # Quantizing cannot be undone, nor can longrope's second reading.
+        # Quantizing cannot be undone, nor can longrope's second prefill.
         changes = self.kv is not None or longest > (self.model.rope_switch or math.inf)
         rewinds = not (changes or sequence.scores_prompt) and empty.can_rewind(longest)
         if not (rewinds or sequence.scores_prompt):
@@ -270,8 +251,8 @@ class Engine:
 
     def _snapshot(self, sequence: Sequence) -> None:
         if sequence.prefilled in sequence.snapshots:
-            read = sequence.chunks[: sequence.prefilled]
-            self.prompt_cache.keep(read, sequence.cache, rewinds=False)
+            done = sequence.chunks[: sequence.prefilled]
+            self.prompt_cache.keep(done, sequence.cache, rewinds=False)
 
     def _retire(self, sequence: Sequence, error: Exception | None = None) -> None:
         for queue in (self._waiting, self._active, self._prefilling):
@@ -279,9 +260,9 @@ class Engine:
                 queue.remove(sequence)
         if error is None:
             sequence.outcome.share_read = sequence.meter.share
-            if sequence.rewinds and (read := sequence.chunks[: sequence.prefilled]):
-                sequence.cache.rewind(prompts.length(read))
-                self.prompt_cache.keep(read, sequence.cache, rewinds=True)
+            if sequence.rewinds and (done := sequence.chunks[: sequence.prefilled]):
+                sequence.cache.rewind(prompts.length(done))
+                self.prompt_cache.keep(done, sequence.cache, rewinds=True)
         sequence.ended, sequence.cache = True, None
         sequence.picks.clear()
         sequence.events.append(End(sequence.outcome, error))

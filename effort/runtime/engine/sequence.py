@@ -1,9 +1,8 @@
 """One request inside the engine: its tokens, cache, sampler and parser."""
 
-from __future__ import annotations
-
 import time
 from collections import deque
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -25,7 +24,6 @@ from effort.runtime.engine.settings import Settings
 from effort.runtime.model.meter import Meter
 from effort.runtime.model.route import Feed, Logits, Route
 from effort.text.events import ReplyPart
-from effort.text.replies import MarkupParser
 
 
 class Pick(NamedTuple):
@@ -35,28 +33,24 @@ class Pick(NamedTuple):
     logits: Any
 
 
+@dataclass(eq=False)
 class Sequence:
-    """The engine calls its methods. A client only tells one from another, and reads `settings`.
+    """One request's state. Only the engine calls its methods.
 
     The chunks are all of the prompt but its last token, whose pass gives the reply's first token
     and so has the reply's effort.
     """
 
-    def __init__(
-        self,
-        prompt: list[int],
-        chunks: Chunks,
-        settings: Settings,
-        *,
-        limit: int,
-        sampler: Sampler,
-        parser: MarkupParser | None,
-        turn_ends: frozenset[int],
-        meter: Meter,
-    ) -> None:
-        self.prompt, self.chunks, self.settings, self.limit = prompt, chunks, settings, limit
-        self.sampler, self._parser, self._turn_ends, self.meter = sampler, parser, turn_ends, meter
-        self.outcome = Outcome(len(prompt))
+    prompt: list[int]
+    chunks: Chunks
+    settings: Settings
+    limit: int
+    sampler: Sampler
+    turn_ends: frozenset[int]
+    meter: Meter
+
+    def __post_init__(self) -> None:
+        self.outcome, self._parser = Outcome(len(self.prompt)), self.settings.parser
         self.events: list[Event] = []  # since the last step
         self._reply: list[ReplyPart] = []
         self.ended = False
@@ -67,8 +61,8 @@ class Sequence:
         self.prefilled = 0
         self._prompt_logprobs: list[Logprobs] = []
 
-        self.last = mx.array([prompt[-1:]])  # the token that the next pass takes
-        self.position = len(prompt) - 1  # of that token
+        self.last = mx.array([self.prompt[-1:]])  # the token that the next pass takes
+        self.position = len(self.prompt) - 1  # of that token
         self.picks: deque[Pick] = deque()
         self._started = self._decoding_since = 0.0
 
@@ -141,8 +135,8 @@ class Sequence:
         if outcome.tokens == 1:
             outcome.prompt_seconds = now - self._started
         logprobs = None if top is None else score(logits, token, top, self.sampler.token_count)
-        ends_turn = token in self._turn_ends
-        self.events.append(Sampled(token, logprobs, ends_turn))
+        ends_turn = token in self.turn_ends
+        self.events.append(Sampled(token, logprobs))
         if not ends_turn:
             if self.settings.constraint:
                 self.settings.constraint.advance(token)

@@ -1,7 +1,5 @@
 """What the routes need of an adapter."""
 
-from __future__ import annotations
-
 import abc
 import json
 import uuid
@@ -10,7 +8,7 @@ from typing import Any, Literal
 from effort.runtime.engine import End, Event, Logprobs, Outcome, Sampled
 from effort.serve.failures import ApiError
 from effort.serve.fields import Json
-from effort.serve.service import Completion, Service
+from effort.serve.service import Completion
 from effort.text.events import Text, Thought, ToolCall
 
 
@@ -27,9 +25,9 @@ class Exchange(abc.ABC):
 
     keepalive = ": keepalive\n\n"
 
-    def __init__(self, name: str, service: Service, completion: Completion, stream: bool) -> None:
+    def __init__(self, name: str, completion: Completion, stream: bool) -> None:
         self.name, self.completion, self.stream = name, completion, stream
-        self._tokenizer = service.tokenizer
+        self._tokenizer = completion.tokenizer
         self._outcomes: dict[int, Outcome] = {}
         self._unplaced: dict[int, dict[int, Logprobs]] = {}  # by choice, then by token's number
         self._sampled: dict[int, int] = {}
@@ -89,8 +87,8 @@ BlockKind = Literal["text", "thought"]
 class BlockExchange(Exchange):
     """For an API whose one reply is a list of blocks: runs of thoughts or of text, and calls."""
 
-    def __init__(self, name: str, service: Service, completion: Completion, stream: bool) -> None:
-        super().__init__(name, service, completion, stream)
+    def __init__(self, name: str, completion: Completion, stream: bool) -> None:
+        super().__init__(name, completion, stream)
         self._kind: BlockKind | None = None  # of the open block
         self._pieces: list[str] = []
         self._called = False

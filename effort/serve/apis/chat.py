@@ -2,8 +2,6 @@
 
 # ruff: noqa: RUF012 (pydantic copies a field's default)
 
-from __future__ import annotations
-
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Annotated, Any
@@ -21,19 +19,11 @@ from effort.text.events import Text, Thought, ToolCall
 from effort.text.messages import new_call_id
 
 
-class CalledFunction(Fields):
-    name: str
-
-
-class EarlierCall(Fields):
-    function: CalledFunction
-
-
 class ChatMessage(Fields):
     role: str
     content: str | Annotated[list[Json], Field(fail_fast=True)] = ""
     refusal: str = ""
-    tool_calls: list[EarlierCall] = []
+    tool_calls: list[Json] = []
     prefix: bool = False  # Mistral's and DeepSeek's way to have a message continued
 
     def plain(self) -> Json:
@@ -82,12 +72,10 @@ class _ChatChoice:
 class ChatExchange(ChoicesExchange):
     def __init__(self, service: Service, body: bytes) -> None:
         request = ChatRequest.parse(body)
-        options = request.options(
-            0 if request.logprobs else None, format_field=request.output_format()[1]
-        )
+        options = request.options(0 if request.logprobs else None)
         completion = service.chat(request, request.chat(), options)
         kind = "chat.completion.chunk" if request.stream else "chat.completion"
-        super().__init__(new_id("chatcmpl-"), kind, service, completion, request)
+        super().__init__(new_id("chatcmpl-"), kind, completion, request)
         self._choices: dict[int, _ChatChoice] = defaultdict(_ChatChoice)
 
     def _handle(self, choice: int, event: Event) -> None:

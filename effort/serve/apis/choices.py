@@ -2,8 +2,6 @@
 
 # ruff: noqa: RUF012 (pydantic copies a field's default)
 
-from __future__ import annotations
-
 import abc
 import time
 from typing import Annotated, Any
@@ -15,7 +13,7 @@ from effort.serve.apis import tools
 from effort.serve.apis.base import Exchange
 from effort.serve.failures import ApiError, unsupported
 from effort.serve.fields import Fields, GenerationFields, Json, Limit, Stops
-from effort.serve.service import MOST_CHOICES, Completion, ReplyOptions, Service
+from effort.serve.service import MOST_CHOICES, Completion, ReplyOptions
 from effort.text.tools import OutputFormat
 from effort.version import __version__
 
@@ -66,20 +64,14 @@ class ChoicesRequest(GenerationFields):
             stops=self.stop,
             copies=self.n,
             top_logprobs=logprobs,
+            format_field=self.output_format()[1],
             **others,
         )
 
 
 class ChoicesExchange(Exchange):
-    def __init__(
-        self,
-        name: str,
-        kind: str,
-        service: Service,
-        completion: Completion,
-        request: ChoicesRequest,
-    ) -> None:
-        super().__init__(name, service, completion, request.stream)
+    def __init__(self, name: str, kind: str, completion: Completion, request: ChoicesRequest):
+        super().__init__(name, completion, request.stream)
         self._include_usage = request.stream_options.include_usage
         self._scoring = completion.options.top_logprobs is not None
         self._heading = {

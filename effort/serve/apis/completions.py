@@ -1,7 +1,5 @@
 """OpenAI's Completions: continue a text, or score it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
@@ -13,6 +11,7 @@ from effort.serve.apis.choices import ChoicesExchange, ChoicesRequest
 from effort.serve.apis.logprobs import LogprobColumns
 from effort.serve.fields import Json, listed
 from effort.serve.service import Service
+from effort.text.chat import Chat
 from effort.text.events import Text
 
 
@@ -44,18 +43,13 @@ class _TextChoice:
 class TextExchange(ChoicesExchange):
     def __init__(self, service: Service, body: bytes) -> None:
         request = TextRequest.parse(body)
-        output_format, format_field = request.output_format()
         asked = request.logprobs
         if isinstance(asked, bool):  # as mlx-lm's clients send it
             asked = 0 if asked else None
-        options = request.options(
-            asked,
-            echo=request.echo,
-            prompt_field="prompt",
-            format_field=format_field,
-        )
-        completion = service.text(request, request.prompt, output_format, options)
-        super().__init__(new_id("cmpl-"), "text_completion", service, completion, request)
+        options = request.options(asked, echo=request.echo, prompt_field="prompt")
+        chat = Chat((), output_format=request.output_format()[0])
+        completion = service.text(request, request.prompt, chat, options)
+        super().__init__(new_id("cmpl-"), "text_completion", completion, request)
         self._echo = request.echo
         self._choices: dict[int, _TextChoice] = {}
 

@@ -2,8 +2,6 @@
 
 # ruff: noqa: RUF012 (pydantic copies a field's default)
 
-from __future__ import annotations
-
 import functools
 import json
 import re
@@ -144,7 +142,7 @@ class MessagesExchange(BlockExchange):
             request.max_tokens, request.stop_sequences, format_field="output_config"
         )
         completion = service.chat(request, chat, options)
-        super().__init__(new_id("msg_"), service, completion, request.stream)
+        super().__init__(new_id("msg_"), completion, request.stream)
         self._shows_thoughts = chat.thinking
         self._content: list[Json] = []
         self._message = {

@@ -1,7 +1,5 @@
 """OpenAI's Responses API."""
 
-from __future__ import annotations
-
 import itertools
 import json
 import time
@@ -24,7 +22,7 @@ class ResponsesExchange(BlockExchange):
         request = ResponsesRequest.parse(body)
         self._input = request.items(store)
         completion = service.chat(request, request.chat(self._input), request.options())
-        super().__init__(new_id("resp_"), service, completion, request.stream)
+        super().__init__(new_id("resp_"), completion, request.stream)
         self._store = store if request.store else None
         self._names = {tool.name: names for tool, names in request.functions()}
         self._output: list[Json] = []

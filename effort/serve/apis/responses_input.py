@@ -2,8 +2,6 @@
 
 # ruff: noqa: RUF012 (pydantic copies a field's default)
 
-from __future__ import annotations
-
 import functools
 import json
 import threading
