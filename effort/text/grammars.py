@@ -46,8 +46,8 @@ def of_schema(schema: Schema) -> Grammar:
         raise GrammarError(f"it holds more than {MOST_SUBSCHEMAS} objects")
     if schemas.inexact_constants(schema):  # a list of texts keeps every digit
         listed = schema["enum"] if isinstance(schema.get("enum"), list) else [schema.get("const")]
-        texts = [text for text in map(json.dumps, listed) if not schemas.fault(schema, text)]
-        if texts:
+        others = {key: value for key, value in schema.items() if key != "enum"}
+        if texts := [text for text in map(json.dumps, listed) if not schemas.fault(others, text)]:
             return {"lark_grammar": f"start: /{'|'.join(map(_literal, texts))}/"}
     # A schema's own options could tell llguidance to skip what it cannot enforce.
     return {"json_schema": schemas.enforceable(schema) | {"x-guidance": _JSON_OPTIONS}}

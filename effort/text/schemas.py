@@ -6,7 +6,7 @@ import json
 from decimal import Decimal
 from typing import Any
 
-from jsonschema import Draft202012Validator, validators
+from jsonschema import Draft202012Validator, validators  # type: ignore[import-untyped]
 from referencing import Registry
 
 from effort.errors import EffortError
