@@ -14,10 +14,10 @@ from effort.backends.cpu.fitting import code, gram, groups, products
 from effort.backends.cpu.multiplier import CpuMultiplier
 from effort.backends.cpu.workspace import Workspace
 from effort.formats import Fitted, Matrix, Planes
-from effort.formats.fitted import SCALES_TRIED
 from effort.formats.grid import Grid
-from effort.formats.planes import SCALES, SIGNS
-from effort.io.arrays import F32, U8, U16, is_bf16, to_float32
+from effort.formats.planes import SIGNS
+from effort.io.arrays import F32, U16, is_bf16, to_float32
+from effort.reference import fitting as reference
 from effort.reference import groups as reference_groups
 
 Multiply = Callable[[np.ndarray], np.ndarray]  # from fp32 `x[T, in]` to `x @ W.T`
@@ -93,36 +93,8 @@ class PlainArithmetic:
             np.matmul(strip.T, turn, out=out[:, rows.start : rows.start + BUCKET])
         return out
 
-    def code_buckets(
-        self,
-        weights: np.ndarray,
-        carried: np.ndarray,
-        feedback: np.ndarray | None,
-        depths: np.ndarray,
-    ) -> tuple[np.ndarray, ...]:
-        """Code rotated `weights[columns, 64 * n]`, last column first, as `ldlq.Block` describes.
-
-        It gives the errors, the codes, the scales `[columns, n]` and each bucket's squared miss.
-        """
-        shape = len(weights), weights.shape[1] // BUCKET
-        codes, scales, losses = (
-            np.zeros(weights.shape, U8),
-            np.zeros(shape, U8),
-            np.empty(shape, F32),
-        )
-        for j in reversed(range(len(weights))):
-            target = weights[j] + carried[j]
-            if feedback is not None:
-                target += feedback[j, j + 1 :] @ weights[j + 1 :]
-            target, depth = target.reshape(-1, BUCKET), int(depths[j])
-            decoded = np.zeros_like(target)
-            if depth:
-                scales[j] = _best_scales(target, depth)
-                cells, decoded = _rounded(target, scales[j], depth)
-                codes[j] = cells.ravel().astype(np.uint8) << (8 - depth)
-            losses[j] = np.square(target - decoded).sum(axis=1)
-            weights[j] -= decoded.ravel()
-        return weights, codes, scales, losses
+    def code_buckets(self, *block: Any) -> Sequence[Any]:
+        return reference.code_buckets(*block)
 
     def code_groups(self, grid: Grid, *block: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         return reference_groups.code_groups(grid, *block)
@@ -136,21 +108,6 @@ def _strips(band: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
     for start in range(0, len(band), BUCKET):
         rows = slice(start, min(start + BUCKET, len(band)))
         yield rows, to_float32(band[rows])
-
-
-def _rounded(buckets: np.ndarray, scales: np.ndarray, depth: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each value's cell, counted from the lowest, and the middle of that cell."""
-    levels = 2 ** (depth - 1)
-    widths = SCALES[scales][..., None] / np.float32(levels)
-    cells = np.floor(buckets / np.where(widths > 0, widths, np.inf)).clip(-levels, levels - 1)
-    return cells + levels, (cells + 0.5) * widths
-
-
-def _best_scales(buckets: np.ndarray, depth: int) -> np.ndarray:
-    reaching = np.searchsorted(SCALES, np.abs(buckets).max(axis=1))
-    tried = (reaching + 1 - np.arange(SCALES_TRIED)[:, None]).clip(1, 255)
-    errors = np.square(buckets - _rounded(buckets, tried, depth)[1]).sum(axis=2)
-    return np.where(reaching > 0, tried[errors.argmin(axis=0), np.arange(len(buckets))], 0)
 
 
 class CpuArithmetic(PlainArithmetic):

@@ -13,8 +13,18 @@ import pytest
 
 from benchmarks.metal_traffic import unfilled_product
 from effort.backends import PIPELINES
-from effort.backends.metal import encoder, kernel, ordered, packed, products, rotated, stages
+from effort.backends.metal import (
+    encoder,
+    fitting,
+    kernel,
+    ordered,
+    packed,
+    products,
+    rotated,
+    stages,
+)
 from effort.backends.metal.checks import kernel_checks
+from effort.backends.metal.checks.fitting import GRIDS
 from effort.backends.metal.multiplier import MetalMultiplier
 from effort.backends.metal.selftest import Case, sample
 from effort.backends.metal.table import KERNELS
@@ -89,6 +99,7 @@ def launch_largest(rig):
             launch_ordered(outputs, min(MAX_WEIGHTS // outputs, MAX_INPUTS))
         for outputs in (2**20 - 63, MAX_WEIGHTS // MAX_INPUTS // 64 * 64):
             launch_planes(outputs, min(MAX_WEIGHTS // (outputs + -outputs % 64), MAX_INPUTS))
+        launch_fitting()
         LARGEST[kernel.FOLDER] = rig.launches
     rig.launches = LARGEST[kernel.FOLDER]
 
@@ -113,6 +124,16 @@ def launch_ordered(outputs, inputs):
         if outputs == MAX_OUTPUTS:  # its offsets are as large here, and it takes far fewer turns
             product.batch_mul(x, masks)
         product.decode(product.buckets, outputs - 64, 64)
+
+
+def launch_fitting():
+    """A band has at most 2^20 outputs, and far fewer than 2^28 weights."""
+    block, square = mx.zeros((256, 2**20)), mx.zeros((256, 256))
+    for grid in GRIDS:
+        fitting.code_groups(grid, block, block, square, np.ones(256, F32))
+    fitting.code_buckets(block[:128], block[:128], None, np.arange(128, dtype=np.uint8) % 9)
+    fitting.gather_bits(mx.zeros((324, 2**20), mx.uint8), np.arange(-1024, 1024).reshape(-1, 8))
+    fitting.factor_rows(mx.zeros((64, MAX_INPUTS)), mx.ones(64))
 
 
 def launch_planes(outputs, inputs):
