@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from effort.checkpoint import names, sanitizing
-from effort.checkpoint.deferred import Deferred
+from effort.checkpoint.deferred import LazyTensor
 from effort.checkpoint.weights import Weight, are_tied
 from effort.errors import EffortError
 from effort.families import layout, offsets
@@ -36,16 +36,21 @@ class Matched:
 
 
 def unread(blueprint: Blueprint, where: str) -> Config:
-    """The config as far as it can be known with no tensor at hand."""
+    """The completed config, as far as it can be known without the tensors."""
     return _config(blueprint, blueprint.config["tie_word_embeddings"], {}, where)
 
 
 def match(
     blueprint: Blueprint, given: Mapping[str, Weight], here: Callable[..., bool], where: str
 ) -> Matched:
-    """`here` tells whether weights are on this machine, so that their values can be looked at."""
+    """Give each slot its tensor, and complete the config with their names and types.
+
+    `here` tells whether weights are on this machine, so that their values can be looked at.
+    """
     found = _fit(blueprint, _without_mtp_layers(blueprint, given), where)
-    used = {source for weight in found.values() for source in Deferred.of(weight.tensor).origins()}
+    used = {
+        source for weight in found.values() for source in LazyTensor.of(weight.tensor).origins()
+    }
     dropped = [weight.source_name for name, weight in given.items() if name not in used]
     _check_dropped(blueprint, given, used, here)
 
@@ -62,7 +67,7 @@ def match(
         weight = found[part.name]
         if part.bucketed and len(part.shape) == 3:
             for expert in range(part.shape[0]):
-                one = Deferred.of(weight.tensor)[expert]
+                one = LazyTensor.of(weight.tensor)[expert]
                 weights[layout.expert_name(part.name, expert)] = _named(one, given, part.parameter)
             continue
         weights[part.name] = weight
@@ -103,20 +108,21 @@ def _centred(head: Weight, config: Config) -> Weight:
     means = np.zeros(width, np.float32)
     means[columns] = sample[:, columns].mean(axis=0, dtype=np.float64)
     recorded["head_means"] = [[column, float(means[column])] for column in columns]
-    return Weight(head.source_name, Deferred.of(head.tensor) - means)
+    return Weight(head.source_name, LazyTensor.of(head.tensor) - means)
 
 
 def _fit(blueprint: Blueprint, given: Mapping[str, Weight], where: str) -> dict[str, Weight]:
-    """By part. The first spelling that fits is taken, and otherwise the nearest is blamed."""
-    tensors = {name: Deferred.of(weight.tensor, name) for name, weight in given.items()}
+    """Each part's weight, by the first spelling of the names that fits. Else blame the nearest."""
+    tensors = {name: LazyTensor.of(weight.tensor, name) for name, weight in given.items()}
     kind = blueprint.config["model_type"]
     if blueprint.config["tie_word_embeddings"]:
         tensors = _with_head(tensors, blueprint.parts[-1].shape)
     spare = set(classes.spare_modules(blueprint.graph))
     sanitize = sanitizing.sanitizer(manifest.of(blueprint.config)["arguments"], where)
-    failures: list[tuple[int, EffortError]] = []
+    failures: list[tuple[float, EffortError]] = []
     for spelled in sanitizing.spellings(tensors):
-        nearness = -1
+        # A class that refuses a spelling says more than one that takes it and finds one part.
+        nearness = 1.5
         try:
             with classes.blaming(f"mlx-lm's {kind} cannot take this checkpoint's tensors"):
                 clean = sanitize(dict(spelled))
@@ -129,13 +135,13 @@ def _fit(blueprint: Blueprint, given: Mapping[str, Weight], where: str) -> dict[
             head = next((name for name in spelled if _HEAD.fullmatch(name)), None)
             return _place(blueprint, weights, _named(spelled[head], given, head) if head else None)
         except EffortError as error:
-            failures.append((_worth_blaming(nearness), error))
+            failures.append((nearness, error))
     if not failures:
         raise EffortError("the checkpoint has no tensors of a language model")
     raise max(failures, key=lambda failure: failure[0])[1]
 
 
-def _multiplied(blueprint: Blueprint, name: str, tensor: Deferred) -> Deferred:
+def _multiplied(blueprint: Blueprint, name: str, tensor: LazyTensor) -> LazyTensor:
     arguments = manifest.of(blueprint.config)["arguments"]
     for ending, key in quirks.MISSED_MULTIPLIERS.get(arguments["model_type"], {}).items():
         if name.endswith(ending) and arguments[key] != 1:
@@ -143,18 +149,8 @@ def _multiplied(blueprint: Blueprint, name: str, tensor: Deferred) -> Deferred:
     return tensor
 
 
-def _worth_blaming(nearness: int) -> int:
-    """A class that refuses a spelling says more than one that takes it and finds next to nothing.
-
-    `nearness` counts the parts that were found, and is -1 for a refusal.
-    """
-    if nearness > 1:
-        return nearness
-    return 0 if nearness < 0 else -1
-
-
-def _with_head(tensors: dict[str, Deferred], shape: Shape) -> dict[str, Deferred]:
-    """The graph is built untied, and `sanitize` may treat a head and embeddings differently."""
+def _with_head(tensors: dict[str, LazyTensor], shape: Shape) -> dict[str, LazyTensor]:
+    """Add a tied model's head: the graph is untied, and `sanitize` may change the two apart."""
     tables = [name for name in tensors if tensors[name].shape == shape]
     if len(tables) != 1 or _HEAD.fullmatch(tables[0]):
         return tensors
@@ -190,23 +186,21 @@ def _place(
     if blueprint.config["tie_word_embeddings"] and head.parameter in weights:
         weights.setdefault(embeddings.parameter, weights[head.parameter])
 
-    found = {}
+    found, kind = {}, blueprint.config["model_type"]
     for part in (embeddings, *others, head):
         if part.parameter in weights:
             found[part.name] = weights.pop(part.parameter)
             names.check_shape(found[part.name], part.shape)
         elif part is not head:
-            kind = blueprint.config["model_type"]
             raise EffortError(
                 f"the checkpoint has no {part.parameter}, which mlx-lm's {kind} needs"
             )
     for weight in weights.values():
-        kind = blueprint.config["model_type"]
         raise EffortError(f"mlx-lm's {kind} has no place for the tensor {weight.source_name}")
     return found
 
 
-def _named(tensor: Deferred, given: Mapping[str, Weight], otherwise: str) -> Weight:
+def _named(tensor: LazyTensor, given: Mapping[str, Weight], otherwise: str) -> Weight:
     """Messages name a tensor as the checkpoint does."""
     origins = tensor.origins()
     return Weight(given[origins[0]].source_name if origins else otherwise, tensor)

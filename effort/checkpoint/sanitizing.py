@@ -14,11 +14,11 @@ from typing import Any
 import mlx.core as mx
 
 from effort.checkpoint import deferred
-from effort.checkpoint.deferred import Deferred
+from effort.checkpoint.deferred import LazyTensor
 from effort.families.generic import classes
 from effort.families.values import Config
 
-Tensors = dict[str, Deferred]
+Tensors = dict[str, LazyTensor]
 
 _FUSED = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)")
 _ONE_EXPERT = re.compile(r"(.*\.experts)\.([0-9]+)\.(gate|up|down)_proj\.weight")
@@ -26,7 +26,7 @@ _JOINS = {"stack": deferred.stack, "concatenate": deferred.concatenate}
 
 
 class _Functions:
-    """Stands in for `mx`: a function of a deferred array is that array's method."""
+    """Stands in for `mx`: a function of a lazy tensor is that tensor's method."""
 
     def __init__(self, real: Any) -> None:
         self._real = real
@@ -39,9 +39,9 @@ class _Functions:
             return real
 
         def either(*args: Any, **options: Any) -> Any:
-            if args and isinstance(args[0], Deferred):
+            if args and isinstance(args[0], LazyTensor):
                 return getattr(args[0], name)(*args[1:], **options)
-            if name in _JOINS and isinstance(args[0][0], Deferred):
+            if name in _JOINS and isinstance(args[0][0], LazyTensor):
                 return _JOINS[name](*args, **options)
             return real(*args, **options)
 
@@ -126,7 +126,7 @@ def _by_expert(tensors: Tensors) -> Tensors:
 
 
 def _fused(tensors: Tensors) -> Tensors:
-    """Some classes take nothing else."""
+    """Separate experts as transformers' fused stacks: some classes take nothing else."""
     found = {name: tensor for name, tensor in tensors.items() if not _ONE_EXPERT.fullmatch(name)}
     parts = [match for name in tensors if (match := _ONE_EXPERT.fullmatch(name))]
     try:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from effort.checkpoint.deferred import Deferred
+from effort.checkpoint.deferred import LazyTensor
 from effort.checkpoint.weights import Tensor, Weight
 from effort.errors import EffortError
 from effort.io.arrays import BF16, F16, F32
@@ -68,7 +68,7 @@ def _checked(name: str, tensor: Tensor) -> Tensor:
             "does not describe: use the full-precision checkpoint"
         )
     if dtype == np.float64:
-        return Deferred.of(tensor).as_float32()
+        return LazyTensor.of(tensor).as_float32()
     if dtype not in (BF16, F16, F32):
         raise EffortError(f"{name} is {kind}, and weights must be BF16, F16, F32 or F64")
     return tensor

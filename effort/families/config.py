@@ -106,7 +106,7 @@ DROPPED = (
 
 
 def is_built_in(raw: Config) -> bool:
-    """Of a source's config. Any other family is generic: it runs in mlx-lm's own class."""
+    """Whether a source's family is in `FAMILIES`. Any other runs in mlx-lm's own class."""
     kind, text = raw.get("model_type"), raw.get("text_config")
     if kind in WRAPPERS:
         kind = text.get("model_type", "mistral") if isinstance(text, dict) else "mistral"
@@ -114,7 +114,7 @@ def is_built_in(raw: Config) -> bool:
 
 
 def is_generic(config: Config) -> bool:
-    """Of a completed config."""
+    """Whether a completed config is of a family that is not built in."""
     return config["model_type"] not in FAMILIES
 
 

@@ -16,6 +16,8 @@ HEAD_MATRIX = "output"  # the head, in a format that stores it as buckets
 
 
 class Slot(NamedTuple):
+    """One tensor of a model. Each expert's matrix is a slot of its own."""
+
     name: str  # in bucket files; a matrix's tensors are `<name>.buckets` and so on
     hf_name: str
     mistral_name: str
@@ -34,7 +36,7 @@ class Slot(NamedTuple):
 
 
 def slots(config: Config) -> list[Slot]:
-    """In the order that they are stored."""
+    """Every tensor of the model, in the order that they are stored."""
     return [slot for n in range(config["num_hidden_layers"]) for slot in layer_slots(config, n)]
 
 
@@ -65,12 +67,6 @@ def layer_slots(config: Config, layer: int) -> list[Slot]:
     return found + sorted(_inner_slots(config, family, layer), key=lambda slot: slot.bucketed)
 
 
-def matrix_names(entry: manifest.TensorEntry) -> list[str]:
-    """A stack of experts is stored as one matrix for each."""
-    experts = range(entry.shape[0]) if len(entry.shape) == 3 else ()
-    return [expert_name(entry.name, expert) for expert in experts] or [entry.name]
-
-
 def expert_name(stack: str, expert: int) -> str:
     return f"{stack}.experts.{expert}"
 
@@ -80,7 +76,8 @@ def _recorded_slots(config: Config, layer: int) -> Iterator[Slot]:
     for entry in manifest.entries(config, layer):
         name, shape = entry.name, tuple(entry.shape)
         if entry.kind == manifest.MATRIX:
-            for n in matrix_names(entry):
+            experts = range(shape[0]) if len(shape) == 3 else ()
+            for n in [expert_name(name, expert) for expert in experts] or [name]:
                 yield Slot(n, n, n, shape[-2:], layer, True, path=name)
         else:
             path = None if name in (EMBEDDINGS, HEAD) else name

@@ -151,7 +151,7 @@ class Rotation:
 
 
 def of_whole_heads(config: Mapping[str, Any], where: str) -> Rotation:
-    """For Llama and its relatives, which turn all of a head's values."""
+    """The rope of Llama and its relatives, which turn all of a head's values."""
     rotation = Rotation(settings_of(config), config["head_dim"], where)
     # transformers passes over the share without a scaling, and cannot run with one.
     if rotation.kind not in ("default", "proportional"):

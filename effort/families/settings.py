@@ -6,13 +6,13 @@ from effort.families.config import FULL, SLIDING, Config, family_of
 
 
 def check_common(config: Config, where: str) -> None:
-    """transformers applies these to a model of any family."""
+    """Refuse the settings that transformers applies to a model of any family."""
     if not config.get("is_causal", True):
         raise EffortError(f"{where}: is_causal is off, and only causal attention is supported")
 
 
 def check(raw: Config, config: Config, where: str) -> None:
-    """`config` is `raw` completed."""
+    """Refuse what a built-in family cannot honour. `config` is `raw` completed."""
     check_common(config, where)
     for key in ("per_layer_config", "rope_traditional"):
         if config.get(key):

@@ -20,14 +20,14 @@ os.register_at_fork(after_in_child=lambda: mx.set_default_stream(mx.new_stream(m
 
 @contextlib.contextmanager
 def generating(model: Any) -> Iterator[None]:
-    """Around every use of a model, and of its logits. One on the CPU keeps MLX's work there too."""
+    """The context for any use of a model or its logits. It keeps MLX on the model's device."""
     with naming_shortage(model), mx.stream(model.device), wired(model):
         yield
 
 
 @contextlib.contextmanager
 def wired(model: Any) -> Iterator[None]:
-    """Without the wired limit, macOS pages a large model out of the GPU's memory."""
+    """Raise the wired limit, or macOS pages a large model out of the GPU's memory."""
     with contextlib.ExitStack() as stack:
         with mx.stream(model.device):
             stack.enter_context(wired_limit(model))
@@ -36,7 +36,7 @@ def wired(model: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def within_working_set(model: Any) -> Iterator[None]:
-    """MLX holds the scratch of all the work that it has queued. At this limit it waits instead."""
+    """Make MLX wait at the GPU's working set: it holds the scratch of all its queued work."""
     if model.device != mx.gpu:
         yield
         return

@@ -65,7 +65,7 @@ def load(
 
 
 def load_dense(path: PathLike) -> tuple[Model, Any]:
-    """As `load`, for a source checkpoint. It is for batches: each product reads its matrix."""
+    """As `load`, for a source checkpoint. It is for batches: each matmul reads its matrix."""
     checkpoint = open_checkpoint(sources.locate(path)).fetched()
     return dense.unchanged(checkpoint), load_tokenizer(checkpoint.folder, checkpoint.config)
 
@@ -77,7 +77,7 @@ def load_buckets(
     on_metal = multiplier.name.startswith("metal")
     if {opened.ranks_to_load(slot, ranks) for slot in opened.formats if slot != opened.head} == {1}:
         warn("with one rank the answers will be poor: for less memory, convert with --memory")
-    # With the products on the CPU, a graph on the GPU would wait for every one of them.
+    # With the matmuls on the CPU, a graph on the GPU would wait for every one of them.
     with mx.stream(mx.default_device() if on_metal else mx.cpu):
         if problem := memory.shortage(opened, ranks):
             if ranks is None:
@@ -104,7 +104,7 @@ def load_buckets(
 
 
 def _cost(*experts: Matrix) -> Cost:
-    """Fitted experts differ in size, and count as their mean."""
+    """What a matmul reads. Fitted experts differ in size, and count as their mean."""
     each = [matrix.traffic for matrix in experts if matrix.format == experts[0].format]
     return Cost(*np.mean(each, axis=0).tolist())
 
@@ -131,7 +131,7 @@ def _project(multiplier: Multiplier, matrices: Sequence[Matrix]) -> Projection:
 def _across_formats(
     multiplier: Multiplier, matrices: Sequence[Matrix], groups: dict[Format, list[int]]
 ) -> Product:
-    """A merge can leave one projection's experts in several formats. Each takes every vector."""
+    """The matmul of experts that a merge left in several formats. Each takes every vector."""
     placed = []
     for fmt, members in groups.items():
         places = mx.array([members.index(e) if e in members else -1 for e in range(len(matrices))])

@@ -1,4 +1,4 @@
-"""One matrix at a time, for programs that want the product and not a model."""
+"""One matrix at a time, for programs that want the matmul and not a model."""
 
 from functools import cache
 
@@ -33,7 +33,7 @@ def load_matrix(path: PathLike, name: str, ranks: int | None = None) -> Matrix:
 
 @cache
 def _multiplier(backend: str) -> Multiplier:
-    """Kept, because Metal's tests itself before its first product in each format."""
+    """Cached, because Metal's tests itself before its first matmul in each format."""
     return choose_multiplier(backend, warn)
 
 

@@ -31,7 +31,7 @@ PROMPT_CACHE_SHARE = 1 / 8  # of the memory, at most, unless the user sets a siz
 
 
 def stays_on_disk(store: Store, slot: layout.Slot) -> bool:
-    """Tables of which a token reads one row, where memory matters more than a wait for it."""
+    """Whether a table is memory-mapped. A token reads one row of it, and memory is short."""
     if slot.name == layout.EMBEDDINGS:
         wanted = store.head is not None and isinstance(store.format(store.head), Fitted)
     else:
@@ -49,6 +49,7 @@ def dense_values(store: Store, slot: layout.Slot) -> np.ndarray:
 
 
 def needed(store: Store, ranks: int | None) -> int:
+    """The bytes of the loaded weights."""
     return sum(
         tensor.spec.nbytes
         for slot in store.slots
@@ -66,13 +67,13 @@ def available() -> int:
 
 
 def cache_size(config: Config) -> kvcache.CacheSize:
-    """Of a model that is not loaded yet, on this machine's device."""
+    """The size of the caches that a model will make on this machine's device."""
     in_fp16 = on_gpu() and kvcache.may_narrow(config)
     return kvcache.CacheSize(config, range(config["num_hidden_layers"]) if in_fp16 else ())
 
 
 def gpu_scratch(config: Config) -> int:
-    """What a piece of a prompt holds at its widest step, in fp32, and what MLX has queued.
+    """The scratch memory of a prefill chunk at its widest step, and what MLX has queued.
 
     MLX would queue ten times that, but `device.within_working_set` makes it wait when it must.
     """
@@ -82,16 +83,12 @@ def gpu_scratch(config: Config) -> int:
         for slot in layout.matrices(config)
     )
     values = max(
-        4 * widest + 4 * picks * config["hidden_size"],  # gate and up, in pieces and joined
+        4 * widest + 4 * picks * config["hidden_size"],  # gate and up, apart and joined
         2 * (config.get("num_attention_heads") or 1) * _conversation(config),  # unfused attention
-        3 * config["vocab_size"] // 2,  # the head's, for a scored piece, which is half as long
+        3 * config["vocab_size"] // 2,  # the head's, for a scored chunk, which is half as long
     )
     growth = cache_size(config).bytes_at(LONGEST_PIECE)  # a cache grows by a chunk at a time
     return LONGEST_PIECE * 4 * values + growth + DECODED_BYTES + QUEUED_BYTES
-
-
-def scratch(config: Config) -> int:
-    return gpu_scratch(config) if on_gpu() else CPU_SCRATCH_BYTES
 
 
 def _conversation(config: Config) -> int:
@@ -99,12 +96,9 @@ def _conversation(config: Config) -> int:
 
 
 def room_for_weights(config: Config, context: int) -> int:
-    return available() - cache_size(config).bytes_at(context) - scratch(config)
-
-
-def beside_the_weights(config: Config) -> int:
-    """A GPU's working set has no headroom taken off, so what else a run needs is counted."""
-    return available() - room_for_weights(config, _conversation(config)) if on_gpu() else 0
+    """What this machine can hold of the model's weights, beside a context of so many tokens."""
+    scratch = gpu_scratch(config) if on_gpu() else CPU_SCRATCH_BYTES
+    return available() - cache_size(config).bytes_at(context) - scratch
 
 
 def share_out(model: Any, for_prompts: int | None, for_replies: int | None) -> tuple[int, int]:
@@ -131,7 +125,9 @@ def share_out(model: Any, for_prompts: int | None, for_replies: int | None) -> t
 
 def shortage(store: Store, ranks: int | None) -> str | None:
     """Why the model does not fit, which `--ranks` would, and what that costs. None if it fits."""
-    beside, have = beside_the_weights(store.config), available()
+    # A GPU's working set has no headroom taken off, so what else a run needs is counted.
+    config, have = store.config, available()
+    beside = have - room_for_weights(config, _conversation(config)) if on_gpu() else 0
     need = needed(store, ranks) + beside
     if need <= have:
         return None
@@ -145,6 +141,6 @@ def shortage(store: Store, ranks: int | None) -> str | None:
 
 
 def peak() -> int:
-    """Of this process. A Mac's resident size can leave out the GPU's buffers."""
+    """The peak memory of this process. A Mac's resident size can leave out the GPU's."""
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return max(resident * (1 if sys.platform == "darwin" else 1024), mx.get_peak_memory())

@@ -1,4 +1,4 @@
-"""Deferred arrays give NumPy's values, and a row of a stack reads only its own tensor."""
+"""Lazy tensors give NumPy's values, and a row of a stack reads only its own tensor."""
 
 import numpy as np
 import pytest
@@ -28,7 +28,7 @@ CHANGES = {
 def stored(tmp_path_factory):
     save_file(ARRAYS, path := tmp_path_factory.mktemp("deferred") / "x.safetensors")
     tensors = tensorfile.read_header(path).tensors
-    return [deferred.Deferred.of(tensors[name], name) for name in ARRAYS]
+    return [deferred.LazyTensor.of(tensors[name], name) for name in ARRAYS]
 
 
 @pytest.mark.parametrize("change", CHANGES)

@@ -36,7 +36,7 @@ def check_keys(raw: Config, text: TextConfig) -> list[str]:
 
 
 def check_settings(text: TextConfig) -> None:
-    """A class that does not read a setting is taken to do what transformers does without it."""
+    """Refuse a setting that the class does not read, unless it has transformers' default."""
     if text.reference is None:
         return
     family, settings = text.family, text.settings

@@ -37,7 +37,10 @@ class Part:
 
 @dataclass(frozen=True)
 class Blueprint:
-    """`config` has its manifest but for the tensors, since their types depend on their values."""
+    """A generic family's graph, before any weight is read.
+
+    `config` has its manifest but for the tensors, since their types depend on their values.
+    """
 
     config: Config
     graph: Any
@@ -46,6 +49,7 @@ class Blueprint:
 
 
 def draw(raw: Config, where: str) -> Blueprint:
+    """Check a source's config, and build mlx-lm's graph from it."""
     raw = {key: value for key, value in raw.items() if key not in (*DROPPED, manifest.KEY)}
     manifest.check_counts(raw, where)
     text = text_config.complete(raw, where)
@@ -122,13 +126,16 @@ def _ends(graph: Any, given: Config, where: str) -> tuple[str, str | None]:
 def _parts(graph: Any, embeddings: str, head: str | None) -> list[Part]:
     """Every parameter, and last the embeddings and the head, under the built-in names."""
     modules = dict(graph.named_modules())
-    layer_paths = _layer_paths(graph)
+    layer_of = {id(m): n for n, layer in enumerate(graph.layers) for m in layer.modules()}
     found = []
     for parameter, array in dict(tree_flatten(graph.parameters())).items():
         path, _, last = parameter.rpartition(".")
         if last == "weight" and path in (embeddings, head):
             continue
-        layer = _layer_of(parameter, layer_paths)
+        owner = path
+        while owner not in modules:  # a parameter may lie in a list
+            owner = owner.rpartition(".")[0]
+        layer = layer_of.get(id(modules[owner]), 0)  # the first shard holds what is in no layer
         bucketed = last == "weight" and becomes_buckets(path, modules.get(path))
         found.append(Part(parameter, path if bucketed else parameter, array.shape, layer, bucketed))
     shape = modules[embeddings].weight.shape
@@ -137,17 +144,3 @@ def _parts(graph: Any, embeddings: str, head: str | None) -> list[Part]:
         Part(f"{embeddings}.weight", layout.EMBEDDINGS, shape, 0, False),
         Part(f"{head or 'lm_head'}.weight", layout.HEAD, shape, 0, False),
     ]
-
-
-def _layer_paths(graph: Any) -> dict[str, int]:
-    numbers = {id(layer): number for number, layer in enumerate(graph.layers)}
-    modules = graph.named_modules()
-    return {path: numbers[id(module)] for path, module in modules if id(module) in numbers}
-
-
-def _layer_of(parameter: str, layer_paths: dict[str, int]) -> int:
-    """What lies outside the layers is stored with the first."""
-    for dot in re.finditer(r"\.", parameter):
-        if (above := parameter[: dot.start()]) in layer_paths:
-            return layer_paths[above]
-    return 0

@@ -65,7 +65,7 @@ _LEFT_OVER = """
 
 
 def unknown(config: Config) -> list[str]:
-    """Of a source's config, and of its language model's."""
+    """The keys to refuse, in a source's config and in its language model's."""
     inner = config.get("text_config")
     settings = [*config.items(), *(inner.items() if isinstance(inner, dict) else ())]
     return [key for key, value in settings if not _is_off(value) and not is_known(key)]

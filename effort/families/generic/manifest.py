@@ -48,7 +48,7 @@ def entries(config: Config, layer: int | None = None) -> Iterator[TensorEntry]:
 
 
 def check_counts(settings: object, where: str, depth: int = 0) -> None:
-    """Before anything builds a list or a module for each layer or expert."""
+    """Refuse too many layers or experts, before anything builds a module for each."""
     if depth > 8:
         raise EffortError(f"{where} is nested too deeply")
     for key, value in settings.items() if isinstance(settings, dict) else ():
@@ -60,7 +60,7 @@ def check_counts(settings: object, where: str, depth: int = 0) -> None:
 
 
 def check(config: Config, where: str) -> None:
-    """An index may come from anywhere."""
+    """Refuse a damaged manifest: an index may come from anywhere."""
     try:
         sound = _is_sound(config)
     except (AttributeError, KeyError, OverflowError, TypeError, ValueError):

@@ -15,7 +15,7 @@ from effort.families.generic import classes
 from effort.families.values import Config
 from effort.formats import MAX_INPUTS
 
-# Planes pads a matrix to 64 outputs, and with few inputs a product has no rows to leave out.
+# Planes pads a matrix to 64 outputs, and with few inputs a matmul has no rows to leave out.
 LEAST_OUTPUTS, LEAST_INPUTS = 64, 32
 _ROUTER = re.compile(r"(.*\.)?(gate|router|wg)(\..*)?")
 _MOST_ROUTES = 1024  # a wider layer of that name is a feed-forward gate

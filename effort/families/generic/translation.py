@@ -25,7 +25,7 @@ _GLOBAL_NAMES = {"head_dim": "global_head_dim", "num_key_value_heads": "num_glob
 
 
 def arguments(text: TextConfig, raw: Config, scaled: bool = True) -> Config:
-    """Without `scaled` the rope's scaling is kept from a class, which may not know it."""
+    """The config for mlx-lm's class. Without `scaled` it has no rope scaling."""
     found = _without_dropped(text.settings) | _older_rope(text)
     if not scaled:
         found["rope_scaling"] = None

@@ -83,7 +83,7 @@ class Model(nn.Module):
         """Run mlx-lm's graph."""
         return classes.run(self.graph, self._arguments, tokens, cache, **options).astype(mx.float32)
 
-    def read(self, tokens: mx.array, cache: Sequence[Any]) -> None:
+    def fill_caches(self, tokens: mx.array, cache: Sequence[Any]) -> None:
         """Run all of that graph but the head."""
         self._head.skipped = True
         try:
@@ -94,20 +94,15 @@ class Model(nn.Module):
 
     def __call__(self, inputs: mx.array, cache: Any = None, **options: Any) -> mx.array:
         with mx.stream(self.device):
-            if self.rope_switch and cache:
-                longrope.prepare(inputs, cache, self.rope_switch, self._read)
+            longrope.prepare(self, inputs, cache)
             return cast(mx.array, self.route.with_layer_caches(inputs, cache, **options))
 
     def prefill(self, tokens: Sequence[int], cache: Sequence[Any], effort: float = 1.0) -> None:
-        """Read tokens into the cache at their own effort. The head and the meter take no part."""
+        """Add tokens to the cache at their own effort. The head and the meter take no part."""
         with self.dial.turned(effort), mx.stream(self.device):
-            if self.rope_switch:
-                longrope.prepare(mx.array([tokens]), cache, self.rope_switch, self._read)
-            self._read(mx.array([tokens]), cache)
+            longrope.prepare(self, batch := mx.array([tokens]), cache)
+            self.route.with_layer_caches(batch, cache, logits=False)
             mx.eval([layer.state for layer in cache])
-
-    def _read(self, tokens: mx.array, cache: Sequence[Any]) -> None:
-        self.route.with_layer_caches(tokens, cache, logits=False)
 
     def warm_up(self, say: Callable[[str], None]) -> None:
         """Compile the kernels now, so that no figure of speed includes it."""

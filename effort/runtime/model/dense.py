@@ -1,7 +1,7 @@
 """A source checkpoint as a model, unchanged or quantized by MLX: what buckets are judged by.
 
-Products run in NumPy's fp32, one matrix at a time. That is exact, takes little memory, and avoids
-MLX's products, which are very slow on Linux.
+Matmuls run in NumPy's fp32, one matrix at a time. That is exact, takes little memory, and avoids
+MLX's matmuls, which are very slow on Linux.
 """
 
 from __future__ import annotations
@@ -36,16 +36,12 @@ def unchanged(checkpoint: Checkpoint) -> Model:
     return with_matrices(checkpoint, on_disk)
 
 
-def quantized(checkpoint: Checkpoint, bits: int) -> Model:
-    """The matrices that buckets replace, as `mlx_lm convert -q` would quantize them."""
-    return with_matrices(checkpoint, functools.partial(through_mlx, bits=bits))
-
-
 def on_disk(weight: Weight) -> Held:
     return lambda: to_float32(weight.read()), weight.tensor.spec.nbytes
 
 
 def through_mlx(weight: Weight, bits: int) -> Held:
+    """The matrix as `mlx_lm convert -q` would quantize it."""
     if weight.tensor.spec.shape[1] % GROUP_SIZE:
         return on_disk(weight)
     packed, scales, biases = parts = mx.quantize(as_mlx(weight.read()), GROUP_SIZE, bits)
@@ -72,7 +68,7 @@ def with_matrices(checkpoint: Checkpoint, hold: Callable[[Weight], Held]) -> Mod
         held = [hold(checkpoint.weights[slot.name]) for slot in slots]
         outputs, inputs = slots[0].shape
 
-        def product(
+        def matmul(
             x: mx.array, experts: mx.array | None, effort: float
         ) -> tuple[mx.array, mx.array]:
             chosen = np.zeros(len(x), int) if experts is None else np.asarray(experts)
@@ -83,7 +79,7 @@ def with_matrices(checkpoint: Checkpoint, hold: Callable[[Weight], Held]) -> Mod
 
         cost = Cost(outputs * inputs, 1, held[0][1], 0, held[0][1])
         stacked = (len(slots),) if len(slots) > 1 else ()
-        return Projection(product, cost, shape=(*stacked, outputs, inputs))
+        return Projection(matmul, cost, shape=(*stacked, outputs, inputs))
 
     model = graphs.build(checkpoint.config, dense, project)
     if not on_gpu():  # where MLX's own attention runs on an unoptimised BLAS

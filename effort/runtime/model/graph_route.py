@@ -106,17 +106,17 @@ class GraphRoute:
     ) -> mx.array | None:
         if logits:
             return self.model.logits(tokens, cache, **options)
-        return self.model.read(tokens, cache)
+        return self.model.fill_caches(tokens, cache)
 
     def warm_up(self) -> None:
-        # A GPU compiles only what it runs: a prompt, and a reply that chooses its rows.
+        # A GPU compiles only what it runs: a prefill, and a decode step that chooses its rows.
         passes = [(_PROMPT_TOKENS, 1.0), (1, 0.5)] if self.lazy else []
         for length, effort in [*passes, (1, self.model.effort)]:
             with self.model.dial.turned(effort):
                 mx.eval(self.model(mx.zeros((1, length), mx.int32)))
 
     def check_quantizing(self) -> None:
-        """Meet now the failure that would otherwise come in the middle of a reply."""
+        """Refuse now a quantized cache that would fail in the middle of a reply."""
         assert self._kv
         refusal = f"this model cannot take --kv-bits {self._kv.bits}"
         layers = make_prompt_cache(self.model)

@@ -101,7 +101,7 @@ class _HalfRope(nn.Module):
 def _fits_fp16(block: Any) -> mx.array:
     """Whether any input at all leaves the queries, keys and values in range.
 
-    The layer norm gives a vector of length sqrt(in) times its weights. A product with random signs
+    The layer norm gives a vector of length sqrt(in) times its weights. A matmul with random signs
     in its place measures each output's length, and an output is at most sqrt(in) times that.
     """
     attention, weights = block.self_attn, block.input_layernorm.weight

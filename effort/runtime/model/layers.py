@@ -36,7 +36,7 @@ class Dial:
 
     @contextlib.contextmanager
     def turned(self, effort: float, meter: Meter | None = None) -> Iterator[None]:
-        """For a while at another effort, and with another meter or none."""
+        """Run a block at another effort, and with another meter or none."""
         before = self.effort, self.meter
         self.effort, self.meter = selection.check_effort(effort), meter
         try:
@@ -47,7 +47,7 @@ class Dial:
 
 @dataclass(frozen=True)
 class Projection:
-    """A product over one matrix or over one of each expert, and what it costs."""
+    """The matmul of one matrix, or of a stack of experts, and what it costs."""
 
     product: Product
     cost: Cost
@@ -109,7 +109,7 @@ class BucketLinear(nn.Module):
 
 
 class Siblings:
-    """Projections that are given the same array, so that the first call can serve them all."""
+    """Projections of one input, such as q, k and v. The first call runs them all at once."""
 
     NAMES = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 

@@ -1,12 +1,12 @@
 """Keeping a KV cache right under longrope, which has one rope for short texts and one for long.
 
 The choice depends on the whole text's length. So when a text grows past the switch, or is cut
-back below it, all that the cache holds is stale and has to be read again.
+back below it, all that the cache holds is stale and has to be prefilled again.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -22,11 +22,14 @@ def switch_of(model: Any) -> int | None:
     return next((int(each.steady_length) for each in ropes if each.kind == "longrope"), None)
 
 
-def prepare(
-    tokens: mx.array, cache: Sequence[Any], switch: int, read: Callable[[mx.array, Any], None]
-) -> None:
-    """Before `tokens` are read. The first layer's cache remembers the text, so copies do too."""
-    first = cache[0]
+def prepare(model: Any, tokens: mx.array, cache: Sequence[Any] | None) -> None:
+    """Prefill the cache again if `tokens` take its text across the switch.
+
+    The first layer's cache remembers the text, so its copies do too.
+    """
+    if not (model.rope_switch and cache):
+        return
+    first, switch = cache[0], model.rope_switch
     held = np.asarray(first.offset)
     long = held + tokens.shape[1] > switch
     text, was_long = getattr(first, "longrope", ([], held > switch))
@@ -40,7 +43,8 @@ def prepare(
             )
         for layer in cache:
             layer.trim(int(held))
-        read(mx.array([text]), cache)  # in one piece, whose length chooses the rope
+        # In one chunk, whose length chooses the rope.
+        model.route.with_layer_caches(mx.array([text]), cache, logits=False)
         for layer in cache:
             layer.trim(tokens.shape[1])
     if single:

@@ -11,7 +11,7 @@ from effort.io.arrays import Shape
 
 def refuse_training() -> NoReturn:
     raise EffortError(
-        "a bucket model cannot be trained, since its products have no gradient: train an adapter "
+        "a bucket model cannot be trained, since its matmuls have no gradient: train an adapter "
         "on the source checkpoint, and load it with adapter_path"
     )
 

@@ -1,4 +1,4 @@
-"""Counting what the products read."""
+"""Counting the weights and bytes that the matmuls read."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 
 
 class Cost(NamedTuple):
-    """What one product of a matrix has to read, and what the matrix holds in memory."""
+    """What one matmul of a matrix has to read, and what the matrix holds in memory."""
 
     weights: int
     rows: int  # of every rank, loaded or not
@@ -22,7 +22,7 @@ class Cost(NamedTuple):
 
 
 class Costs:
-    """Of several products, all of them the head's or none, as a `Cost` whose fields are arrays."""
+    """Several matmuls' costs, as one `Cost` of arrays. All are the head's, or none is."""
 
     def __init__(self, costs: Sequence[Cost]) -> None:
         fields = np.array([cost[:-1] for cost in costs], np.float64).T
@@ -36,7 +36,7 @@ class _Pending(NamedTuple):
 
 @dataclass
 class Totals:
-    """Sums over products."""
+    """Sums over matmuls."""
 
     weights: float = 0
     weights_read: float = 0
@@ -61,7 +61,7 @@ def _amounts(rows: Any, vectors: int, cost: Cost) -> tuple[float, float, float, 
 
 @dataclass
 class Meter:
-    """Counts what the products read, without making the host wait for the device.
+    """Counts what the matmuls read, without making the host wait for the device.
 
     A count that is still lazy keeps its whole graph alive, and nothing else may ever ask for it: no
     one uses the last layer's results for a prompt. So counts are started in batches, and a batch is
@@ -84,7 +84,7 @@ class Meter:
             self._defer(pending, rows_read.size)
 
     def add_share(self, counts: list[mx.array], costs: Costs, own: slice, tokens: int) -> None:
-        """Our `own` of a pass's tokens. Joined, the counts are `[products, tokens, vectors]`."""
+        """Count our `own` of a pass's tokens. Joined, `counts` is `[matmuls, tokens, vectors]`."""
 
         def add_up(meter: Meter) -> None:
             everyone = np.concatenate(list(map(np.asarray, counts)))
@@ -112,12 +112,12 @@ class Meter:
             each.add_up(self)
 
     def totals(self, head: bool = False) -> Totals:
-        """Of the layers, or of a head that is stored as buckets."""
+        """The sums of the layers, or of a head that is stored as buckets."""
         while self._lazy or self._started:
             self._start_batch()
         return self._totals[head]
 
     @property
     def share(self) -> float:
-        """Of the layers' rows, each counted by its length."""
+        """The share of the layers' weights that was read."""
         return self.totals().weights_read / max(self.totals().weights, 1)

@@ -32,7 +32,7 @@ def _adding(
         return head
     chosen, dense = mx.array(columns), mx.array(weights)
 
-    def product(x: mx.array, experts: mx.array | None, effort: float) -> tuple[mx.array, mx.array]:
+    def matmul(x: mx.array, experts: mx.array | None, effort: float) -> tuple[mx.array, mx.array]:
         y, rows_read = head.product(x * mask, experts, effort)
         return y + x[:, chosen] @ dense, rows_read
 
@@ -40,4 +40,4 @@ def _adding(
         fixed_bytes=head.cost.fixed_bytes + dense.nbytes,
         resident_bytes=head.cost.resident_bytes + dense.nbytes,
     )
-    return dataclasses.replace(head, product=product, cost=cost)
+    return dataclasses.replace(head, product=matmul, cost=cost)

@@ -13,7 +13,7 @@ Logits = Any  # fp32 `[tokens, vocabulary]`, in NumPy or, from a lazy route, in 
 
 
 class Cache(Protocol):
-    """What a route remembers of one sequence's tokens."""
+    """One sequence's KV cache, in the form that its route needs."""
 
     @property
     def nbytes(self) -> int: ...
@@ -46,13 +46,13 @@ class Route(Protocol):
     def new_cache(self) -> Cache: ...
 
     def cache_bytes(self, length: int) -> int:
-        """About what a cache of so many tokens takes."""
+        """The memory that a cache of so many tokens takes."""
 
     def read(self, feed: Feed, effort: float, logits: bool = False) -> Logits | None:
-        """Run a piece of a prompt. The head takes part only if `logits` are wanted."""
+        """Prefill a chunk of a prompt. The head takes part only if `logits` are wanted."""
 
     def reply(self, feeds: Sequence[Feed], effort: float) -> list[Logits]:
-        """Run a few tokens of each sequence. No result depends on the other feeds."""
+        """Decode a few tokens of each sequence. No result depends on the other feeds."""
 
     def with_layer_caches(
         self, tokens: mx.array, cache: Any, logits: bool = True, **options: Any
@@ -60,4 +60,4 @@ class Route(Protocol):
         """`model(tokens, cache)` as mlx-lm calls it: a batch, and its own cache for each layer."""
 
     def warm_up(self) -> None:
-        """Compile what a prompt and a reply will run."""
+        """Compile what a prefill and a decode step will run."""
