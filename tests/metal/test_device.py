@@ -52,8 +52,9 @@ def test_the_cache_has_16_bits_where_the_model_allows_it(converted, family, dtyp
     assert types == [{dtype}] * len(model.layers)
     np.testing.assert_allclose(narrow, wide, atol=0.02)
     cache = model.make_cache()
-    model.prefill([5] * 256, cache)
-    assert sum(layer.nbytes for layer in cache) == model.route.cache_bytes(256)
+    model.prefill(TOKENS[0], cache)
+    per_token = sum(layer.nbytes // layer.keys.shape[2] for layer in cache)
+    assert per_token * kvcache.STEP == model.route.cache_bytes(kvcache.STEP)
 
 
 def test_a_layer_that_could_overflow_keeps_32_bits(converted):

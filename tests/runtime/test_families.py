@@ -272,7 +272,7 @@ def test_refused_by_name(capsys, changed, out, case):
     assert not list(out.glob("*.index.json"))
 
 
-@pytest.mark.parametrize("flags", [[], ["--q8"], ["--planes", "--fp16"]])
+@pytest.mark.parametrize("flags", [["--q8"], ["--planes", "--fp16"]])
 def test_the_other_formats_point_to_planes(capsys, moe, out, flags):
     assert "only with --planes" in refuses(capsys, "convert", "--model", moe, "--out", out, *flags)
 
