@@ -140,10 +140,13 @@ class BucketFit(BucketFolder):
 
     def plan(self, progress: Progress) -> int:
         needed, sizes = super().plan(progress), self._sizes
+        disk = sum(map(self._output.shard_size, self.layers)) + sum(
+            map(len, self._small().values())
+        )
         progress.say(
             f"size: {self.bits:.2f} bits per weight, "
             f"{files.size_text(sizes.dense + self.target.budget)} in memory, "
-            f"and {files.size_text(sizes.embeddings)} of embeddings that stay on the disk"
+            f"{files.size_text(disk)} on disk with the embeddings, which are not loaded"
         )
         return needed
 

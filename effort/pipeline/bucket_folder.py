@@ -62,10 +62,9 @@ class BucketFolder:
 
     def plan(self, progress: Progress) -> int:
         for output in self.outputs:
-            beside = sum(map(len, self._small().values())) * self._publishes
-            size = files.size_text(sum(map(output.shard_size, self.layers)) + beside)
+            size = files.size_text(sum(map(output.shard_size, self.layers)))
             shards = f"{output.format.name}, {len(self.layers)} shards"
-            progress.say(f"output: {shards}, {size} on disk, in {self.folder}")
+            progress.say(f"output: {shards}, {size}, in {self.folder}")
         plan.warn_of_wasted_bits(self._checkpoint, max(o.bits for o in self.outputs), progress)
         return sum(resume.least_bytes_to_write(output, self.layers) for output in self.outputs)
 

@@ -20,9 +20,9 @@ from tests.converting.helpers import index, python, stored, unseal
 from tests.running import refuses, run, succeeds
 
 
-def test_fp16_is_the_default_and_has_what_the_original_engine_opens(capsys, source, out):
+def test_fp16_has_what_the_original_engine_opens(capsys, source, out):
     before = models.snapshot(source)
-    lines = succeeds(capsys, "convert", "--model", source, "--out", out).splitlines()
+    lines = succeeds(capsys, "convert", "--model", source, "--out", out, "--fp16").splitlines()
     assert re.match("back end: (cpu|metal)", lines[0])
     assert sum(bool(re.match(r"layer \d/3: .*B in .* s.*ETA", line)) for line in lines) == 3
     assert models.snapshot(source) == before
@@ -54,7 +54,8 @@ def test_fp16_is_the_default_and_has_what_the_original_engine_opens(capsys, sour
         (["--q8", "--q8-ranges", "slice"], Q8("slice"), False),
         (["--planes"], Planes(), False),
         (["--planes", "--ranks", "2", "--core"], Planes(2), True),
-        (["--no-core"], FP16(), False),
+        (["--fp16", "--no-core"], FP16(), False),
+        ([], Planes(), False),
     ],
 )
 def test_flags_reach_the_bytes(capsys, source, out, flags, fmt, core):
@@ -116,7 +117,7 @@ def test_presets_write_beside_their_checkpoints(capsys, source, tmp_path, monkey
     assert before.items() < models.snapshot(mistral).items()
     assert index(mixtral)["metadata"]["config"]["model_type"] == "mixtral"
     succeeds(capsys, "convert", "--model", source)
-    assert (tmp_path / "models/source/buckets-FP16.safetensors.index.json").exists()
+    assert (tmp_path / "models/source/buckets-Planes.safetensors.index.json").exists()
 
 
 @pytest.mark.parametrize("flags", [["--q8"], ["--planes"], ["--planes", "--ranks", "2"]])
@@ -137,9 +138,10 @@ def test_a_dry_run_prints_the_true_size_and_writes_nothing(capsys, source, out, 
         (["--mistral", "--mixtral", "--out", "x"], "one source"),
         (["--model", ".", "--outliers", "3"], "add --q8"),
         (["--model", ".", "--q8", "--outliers", "9"], "0 to 8"),
-        (["--model", ".", "--ranks", "2"], "add --planes"),
+        (["--model", ".", "--q8", "--ranks", "2"], "add --planes"),
         (["--model", ".", "--planes", "--ranks", "5"], "1 to 4"),
         (["--model", ".", "--planes", "--ranks", "0"], "1 to 4"),
+        (["--model", ".", "--threads", "0"], "--threads"),
         (["--model", ".", "--layers", "5-2"], "rising range"),
         (["--model", ".", "--layers", "2-3"], "layers 0-2"),
         (["--model", ".", "--revision", "main"], "is a folder"),

@@ -100,7 +100,7 @@ def test_folders_that_cannot_be_read(capsys, source, out):
     assert "no bucket files" in refuses(capsys, "verify", source)
     (path,) = convert(source, out, q8=True, quiet=True)
     convert(source, out, layers=range(1), quiet=True)
-    assert "FP16 files" in refuses(capsys, "verify", out)
+    assert "Planes files" in refuses(capsys, "verify", out)
     models.edit_json(path, metadata=index(out)["metadata"] | {"format_version": 99})
     assert "upgrade" in refuses(capsys, "inspect", out)
     path.unlink()

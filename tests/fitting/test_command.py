@@ -1,6 +1,7 @@
 """`convert --bits` and `--memory`: sizes, refusals and resuming."""
 
 import json
+import re
 import shutil
 
 import mlx.core as mx
@@ -9,13 +10,14 @@ import pytest
 
 import effort
 from effort import store
+from effort.convert import convert
 from effort.io import files
-from effort.pipeline import sizes
-from effort.quantize.fit import Fit
-from effort.runtime import memory
+from effort.pipeline import fitting, sizes
+from effort.quantize import divergence, text
+from effort.runtime import loading, memory
 from tests import models
-from tests.fitting.conftest import TOKENS, fit
-from tests.running import refuses, succeeds
+from tests.fitting.conftest import TOKENS, fit, stopped_at
+from tests.running import refuses, run, succeeds
 
 
 def matrix_bits(folder):
@@ -93,16 +95,8 @@ def test_sizes_as_people_write_them(text, size):
     assert files.parse_size(text, "--memory") == size
 
 
-def test_a_stopped_fit_resumes_only_as_it_began(capsys, fitted, saved_mistral, out, monkeypatch):
-    whole = Fit.stage
-
-    def stopping(self, number):
-        if number == 2:
-            raise KeyboardInterrupt
-        return whole(self, number)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Fit, "stage", stopping)
+def test_a_stopped_fit_resumes_only_as_it_began(capsys, fitted, saved_mistral, out):
+    with stopped_at(2):
         fit(saved_mistral, out, bits=4.5)
     command = "convert", "--model", saved_mistral, "--out", out, "--calibration-tokens"
     assert "fit to 4.5 bits" in refuses(capsys, *command, TOKENS, "--bits", 4)
@@ -116,8 +110,9 @@ def test_a_stopped_fit_resumes_only_as_it_began(capsys, fitted, saved_mistral, o
 
 def test_a_finished_fit_is_replaced_only_with_force(fitted, saved_mistral, out):
     shutil.copytree(fitted, out)
-    with pytest.raises(effort.EffortError, match="other settings"):
-        fit(saved_mistral, out, bits=3, calibration_tokens=256)
+    for dry_run in (True, False):
+        with pytest.raises(effort.EffortError, match="other settings"):
+            fit(saved_mistral, out, bits=3, calibration_tokens=256, dry_run=dry_run)
     fit(saved_mistral, out, bits=3, calibration_tokens=256, force=True)
     assert 2.97 < matrix_bits(out) <= 3
 
@@ -140,3 +135,74 @@ def test_a_model_without_a_tokenizer_is_refused(source, out):
 def test_the_reference_fits_as_well(fitted, saved_mistral, out):
     fit(saved_mistral, out, bits=4.5, backend="reference")
     assert kl_of(out, saved_mistral) == pytest.approx(kl_of(fitted, saved_mistral), rel=0.3)
+
+
+def test_a_fit_is_not_resumed_from_a_changed_source(source, saved_mistral, out):
+    with stopped_at(2):
+        fit(source, out, bits=4, calibration_tokens=256)
+    before = models.snapshot(out)
+    for name in ("lm_head.weight", "model.embed_tokens.weight", "config"):
+        shutil.copytree(saved_mistral, source, dirs_exist_ok=True)
+        if name == "config":
+            models.edit_json(source / "config.json", rms_norm_eps=0.01)
+        else:
+            models.edit_tensors(source, lambda tensors, name=name: tensors[name][:1].neg_())
+        with pytest.raises(effort.EffortError, match="unfinished fit of other weights"):
+            fit(source, out, bits=4, calibration_tokens=256)
+    assert models.snapshot(out) == before
+    fit(source, out, bits=4, calibration_tokens=256, force=True)
+    fit(source, out.with_name("unbroken"), bits=4, calibration_tokens=256)
+    assert models.snapshot(out) == models.snapshot(out.with_name("unbroken"))
+
+
+def test_planes_beside_a_fit_say_which_of_them_runs(capsys, fitted, source, out):
+    shutil.copytree(fitted, out)
+    command = "convert", "--model", source, "--out", out
+    assert "also holds Fitted files, and runs those" in run(capsys, *command).err
+    models.edit_tensors(source, lambda tensors: tensors["lm_head.weight"][:1].neg_())
+    refusal = refuses(capsys, *command, "--force")
+    assert "delete buckets-Fitted" in refusal and "--force" not in refusal
+
+
+def test_the_plan_and_the_result_give_the_size_on_disk(capsys, saved_mistral, out, monkeypatch):
+    monkeypatch.setattr(fitting, "poor_kl", lambda bits: 0)
+    flags = "--model", saved_mistral, "--out", out, "--calibration-tokens", 256
+    done = run(capsys, "convert", *flags, "--bits", 4, "--threads", 1)
+    size = sum(path.stat().st_size for path in out.iterdir())
+    planned, written = map(float, re.findall(r"([\d.]+) kB on disk", done.out))
+    index = next(out.glob("*.index.json")).stat().st_size  # which only a tiny model notices
+    assert written == round(size / 1000, 1)
+    assert planned == pytest.approx((size - index) / 1000, rel=0.05)
+    assert re.search(r"this fit is poor.*The worst matrix is (layers|output)", done.err)
+
+
+@pytest.mark.parametrize("peak", [3000, 100_000])
+def test_a_massive_activation_does_no_harm(tmp_path, peak):
+    """One neuron is silent but for full stops, as some of Mistral's and Llama's are."""
+    source = models.save(tmp_path / "source", "llama", hidden_size=128, intermediate_size=256)
+    tokenizer = loading.load_dense(source)[1]
+    stop = tokenizer.encode("It is.")[-1]
+
+    def plant(tensors):
+        tensors["model.layers.0.self_attn.o_proj.weight"][0] = 0
+        table = tensors["model.embed_tokens.weight"]
+        table[:, 0], table[stop, 0] = 0, table[stop].norm()
+        for name in ("gate", "up"):
+            row = tensors[f"model.layers.0.mlp.{name}_proj.weight"][7].zero_()
+            row[0] = peak**0.5 / 8
+
+    models.edit_tensors(source, plant)
+    windows = text.held_out(tokenizer, 384, 128)
+    assert (windows == stop).sum() > 2
+    made = convert(
+        source,
+        tmp_path / "out",
+        format=["buckets", "mlx", "gguf"],
+        bits=8,
+        calibration_tokens=2048,
+        quiet=True,
+    )
+    verdicts = divergence.judge(
+        divergence.open_model(source), list(map(divergence.open_model, made)), windows
+    )
+    assert max(verdict.kl for verdict in verdicts) < 0.001
