@@ -42,7 +42,18 @@ class Files:
             return path
         partial = self.folder / "partial.gguf"
         if kind == "F16":
-            run(*EFFORT, "export", "--model", self.source, "--format", "gguf", "--out", path)
+            run(
+                *EFFORT,
+                "export",
+                "--model",
+                self.source,
+                "--format",
+                "gguf",
+                "--dtype",
+                "f16",
+                "--out",
+                path,
+            )
             return path
         if kind == "importance":
             text, calibration = files.read_text(self._text), self.folder / "calibration.txt"

@@ -27,7 +27,7 @@ with common.workspace() as work:
     run(*convert, "--planes", "--q8", "--fp16")
     for kind in ("Planes", "Q8", "FP16"):
         common.check_conversion(source, out / store.index_name(kind))
-    run(*EFFORT, "export", "--model", source, "--format", "gguf", "--out", gguf)
+    run(*EFFORT, "export", "--model", source, "--format", "gguf", "--dtype", "f16", "--out", gguf)
 
     mlx = [sys.executable, "-m", "mlx_lm", "convert", "--hf-path", source]
     quantize = args.llama_cpp / "llama-quantize"

@@ -20,6 +20,7 @@ from effort.io.progress import Progress
 from effort.pipeline import plan, publish, resume, small
 from effort.pipeline.plan import Output
 from effort.store.seal import CONFIG
+from effort.writers import card
 
 TokenizerCheck = Callable[[Folder, Config], object]
 
@@ -88,6 +89,9 @@ class BucketFolder:
         if self._committed is None:
             folder, precision = self._checkpoint.folder, self._checkpoint.precision
             source: dict[str, Any] = {"repository": folder.repository, "revision": folder.revision}
+            source |= card.provenance(self._checkpoint)._asdict() | {
+                "dtype": self._checkpoint.dtype
+            }
             if precision:
                 source["precision"] = precision._asdict()
             planned = self._plan()  # again: time has passed

@@ -41,7 +41,15 @@ def test_only_what_is_needed_is_fetched_and_then_works_offline(
     assert weights(hub.downloads) == ["model.safetensors"] and "modeling.py" not in hub.downloads
     out = tmp_path / "models/tiny"
     assert_same_bytes(stored(out), converted(source, tmp_path / "local"))
-    assert index(out)["metadata"]["source"] == {"repository": "org/tiny", "revision": COMMIT}
+    assert (
+        index(out)["metadata"]["source"].items()
+        >= {
+            "repository": "org/tiny",
+            "revision": COMMIT,
+            "base_model": "org/tiny",
+            "name": "tiny",
+        }.items()
+    )
     assert weights(models.snapshot(out)) == weights(p.name for p in out.glob("buckets-*"))
 
     with monkeypatch.context() as patch:

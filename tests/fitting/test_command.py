@@ -52,16 +52,17 @@ def test_memory_is_met_and_never_passed(saved_mistral, out):
     assert 49_500 < loaded_bytes(out) <= 50_000
 
 
-def test_auto_leaves_room_for_the_context(capsys, saved_mistral, out, monkeypatch):
+def test_auto_leaves_room_for_the_context(capsys, source, out, monkeypatch):
     def plan(context):
         flags = "--memory", "auto", "--context", context, "--dry-run", "--calibration-tokens", 256
-        return "convert", "--model", saved_mistral, "--out", out, *flags
+        return "convert", "--model", source, "--out", out, *flags
 
-    config = json.loads((saved_mistral / "config.json").read_text())
+    models.edit_json(source / "config.json", max_position_embeddings=4096, sliding_window=None)
+    config = json.loads((source / "config.json").read_text())
     usable = memory.available() - sizes.memory_here(config, 100) + 45_000
     monkeypatch.setattr(memory, "available", lambda: usable)
     assert "44.8 kB in memory" in succeeds(capsys, *plan(100))
-    assert "smallest fit" in refuses(capsys, *plan(200))
+    assert "smallest fit" in refuses(capsys, *plan(600))
     assert not out.exists()
 
 
