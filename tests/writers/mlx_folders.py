@@ -23,7 +23,7 @@ from effort.io.sources import locate
 from effort.runtime.model import dense
 from effort.writers.mlx_folder import MlxFolder
 from effort.writers.mlx_graph import GROUPS
-from tests.families import every
+from tests import models
 
 TOKENS = np.random.default_rng(0).integers(3, 256, (1, 20))
 _TYPES = {"BF16": mx.bfloat16, "F16": mx.float16}
@@ -36,17 +36,21 @@ class Filled(NamedTuple):
     decoded: object  # the source's checkpoint, with the values that the folder should hold
 
 
-def save_from_mlx_lm(folder, family):
-    """A checkpoint of mlx-lm's own class, for the families that transformers lacks."""
-    raw = every.config_of(family)
-    graph = blueprint.draw(raw, family).graph
+def save_from_mlx_lm(folder, raw):
+    """A random checkpoint of mlx-lm's own class for a config, with a head unless it ties."""
+    drawn = blueprint.draw(raw, "the config")
+    graph, head = drawn.graph, f"{drawn.config['effort']['head']}.weight"
     rng, tensors = np.random.default_rng(0), {}
     for name, array in tree_flatten(graph.parameters()):
         noise = mx.array(rng.normal(0, 0.08, array.shape).astype(np.float32))
         tensors[name] = (noise if array.ndim > 1 else array + noise).astype(mx.bfloat16)
+    if drawn.config["tie_word_embeddings"]:
+        tensors.pop(head, None)
     folder.mkdir(parents=True, exist_ok=True)
     mx.save_safetensors(str(folder / "model.safetensors"), tensors)
     (folder / "config.json").write_text(json.dumps(raw))
+    models.save_tokenizer(folder)
+    return folder
 
 
 def mixed_types(container):
@@ -125,5 +129,6 @@ def logits_of(checkpoint):
 
 
 def errors(got, want):
-    """At each token, as a share of the logits' spread."""
+    """At each token, as a share of the logits' spread. Phi-3-small bans tokens past these."""
+    got, want = got[:, :320], want[:, :320]
     return np.abs(got - want).max(axis=-1) / want.std()
