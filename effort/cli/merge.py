@@ -4,6 +4,7 @@ import argparse
 
 from effort.cli.options import bounded
 from effort.errors import EffortError
+from effort.io.files import expand
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,13 +25,11 @@ def run(args: argparse.Namespace) -> None:
     from effort.exchange import streams
     from effort.exchange.destination import Destination
     from effort.exchange.merge import buckets, plain
-    from effort.io import files
     from effort.io.progress import Progress
 
     found = {path: store.locate(path) for path in (args.base, *(path for _, path in args.take))}
     indexed = {path: (folder, index) for path, (folder, index) in found.items() if index}
-    inputs = [folder.path for folder, _ in found.values()]
-    out = Destination(files.expand(args.out), args.force, inputs)
+    out = Destination(expand(args.out), args.force, [folder.path for folder, _ in found.values()])
     progress = Progress(args.quiet)
     if not indexed:
         if args.ranks:

@@ -119,7 +119,7 @@ def test_pickles_run_no_code(tmp_path, capsys):
         ([[1, 2]] * 2, ["--counts", "1.5,1"], "1.5"),
         ([[1, 2]], ["--counts", "nowhere.json"], "nowhere.json"),
         ([[1, 2]], ["--budget", "4GiB"], "need --model"),
-        ([[1, 2]], ["--budget", "4"], "not a size"),
+        ([[1, 2]], ["--budget", "4 or so"], "is a size such as"),
         ([[1, float("nan")]], ["--counts", "1"], "activation_0.pt holds a NaN"),
         ([[[1, 2], [3, 4]]], ["--counts", "1"], "one vector"),
         ([[0, 0]], ["--counts", "1"], "adds up to 0"),

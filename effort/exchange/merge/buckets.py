@@ -9,7 +9,7 @@ from effort import store
 from effort.errors import EffortError
 from effort.exchange import streams
 from effort.exchange.destination import Destination
-from effort.exchange.merge import rules
+from effort.exchange.merge import matching
 from effort.families import companions, filenames, identity, layout
 from effort.families.layout import Slot
 from effort.formats import Format
@@ -53,11 +53,8 @@ def merge(
             if name not in dropped
         }
         # The fingerprint still holds only if every part is known to come from those weights.
-        sources = {id(owner): owner for owner in own.values()}.values()
-        origins = {_fingerprint(owner, layer) for owner in sources}
-        metadata = store.shard_metadata(
-            config, version, origins.pop() if len(origins) == 1 else None
-        )
+        origin, *others = {_fingerprint(owner, slot) for slot, owner in own.items()}
+        metadata = store.shard_metadata(config, version, None if others else origin)
         shards[store.shard_name(kind, layer, count)] = streams.Shard(tensors, metadata, ranked)
 
     small = companions.read(base.folder) | {seal.CONFIG: files.json_bytes(config)}
@@ -94,11 +91,12 @@ def _matching(pattern: str, other: Store) -> set[str]:
     """The names of the slots that the pattern takes."""
     named = dict.fromkeys(_HEADS, layout.HEAD) if layout.head_source(other.slots) else {}
     named |= {name: s.name for s in other.slots for name in (*_tensors(other, s), s.name)}
-    matched = {named[name] for name in rules.matching(pattern, named, other.folder.label)}
+    matched = {named[name] for name in matching(pattern, named, other.folder.label)}
     return matched | {s.name for s in other.slots if s.name.removesuffix(".bias") in matched}
 
 
 def _cut(owner: Store, slot: Slot, ranks: int | None) -> Format:
+    """The matrix's format, once it has only these ranks."""
     fmt = owner.format(slot)
     return fmt.with_ranks(owner.ranks_to_load(slot, ranks)) or fmt
 
@@ -112,7 +110,7 @@ def _tensors(owner: Store, slot: Slot) -> dict[str, Stored]:
 
 
 def _streams(owner: Store, slot: Slot, ranks: int | None) -> dict[str, streams.Stream]:
-    """A slot's tensors, a matrix's as `_cut` has it."""
+    """A slot's tensors. A matrix that loses ranks is encoded again from those that it keeps."""
     found = {
         name: streams.Stream(tensor.spec, partial(streams.flat_pieces, tensor))
         for name, tensor in _tensors(owner, slot).items()
@@ -137,7 +135,7 @@ def _copies(slots: Iterable[Slot]) -> set[str]:
 
 def _dropped(drops: Sequence[str], owners: Mapping[Slot, Store]) -> set[str]:
     names = [name for slot, owner in owners.items() for name in _tensors(owner, slot)]
-    dropped = {name for pattern in drops for name in rules.matching(pattern, names, "the result")}
+    dropped = {name for pattern in drops for name in matching(pattern, names, "the result")}
     if needed := dropped - _copies(owners):
         raise EffortError(
             f"the model cannot run without {min(needed)}: only the dense attention copies, "
@@ -146,10 +144,9 @@ def _dropped(drops: Sequence[str], owners: Mapping[Slot, Store]) -> set[str]:
     return dropped
 
 
-def _fingerprint(owner: Store, layer: int) -> str | None:
-    """The converter's hash of the checkpoint's weights for this layer."""
-    last = next(slot for slot in reversed(owner.slots) if slot.layer == layer)
-    path = next(iter(_tensors(owner, last).values())).path
+def _fingerprint(owner: Store, slot: Slot) -> str | None:
+    """The converter's hash of the checkpoint's weights, for the layer that has this slot."""
+    path = next(iter(_tensors(owner, slot).values())).path
     return next(h.metadata.get("source") for h in owner.shards.values() if h.path == path)
 
 
@@ -157,6 +154,7 @@ def _check_same_model(base: Store, other: Store) -> None:
     labels = base.folder.label, other.folder.label
     if found := identity.difference(base.config, other.config, identity.DEFINING):
         raise identity.different(*labels, found)
-    for layer in range(base.config["num_hidden_layers"]):
-        if len({_fingerprint(base, layer), _fingerprint(other, layer)} - {None}) > 1:
+    shared = set(other.slots)
+    for layer, slot in {slot.layer: slot for slot in base.slots if slot in shared}.items():
+        if len({_fingerprint(base, slot), _fingerprint(other, slot)} - {None}) > 1:
             raise identity.different(*labels, f"layer {layer} was converted from other weights")

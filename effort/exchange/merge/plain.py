@@ -1,17 +1,17 @@
 """Merging plain safetensors folders, bit for bit and whatever the model."""
 
+import fnmatch
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from functools import partial
+from typing import NamedTuple
 
 from effort.checkpoint import list_tensors
 from effort.checkpoint.pickles import Pickled
 from effort.errors import EffortError
 from effort.exchange import streams
 from effort.exchange.destination import Destination
-from effort.exchange.merge import ktransformers, rules
+from effort.exchange.merge import ktransformers, matching
 from effort.families import companions, identity
 from effort.families.config import Config
 from effort.io import files, sources
@@ -27,8 +27,7 @@ _CONFIGS = ("config.json", "params.json")
 Tensors = dict[str, Stored | Pickled]
 
 
-@dataclass(frozen=True)
-class Plain:
+class Plain(NamedTuple):
     folder: Folder
     config: Config
     tensors: Tensors
@@ -56,9 +55,7 @@ def _shards(folder: Folder) -> list[str]:
     numbered = list(filter(None, map(_NUMBERED.fullmatch, sorted(folder.names))))
     if numbered and len(numbered) < int(numbered[0][1]):
         raise EffortError(f"{folder.label} has {len(numbered)} of its {int(numbered[0][1])} shards")
-    shards = [match[0] for match in numbered] or sorted(
-        name for name in folder.names if name.endswith(".safetensors")
-    )
+    shards = [m[0] for m in numbered] or sorted(fnmatch.filter(folder.names, "*.safetensors"))
     if not shards:
         raise EffortError(f"{folder.label} holds no safetensors files")
     return shards
@@ -81,7 +78,7 @@ def merge(
     progress.say(f"base: {base.folder.label}, plain safetensors")
     tensors = dict(base.tensors)
     for pattern, other in takes:
-        names = rules.matching(pattern, other.tensors, other.folder.label)
+        names = matching(pattern, other.tensors, other.folder.label)
         _check_same_model(base, other, names)
         if other.experts:  # a layer's experts move together
             layers = set(map(_layer, names))
@@ -91,13 +88,11 @@ def merge(
             }
         tensors |= {name: other.tensors[name] for name in names}
         progress.say(f"take: {len(names)} tensors from {other.folder.label}")
-    for name in {n for pattern in drops for n in rules.matching(pattern, tensors, "the result")}:
+    for name in {n for pattern in drops for n in matching(pattern, tensors, "the result")}:
         del tensors[name]
     for pattern, other in takes:
         # Such as FP8's scales, beside weights that are now BF16.
-        kept = [
-            n for n, t in tensors.items() if t is base.tensors.get(n) and fnmatchcase(n, pattern)
-        ]
+        kept = [n for n in fnmatch.filter(tensors, pattern) if tensors[n] is base.tensors.get(n)]
         if kept and not other.experts:
             progress.warn(
                 f"{other.folder.label} lacks {len(kept)} tensors that match '{pattern}', such as "
@@ -120,9 +115,7 @@ def _check_same_model(base: Plain, other: Plain, taken: Sequence[str]) -> None:
         ours, theirs = base.tensors[name].spec, other.tensors[name].spec
         packed = {ours.dtype.kind, theirs.dtype.kind} & {"i", "u"}
         if ours.shape != theirs.shape and not packed:  # integers can hold several weights each
-            raise identity.different(
-                *labels, f"{name} is {list(ours.shape)} and {list(theirs.shape)}"
-            )
+            raise identity.different(*labels, f"{name} is {[*ours.shape]} and {[*theirs.shape]}")
 
 
 def _by_layer(tensors: Tensors) -> dict[str, streams.Shard]:
