@@ -25,6 +25,8 @@ from effort.writers.mlx_graph import GROUPS, PARTS, StockModel
 
 SHARD_BYTES = 8 << 30  # at the largest type; a shard of 4.5 bits has half of it
 _TYPE = re.compile(r"Q([234568])G(32|64|128)")
+# `tokenizer.json` has all of these. Given tekken's, transformers would pass over the template.
+_REPEATED = ("vocab.json", "merges.txt", "tekken.json", *companions.VERSIONED)
 _METADATA = {"format": "mlx"}
 
 Setting = tuple[int, int]  # bits, and the size of a group
@@ -187,7 +189,7 @@ def _tokenizer_files(folder: Folder) -> dict[str, bytes]:
         )
     if name := companions.sentencepiece_name(folder):
         written.setdefault("tokenizer.model", written[name])
-    repeated = ("vocab.json", "merges.txt") if "tokenizer.json" in written else ()
+    repeated = _REPEATED if "tokenizer.json" in written else ()
     return {name: data for name, data in written.items() if name not in repeated}
 
 

@@ -230,15 +230,15 @@ def _generic_config(source: Config, where: str) -> Config:
     read |= dict.fromkeys(quirks.MISSED_MULTIPLIERS.get(kind, {}).values(), 1.0)
     config = {k: v for k, v in source.items() if k not in (*_OTHER_SENSES, manifest.KEY)}
     config = {k: v for k, v in config.items() if v is not None or k != "max_position_embeddings"}
+    # The loader may know the class only by another spelling, or by a model that wraps this one.
+    is_known = MODEL_REMAPPING.get(kind, kind) == family.module or "/" in family.name
+    config["model_type"] = kind if is_known or kind.endswith("_text") else family.module
     if "text_config" in config:
         inner = config["text_config"] | read | {"model_type": translated["model_type"]}
         return config | {"text_config": inner}
-    config |= read | {"model_type": kind}
-    if MODEL_REMAPPING.get(kind, kind) == family.module or "/" in family.name:
+    config = config | read | {"model_type": config["model_type"]}
+    if is_known or not kind.endswith("_text"):
         return config
-    # The loader knows this class only by another spelling, or by the model that wraps this one.
-    if not kind.endswith("_text"):
-        return config | {"model_type": family.module}
     shared = {key: config[key] for key in ("vocab_size", "eos_token_id") if key in config}
     return shared | {"model_type": kind.removesuffix("_text"), "text_config": config}
 

@@ -11,7 +11,7 @@ def made(tmp_path_factory):
     """A tiny Mistral as `source`, `fp16` and `q8`, which no test may change."""
     root = tmp_path_factory.mktemp("exchange")
     models.save(root / "source")
-    convert(root / "source", root / "fp16", backend="reference", quiet=True)
+    convert(root / "source", root / "fp16", fp16=True, backend="reference", quiet=True)
     convert(root / "source", root / "q8", q8=True, backend="reference", quiet=True)
     return root
 

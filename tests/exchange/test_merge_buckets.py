@@ -77,7 +77,7 @@ def test_only_dense_copies_can_be_dropped(made, tmp_path, capsys):
 )
 def test_different_models(changes, named, made, tmp_path, capsys):
     other = tmp_path / "other"
-    convert(models.save(tmp_path / "source", **changes), other, backend="reference", quiet=True)
+    convert(models.save(tmp_path / "source", **changes), other, fp16=True, quiet=True)
     merge(capsys, made / "fp16", tmp_path / "mixed", "--take", "*.w2.*", made / "q8")
     for base in (made / "fp16", tmp_path / "mixed"):
         flags = "--take", "*.w1.*", other, "--out", tmp_path / "out"

@@ -1,6 +1,7 @@
 """Stock mlx-lm, without effort, loads our MLX folders and computes what we decode from them."""
 
 import json
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -13,8 +14,10 @@ from effort import EffortError
 from effort.checkpoint import open_checkpoint
 from effort.convert import convert
 from effort.families.generic import table
+from effort.io.arrays import to_float32
 from effort.io.sources import locate
 from effort.text.tokenizer import load_tokenizer
+from effort.writers.card import MOST_BYTES
 from tests import mistral_tokenizers, models, tiny
 from tests.converting.test_layouts import in_mistrals_layout
 from tests.families import defaults, every, published
@@ -137,8 +140,9 @@ def made(cases, scratch, fitted=()):
             source = save(place / "source")
             found[name] = mlx_folders.fill(source, place / "mlx")
             if name in fitted:
-                options = {"format": "mlx", "bits": 8, "calibration_tokens": 256, "quiet": True}
-                fits += convert(source, place / "fit" / "mlx", **options)
+                size = found[name].container.fixed_bytes + found[name].packed_bytes
+                options = {"memory": size + MOST_BYTES, "calibration_tokens": 512, "quiet": True}
+                fits += convert(source, place / "fit" / "mlx", format="mlx", **options)
         except Exception as error:
             found[name] = error
     folders = [each.folder for each in found.values() if not isinstance(each, Exception)]
@@ -165,8 +169,13 @@ def check(filled, reads_back=True):
     assert errors(stock["logits"][0], want)[:context].max() < BOUND
     assert np.isfinite(stock["native"][..., :320]).all()
     if reads_back:
-        read_back = logits_of(open_checkpoint(locate(filled.folder)))
-        assert errors(read_back, want)[:context].max() < BOUND
+        # effort decodes packed weights to fp16, an error that some tiny models magnify.
+        back, exact = open_checkpoint(locate(filled.folder)), filled.decoded.weights
+        assert back.weights.keys() == exact.keys()
+        for name, weight in back.weights.items():
+            values = to_float32(weight.read())
+            np.testing.assert_allclose(values, exact[name].read(), 2**-10, 1e-7, err_msg=name)
+        assert errors(logits_of(replace(back, weights=exact)), want)[:context].max() < BOUND
 
     tokenizer = load_tokenizer(filled.decoded.folder, filled.decoded.config)
     assert stock["text"].tolist() == tokenizer.encode("The quick fox")
@@ -189,7 +198,7 @@ def test_a_real_fit(quick, name):
     got = mlx_folders.stock_results(place / "fit" / "mlx")["logits"]
     assert errors(got[0], logits_of(open_checkpoint(locate(place / "fit" / "mlx")))).max() < BOUND
     want = models.logits_of(place / "source", TOKENS)
-    rounded = mlx_folders.stock_results(place / "mlx")["logits"]  # to 2 to 8 bits, 5 on average
+    rounded = mlx_folders.stock_results(place / "mlx")["logits"]  # of the same size
     assert models.kl(want, got) < models.kl(want, rounded)
 
 
