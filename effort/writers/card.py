@@ -44,7 +44,8 @@ def provenance(checkpoint: Checkpoint) -> Provenance:
     return Provenance(
         re.sub(r"[^\w.+-]+", "-", name, flags=re.A).strip("-._")[:96] or "model",
         base,
-        *(_matching(_LICENSE, stated.get(key)) for key in ("license", "license_name")),
+        _matching(_LICENSE, stated.get("license")),
+        _matching(_LICENSE, stated.get("license_name")),
         _matching(_LINK, stated.get("license_link")),
     )
 

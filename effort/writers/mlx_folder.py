@@ -56,7 +56,8 @@ class MlxFolder:
         self.fixed_bytes = self._most_fixed_bytes()
 
     def create(self, folder: Path, types: Mapping[str, str]) -> Path:
-        settings, places = self._settings(types), {}
+        settings = self._settings(types)
+        places: dict[str, Stored] = {}
         folder.mkdir(parents=True, exist_ok=True)
         shards = self._shards(settings)
         for name, specs in shards.items():

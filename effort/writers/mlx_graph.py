@@ -153,7 +153,7 @@ class StockModel:
         with classes.blaming(f"{self._where}: mlx-lm's {self._class_name()} cannot load this"):
             loaded = getattr(self._graph, "sanitize", dict)(dict(stored))
         for name, array in stored.items():
-            kept = loaded.get(name)
+            kept: Any = loaded.get(name)
             comparable = kept is not None and array.size <= _MOST_COMPARED
             if kept is not array and not (comparable and mx.array_equal(kept, array)):
                 raise self._refusal(f"would drop or alter {name} as it loads the folder")
@@ -267,9 +267,10 @@ def _built_in_config(source: Config) -> Config:
 
 def _spell_out_ropes(text: Config) -> None:
     """Give mlx-lm, in its own words, what transformers would take from a default or another key."""
-    given = [text.get("rope_scaling"), text.get("rope_parameters") or {}]
-    for each in [*given, *given[1].values()]:  # which may have a rope for each type of layer
-        kind = isinstance(each, dict) and each.get("rope_type")
+    modern = text.get("rope_parameters") or {}  # which may have a rope for each type of layer
+    given = text.get("rope_scaling"), modern, *modern.values()
+    for each in (each for each in given if isinstance(each, dict)):
+        kind = each.get("rope_type")
         if kind not in ("yarn", "longrope", "llama3"):
             continue
         stated = text.get(rope.TRAINED) or each.get(rope.TRAINED)
