@@ -14,6 +14,7 @@ QUICK = [
     "google/gemma-4-26B-A4B",  # the keys are also the values, in layers with heads of their own
     "tiiuae/Falcon-H1-3B-Instruct",  # a multiplier for the keys
     "tencent/HunyuanImage-2.1/reprompt",  # yarn's settings in another kind of rope
+    "XiaomiMiMo/MiMo-V2-Flash",  # a window that is one longer in transformers than in mlx-lm
 ]
 # benchmarks/families.md has the causes.
 REFUSED_BY_DEFAULT = {

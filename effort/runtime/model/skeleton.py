@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -10,6 +11,7 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 from mlx_lm.models import llama, mixtral, qwen3
 from mlx_lm.models.base import create_attention_mask
+from mlx_lm.models.cache import RotatingKVCache
 
 from effort.errors import EffortError
 from effort.families import layout, rope
@@ -64,8 +66,19 @@ def _from_manifest(config: Config) -> Any:
         layer.imposed_window = window
         if window:
             classes.replace(graph, paths[id(layer)], _extended(layer, WindowedLayer))
+    if any(recorded["windows"]) and hasattr(graph, "make_cache"):
+        graph.make_cache = functools.partial(_caches, graph.make_cache, recorded["windows"])
     _check_parameters(graph, config)
     return graph
+
+
+def _caches(make: Callable[[], list[Any]], imposed: Sequence[int | None]) -> list[Any]:
+    """The class's caches. Where it has a window of another size, as MiMo does, ours holds."""
+    caches = make()
+    for cache, window in zip(caches, imposed, strict=False):
+        if window and isinstance(cache, RotatingKVCache):
+            cache.max_size = window
+    return caches
 
 
 def _replace_ropes(layer: Any, settings: Config) -> None:
@@ -95,7 +108,7 @@ def _check_parameters(graph: Any, config: Config) -> None:
 
 
 class WindowedLayer(nn.Module):
-    """A layer with a sliding window that its class lacks. Its cache still holds every token."""
+    """A layer with a sliding window that its class lacks. Its cache may hold every token."""
 
     imposed_window: int
 
