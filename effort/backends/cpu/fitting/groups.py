@@ -27,6 +27,11 @@ def _lanes() -> int:
     return 64 if target().has("avx512bw") else 16
 
 
+def _columns() -> Pointer:
+    """With some to spare, since a load waits for any store that is a multiple of 4 kB away."""
+    return stack((MOST_COLUMNS + 7) * _lanes(), "f4")
+
+
 def _inverse(values: Vec) -> Vec:
     return simd.where(abs(values) > 1e-30, values.like(1.0) / values, 0.0)
 
@@ -43,7 +48,7 @@ class Coder:
             grid[n].to("f4") for n in range(7, 11)
         )
         self._feedback, self._costs, self._table, self.lanes = feedback, costs, table, _lanes()
-        self.aims, self._misses = (stack(MOST_COLUMNS * self.lanes, "f4") for _ in range(2))
+        self.aims, self._misses = (_columns() for _ in range(2))
         self.zeros = simd.full(self.lanes, 0.0, "f4")
 
     def sweep(
@@ -61,7 +66,9 @@ class Coder:
             sums = [Variable(start(j + r)) for r in range(_AT_ONCE)]
             rows = [self._feedback + (j + r) * self._stride for r in range(_AT_ONCE)]
             if known is not None:
-                for i in loop(simd.minimum(known, j + self._reach), start=j + _AT_ONCE):
+                last = simd.minimum(known, j + self._reach) - 1
+                for back in loop(last + 1 - j - _AT_ONCE):
+                    i = last - back  # the newest errors come last, and may still be on their way
                     later = (errors + i * self.lanes).load(self.lanes)
                     for total, row in zip(sums, rows, strict=True):
                         total.value = simd.multiply_add(later, row[i], total.value)
@@ -84,26 +91,31 @@ class Coder:
         keep: Callable[[Vec, Vec, Vec], None] | None = None,
     ) -> Vec:
         """The loss of the group from `first`. `keep` hears of each column's codes and values."""
-        inverse, loss = _inverse(scale), Variable(self.zeros)
-        offset = bias * inverse * -1.0 + (0.0 if self._table else 0.5)
+        inverse, down, loss = _inverse(scale), scale * -1.0, Variable(self.zeros)
+
+        def start(j: Vec) -> Vec:
+            return self.aim(j) - bias
 
         def error(j: Vec, aimed: Vec) -> Vec:
-            code, level = self._nearest(simd.multiply_add(aimed, inverse, offset))
-            value = simd.multiply_add(level, scale, bias)
-            miss = aimed - value
+            code, level = self._nearest(aimed, inverse)
+            miss = simd.multiply_add(level, down, aimed)
             loss.value = simd.multiply_add(miss * self._costs[j], miss, loss.value)
             if keep:
-                keep(j, code, value)
-            return self.aim(j) - value
+                keep(j, code, simd.multiply_add(level, scale, bias))
+            return simd.multiply_add(level, down, start(j))
 
         stop = first + self.group
-        self.sweep(first, stop, stop if with_feedback else None, self._misses, self.aim, error)
+        self.sweep(first, stop, stop if with_feedback else None, self._misses, start, error)
         return loss.value
 
-    def _nearest(self, place: Vec) -> tuple[Vec, Vec]:
+    def _nearest(self, values: Vec, inverse: Vec) -> tuple[Vec, Vec]:
+        """Each column waits for this, and integers are clamped in a quarter of the time."""
         if not self._table:
-            level = simd.minimum(simd.maximum(simd.floor(place), self._lowest), self.highest)
+            low, high = ((end + simd.ROUNDER).view("i4") for end in (self._lowest, self.highest))
+            bits = simd.multiply_add(values, inverse, simd.ROUNDER).view("i4")
+            level = simd.minimum(simd.maximum(bits, low), high).view("f4") - simd.ROUNDER
             return level, level
+        place = values * inverse
         code, level = self.zeros, self.zeros.like(float(self._table[0]))
         for n, (below, above) in enumerate(pairwise(self._table)):
             is_under = place <= (below + above) / 2
@@ -170,7 +182,7 @@ def _code(
     weights, carried, fields, losses = (
         array + task.number * lanes for array in (weights, carried, fields, losses)
     )
-    errors, own, given = (stack(MOST_COLUMNS * lanes, "f4") for _ in range(3))
+    errors, own, given = (_columns() for _ in range(3))
     for j in loop(columns):  # a matrix's rows are far apart, and would evict each other
         (own + j * lanes).store((weights + j * outputs).load(lanes))
         (given + j * lanes).store((carried + j * outputs).load(lanes))
