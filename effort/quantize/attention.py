@@ -1,4 +1,4 @@
-"""Attention through NumPy's BLAS, with its gradient. MLX's own is far slower on a CPU."""
+"""Attention in a kernel, and its gradient through BLAS. MLX's own is far slower on a CPU."""
 
 from __future__ import annotations
 
@@ -7,6 +7,9 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
+
+from effort.backends.cpu.fitting import layers
+from effort.backends.cpu.workspace import Workspace
 
 _QUERIES = 128  # at once: fewer skip more of a causal mask's empty half
 
@@ -21,7 +24,7 @@ def attend(
     if mask.dtype == mx.bool_:
         mask = mx.where(mask, 0.0, -1e30)
     bias = mx.broadcast_to(mask.astype(mx.float32), (*q.shape[:3], seen))
-    sunk = np.full(q.shape[1], -np.inf, np.float32) if sinks is None else np.asarray(sinks)
+    sunk = np.full(q.shape[1], -3e38, np.float32) if sinks is None else np.array(sinks, np.float32)
 
     def spans() -> Iterator[tuple[int, slice, slice]]:
         for window in range(len(q)):
@@ -32,11 +35,7 @@ def attend(
     @mx.custom_function
     def mix(*arrays: mx.array) -> mx.array:
         q, k, v, bias = map(np.asarray, arrays)
-        out = np.empty((*q.shape[:3], v.shape[3]), np.float32)
-        for n, rows, keys in spans():
-            weights, sums = _weights(q[n, :, rows], k[n, :, keys], bias[n, :, rows, keys], sunk)
-            out[n, :, rows] = _by_group(weights, v[n, :, keys]) / sums
-        return mx.array(out)
+        return layers.attend(Workspace(), q, k, v, bias, sunk, causal)
 
     @mix.vjp
     def _(arrays: tuple[mx.array, ...], cotangent: mx.array, _: mx.array) -> tuple[mx.array, ...]:

@@ -1,11 +1,12 @@
-"""SwiGLU through NumPy, with its gradient. On a CPU, MLX takes an exponential one at a time."""
+"""SwiGLU in a kernel, with its gradient. On a CPU, MLX takes an exponential one at a time."""
 
 from __future__ import annotations
 
 import mlx.core as mx
 import numpy as np
 
-_STRIP = 1 << 15  # values at once, which fit the cache
+from effort.backends.cpu.fitting import layers
+from effort.backends.cpu.workspace import Workspace
 
 
 def _sigmoid(values: np.ndarray) -> np.ndarray:
@@ -14,12 +15,7 @@ def _sigmoid(values: np.ndarray) -> np.ndarray:
 
 @mx.custom_function
 def _gated(gate: mx.array, x: mx.array) -> mx.array:
-    gates, values = np.asarray(gate).ravel(), np.asarray(x).ravel()
-    out = np.empty_like(values)
-    for start in range(0, len(out), _STRIP):
-        some = slice(start, start + _STRIP)
-        np.multiply(gates[some] * _sigmoid(gates[some]), values[some], out=out[some])
-    return mx.array(out.reshape(x.shape))
+    return layers.swiglu(Workspace(), np.asarray(gate), np.asarray(x))
 
 
 @_gated.vjp
