@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from effort.checkpoint import names, sanitizing
-from effort.checkpoint.deferred import LazyTensor
+from effort.checkpoint.lazy import LazyTensor
 from effort.checkpoint.weights import Weight, are_tied
 from effort.errors import EffortError
 from effort.families import layout, offsets

@@ -13,8 +13,8 @@ from typing import Any
 
 import mlx.core as mx
 
-from effort.checkpoint import deferred
-from effort.checkpoint.deferred import LazyTensor
+from effort.checkpoint import lazy
+from effort.checkpoint.lazy import LazyTensor
 from effort.families.generic import classes
 from effort.families.values import Config
 
@@ -22,7 +22,7 @@ Tensors = dict[str, LazyTensor]
 
 _FUSED = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)")
 _ONE_EXPERT = re.compile(r"(.*\.experts)\.([0-9]+)\.(gate|up|down)_proj\.weight")
-_JOINS = {"stack": deferred.stack, "concatenate": deferred.concatenate}
+_JOINS = {"stack": lazy.stack, "concatenate": lazy.concatenate}
 
 
 class _Functions:
@@ -132,10 +132,10 @@ def _fused(tensors: Tensors) -> Tensors:
     try:
         for stack, count in Counter(match[1] for match in parts if match[3] == "down").items():
             gate, up, down = (
-                deferred.stack([tensors[f"{stack}.{n}.{role}_proj.weight"] for n in range(count)])
+                lazy.stack([tensors[f"{stack}.{n}.{role}_proj.weight"] for n in range(count)])
                 for role in ("gate", "up", "down")
             )
-            found[f"{stack}.gate_up_proj"] = deferred.concatenate([gate, up], axis=1)
+            found[f"{stack}.gate_up_proj"] = lazy.concatenate([gate, up], axis=1)
             found[f"{stack}.down_proj"] = down
     except (KeyError, ValueError):
         return {}

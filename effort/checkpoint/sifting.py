@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from effort.checkpoint.deferred import LazyTensor
+from effort.checkpoint.lazy import LazyTensor
 from effort.checkpoint.weights import Tensor, Weight
 from effort.errors import EffortError
 from effort.io.arrays import BF16, F16, F32

@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from effort.checkpoint.deferred import Deferred
+from effort.checkpoint.lazy import LazyTensor
 from effort.checkpoint.pickles import Pickled
 from effort.checkpoint.quantized.tensor import Quantized, flat_shape
 from effort.errors import EffortError
 from effort.io.arrays import BF16, Allocate, Spec, to_float32
 from effort.io.tensorfile import Digest, Stored, as_bytes
 
-Tensor = Stored | Pickled | Quantized | Deferred
+Tensor = Stored | Pickled | Quantized | LazyTensor
 
 _PIECE_BYTES = 4 << 20
 
@@ -30,7 +30,7 @@ class Weight:
 
     @property
     def sources(self) -> list[Stored | Pickled | Quantized]:
-        return self.tensor.sources() if isinstance(self.tensor, Deferred) else [self.tensor]
+        return self.tensor.sources() if isinstance(self.tensor, LazyTensor) else [self.tensor]
 
     @property
     def stored(self) -> list[Stored | Pickled]:
@@ -58,7 +58,7 @@ class Weight:
             return self
         if shape[0] % (2 * heads):
             raise EffortError(f"{self.source_name} has {shape[0]} rows, for {heads} heads")
-        pairs = Deferred.of(self.tensor).reshape(heads, -1, 2, *shape[1:])
+        pairs = LazyTensor.of(self.tensor).reshape(heads, -1, 2, *shape[1:])
         return Weight(self.source_name, pairs.swapaxes(1, 2).reshape(shape))
 
     def rows(self, start: int, stop: int) -> Weight:

@@ -79,7 +79,7 @@ def test_converted_mixtral_with_sentencepiece(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(streams, "PIECE_ELEMENTS", 1000)
     source = models.save(tmp_path / "source", "mixtral", tokenizer=False)
     tokenizer = vocabularies.save_sentencepiece(source / "tokenizer.model")
-    convert(source, tmp_path / "buckets", backend="reference", quiet=True)
+    convert(source, tmp_path / "buckets", fp16=True, backend="reference", quiet=True)
     path = export(capsys, tmp_path / "buckets", "--dtype", "f16")
     assert llama_cpp.tokenize(path, vocabularies.MIXED) == [
         1,

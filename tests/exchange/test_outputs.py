@@ -149,7 +149,9 @@ def test_a_value_that_does_not_fit_is_named(target, dtype, value, source, tmp_pa
 def many_experts(tmp_path_factory):
     root = tmp_path_factory.mktemp("experts")
     sizes = {"num_local_experts": 32, "intermediate_size": 1024, "num_hidden_layers": 1}
-    convert(models.save(root / "source", "mixtral", **sizes), root / "buckets", quiet=True)
+    convert(
+        models.save(root / "source", "mixtral", **sizes), root / "buckets", fp16=True, quiet=True
+    )
     return root / "buckets"
 
 

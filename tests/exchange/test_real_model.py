@@ -21,7 +21,7 @@ CONTEXT = 128
 @pytest.mark.slow
 def test_perplexity_and_tokens(tmp_path):
     llama_cpp.call("llama-tokenize", "--help")  # a skip comes before the download
-    convert(REPOSITORY, tmp_path / "buckets", quiet=True)
+    convert(REPOSITORY, tmp_path / "buckets", fp16=True, quiet=True)
     path = tmp_path / "smol.gguf"
     flags = ["--model", str(tmp_path / "buckets"), "--format", "gguf", "--out", str(path)]
     assert cli.main(["export", *flags, "--dtype", "f16"]) == 0

@@ -14,7 +14,7 @@ import numpy as np
 from mlx.utils import tree_flatten
 
 from effort.checkpoint import open_checkpoint
-from effort.checkpoint.deferred import Deferred
+from effort.checkpoint.lazy import LazyTensor
 from effort.checkpoint.weights import Weight
 from effort.families import layout
 from effort.families.generic import blueprint
@@ -95,7 +95,7 @@ def fill(source, folder):
 def _with_values(checkpoint, values):
     def weight(name):
         array = np.array(values[name].astype(mx.float32))
-        return Weight(name, Deferred(Spec(F32, array.shape), (), lambda: array))
+        return Weight(name, LazyTensor(Spec(F32, array.shape), (), lambda: array))
 
     config = copy.deepcopy(checkpoint.config)
     config["tie_word_embeddings"] &= layout.HEAD not in values  # or the folder has it twice

@@ -10,9 +10,9 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from effort.checkpoint.deferred import Deferred
 from effort.checkpoint.gguf.architectures.base import Architecture, Order
 from effort.checkpoint.gguf.header import TensorInfo
+from effort.checkpoint.lazy import LazyTensor
 from effort.checkpoint.quantized.tensor import Quantized
 from effort.checkpoint.weights import Tensor, Weight
 from effort.errors import EffortError
@@ -123,7 +123,7 @@ def _restored(
     name: str, tensor: Tensor, architecture: Architecture, config: Config
 ) -> Mapping[str, Tensor]:
     """The inverse of `Target.convert`. `name` is without its layer, as are the results'."""
-    shape, lazy = tensor.spec.shape, Deferred.of(tensor)
+    shape, lazy = tensor.spec.shape, LazyTensor.of(tensor)
     if name == "ffn_gate_up_exps.weight":
         halves = lazy.split(2, axis=1)
         return dict(zip(("ffn_gate_exps.weight", "ffn_up_exps.weight"), halves, strict=True))
@@ -134,13 +134,13 @@ def _restored(
         if shape[order.axis] != len(order.indices):
             raise ValueError
         back = np.argsort(order.indices)
-        tensor = lazy = Deferred(lazy.spec, (lazy,), lambda x: x.take(back, order.axis))
+        tensor = lazy = LazyTensor(lazy.spec, (lazy,), lambda x: x.take(back, order.axis))
     if name == "ffn_gate_inp_shexp.weight" and len(shape) == 1:
         tensor = tensor.reshaped((1, *shape))
     elif name == "ssm_conv1d.weight":  # by this shape, mlx-lm knows that the norms have one added
         tensor = lazy[..., None]
     elif name == "ssm_a":
-        tensor = Deferred(Spec(F32, shape), (lazy.as_float32(),), _log_of_minus)
+        tensor = LazyTensor(Spec(F32, shape), (lazy.as_float32(),), _log_of_minus)
     elif architecture.norms_have_one_added and name.endswith("norm.weight"):
         tensor = lazy - 1
     return {name: tensor}

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from effort.checkpoint import deferred
+from effort.checkpoint import lazy
 from effort.io import tensorfile
 
 RNG = np.random.default_rng(0)
@@ -26,19 +26,19 @@ CHANGES = {
 
 @pytest.fixture(scope="module")
 def stored(tmp_path_factory):
-    save_file(ARRAYS, path := tmp_path_factory.mktemp("deferred") / "x.safetensors")
+    save_file(ARRAYS, path := tmp_path_factory.mktemp("lazy") / "x.safetensors")
     tensors = tensorfile.read_header(path).tensors
-    return [deferred.LazyTensor.of(tensors[name], name) for name in ARRAYS]
+    return [lazy.LazyTensor.of(tensors[name], name) for name in ARRAYS]
 
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_whole_and_by_rows(stored, change):
-    got, want = CHANGES[change](deferred, *stored), CHANGES[change](np, *ARRAYS.values())
+    got, want = CHANGES[change](lazy, *stored), CHANGES[change](np, *ARRAYS.values())
     assert np.array_equal(got.read(), want)
     for start in range(len(want)):
         assert np.array_equal(got.rows(start, start + 2).read(), want[start : start + 2])
 
 
 def test_an_expert_reads_only_itself(stored):
-    _, up = (deferred.stack(stored) * 2.0).split(2, axis=-1)
+    _, up = (lazy.stack(stored) * 2.0).split(2, axis=-1)
     assert up.swapaxes(1, 2)[1].origins() == ["b"]

@@ -189,9 +189,6 @@ class LazyTensor:
     __radd__, __rmul__ = __add__, __mul__
 
 
-Deferred = LazyTensor
-
-
 def _with_axis(x: np.ndarray) -> np.ndarray:
     return x[None]
 
