@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
 from effort.checkpoint import discovery, names, pickles, precision, quantized, sifting
 from effort.checkpoint.pickles import Pickled
 from effort.checkpoint.precision import Precision
-from effort.checkpoint.weights import Weight, are_tied, same_values
+from effort.checkpoint.weights import Listed, Weight, are_tied, same_values
 from effort.errors import EffortError
 from effort.families import config as configs
 from effort.families import layout, settings
-from effort.io import files, gguf_names
+from effort.io import files
 from effort.io.arrays import F16, F32
 from effort.io.folders import Folder
 from effort.io.tensorfile import Stored
-from effort.io.terminal import warn
-
-Listed = tuple[dict[str, Weight], list[str]]  # weights by their plain names, and notes
+from effort.io.terminal import listing, warn
 
 
 @dataclass(frozen=True)
@@ -56,13 +53,10 @@ class Checkpoint:
 
     def fetched(self, layers: Collection[int] | None = None) -> Checkpoint:
         """The checkpoint with these layers' files, or all, here. It warns of empty matrices."""
-        size = self.download_size(layers)
-        if not size:
+        if not self.download_size(layers):
             self._warn_of_empty_matrices(layers)
             return self
-        files.check_room((self.folder.path, size))
-        for name in self._needed(layers):
-            self.folder.fetch(name)
+        self.folder.fetch_all(self._needed(layers))
         return open_checkpoint(self.folder).fetched(layers)
 
     def _warn_of_empty_matrices(self, layers: Collection[int] | None) -> None:
@@ -74,7 +68,7 @@ class Checkpoint:
         if empty := [*dict.fromkeys(w.source_name for w in distinct.values() if w.is_empty())]:
             warn(
                 f"{self.folder.label} has {len(empty)} matrices that are all zeros, as after an "
-                f"unfinished download: {gguf_names.listing(empty)}. Unless the model is meant to "
+                f"unfinished download: {listing(empty)}. Unless the model is meant to "
                 "have them, download it again"
             )
 
@@ -88,16 +82,12 @@ def open_checkpoint(folder: Folder) -> Checkpoint:
     raw, quantization = quantized.split_config(files.read_json(path), str(path))
 
     def listed() -> Listed | None:
-        if _unlisted(folder, found.shards):
-            return None
+        if any(not n.endswith(".safetensors") and folder.download_size(n) for n in found.shards):
+            return None  # a pickle on the Hub has no header to read ahead of the download
         tensors = list_tensors(folder, found.shards)
         return sifting.sift(quantization.decoded(tensors) if quantization else tensors)
 
-    if found.config == "params.json" or configs.is_built_in(raw):
-        mistral_layout = found.config == "params.json"
-        checkpoint = _open_built_in(folder, found.shards, raw, str(path), listed, mistral_layout)
-    else:
-        checkpoint = _open_generic(folder, found.shards, raw, str(path), listed)
+    checkpoint = _open(folder, found.shards, raw, str(path), listed, found.config == "params.json")
     if "adapter_config.json" in folder.names:
         checkpoint.notes.append("left out the LoRA adapter beside the weights: merge it to use it")
     return _with_precision(checkpoint, quantization.container) if quantization else checkpoint
@@ -106,10 +96,8 @@ def open_checkpoint(folder: Folder) -> Checkpoint:
 def _open_gguf(folder: Folder, shards: list[str]) -> Checkpoint:
     from effort.checkpoint import gguf  # whose library takes a while to import
 
-    opened, where = gguf.open_files(folder, shards), str(folder.path / shards[0])
-    open_family = _open_built_in if configs.is_built_in(opened.raw_config) else _open_generic
-    listed = opened.weights, opened.notes
-    checkpoint = open_family(opened.folder, shards, opened.raw_config, where, lambda: listed)
+    unpacked, raw, listed = gguf.open_files(folder, shards)
+    checkpoint = _open(unpacked, shards, raw, str(folder.path / shards[0]), lambda: listed)
     return _with_precision(checkpoint, "GGUF")
 
 
@@ -122,7 +110,7 @@ def _with_precision(checkpoint: Checkpoint, container: str) -> Checkpoint:
     return replace(checkpoint, precision=found, notes=[*checkpoint.notes, note])
 
 
-def _open_built_in(
+def _open(
     folder: Folder,
     shards: list[str],
     raw: configs.Config,
@@ -130,28 +118,25 @@ def _open_built_in(
     list_weights: Callable[[], Listed | None],
     mistral_layout: bool = False,
 ) -> Checkpoint:
-    config = (configs.from_params if mistral_layout else configs.complete)(raw, where)
-    settings.check({} if mistral_layout else raw, config, where)
-    if (listed := list_weights()) is None:
-        return Checkpoint(folder, shards, config, {}, [])
-    given, notes = listed
-    weights = names.match(config, given, mistral_layout)
-    if config["tie_word_embeddings"] and layout.HEAD in weights:
-        here = functools.partial(_here, folder)
-        if are_tied(weights[layout.HEAD], weights[layout.EMBEDDINGS], here):
-            del weights[layout.HEAD]
-        else:
-            config["tie_word_embeddings"] = False
-    return Checkpoint(folder, shards, config, weights, notes)
+    """Check the config first, since listing the weights can take requests to the Hub."""
 
+    def here(*weights: Weight) -> bool:
+        return not any(folder.download_size(name) for weight in weights for name in weight.files)
 
-def _open_generic(
-    folder: Folder,
-    shards: list[str],
-    raw: configs.Config,
-    where: str,
-    list_weights: Callable[[], Listed | None],
-) -> Checkpoint:
+    if mistral_layout or configs.is_built_in(raw):
+        config = (configs.from_params if mistral_layout else configs.complete)(raw, where)
+        settings.check({} if mistral_layout else raw, config, where)
+        if (listed := list_weights()) is None:
+            return Checkpoint(folder, shards, config, {}, [])
+        given, notes = listed
+        weights = names.match(config, given, mistral_layout)
+        if config["tie_word_embeddings"] and layout.HEAD in weights:
+            if are_tied(weights[layout.HEAD], weights[layout.EMBEDDINGS], here):
+                del weights[layout.HEAD]
+            else:
+                config["tie_word_embeddings"] = False
+        return Checkpoint(folder, shards, config, weights, notes)
+
     from effort.checkpoint import generic  # with mlx-lm, which is slow to import
     from effort.families.generic import blueprint
 
@@ -160,13 +145,8 @@ def _open_generic(
         return Checkpoint(folder, shards, generic.unread(drawn, where), {}, [])
     given, notes = listed
     given = {name: weight.in_order() for name, weight in given.items()}
-    matched = generic.match(drawn, given, functools.partial(_here, folder), where)
-    return Checkpoint(folder, shards, matched.config, matched.weights, notes + matched.notes)
-
-
-def _unlisted(folder: Folder, shards: list[str]) -> bool:
-    """A pickle on the Hub has no header to read ahead of the download."""
-    return any(not name.endswith(".safetensors") and folder.download_size(name) for name in shards)
+    config, weights, more_notes = generic.match(drawn, given, here, where)
+    return Checkpoint(folder, shards, config, weights, notes + more_notes)
 
 
 def list_tensors(folder: Folder, shards: list[str]) -> dict[str, Stored | Pickled]:
@@ -185,7 +165,3 @@ def list_tensors(folder: Folder, shards: list[str]) -> dict[str, Stored | Pickle
             if not same_values(Weight(name, first), Weight(name, tensor)):
                 raise EffortError(f"{name} is in both {first.path.name} and {shard}, and differs")
     return tensors
-
-
-def _here(folder: Folder, *weights: Weight) -> bool:
-    return not any(folder.download_size(name) for weight in weights for name in weight.files)

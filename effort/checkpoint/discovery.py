@@ -6,10 +6,11 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from effort.errors import EffortError
-from effort.families import filenames
+from effort.families import companions, filenames
 from effort.io import files, gguf_names
-from effort.io.folders import Folder
+from effort.io.folders import WEIGHT_ENDINGS, Folder
 from effort.io.sources import shard_names
+from effort.io.terminal import listing
 
 _FIVE_DIGITS = "[0-9]" * 5
 _NUMBERED = f"-{_FIVE_DIGITS}-of-{_FIVE_DIGITS}"
@@ -29,15 +30,7 @@ _LAYOUTS = (
     ("params.json", "consolidated.[0-9][0-9].pth"),
     ("params.json", "consolidated.[0-9][0-9].pt"),
 )
-_WEIGHT_ENDINGS = (
-    ".safetensors",
-    ".safetensors.index.json",
-    ".bin",
-    ".pth",
-    ".pt",
-    ".gguf",
-    ".npz",
-)
+_ENDINGS = (*WEIGHT_ENDINGS, ".safetensors.index.json", ".gguf", ".npz")
 
 
 class Found(NamedTuple):
@@ -47,9 +40,7 @@ class Found(NamedTuple):
 
 def weight_files(names: Iterable[str]) -> list[str]:
     """The files that look like somebody's weights, bucket files apart."""
-    return sorted(
-        n for n in names if n.endswith(_WEIGHT_ENDINGS) and not filenames.is_bucket_file(n)
-    )
+    return sorted(n for n in names if n.endswith(_ENDINGS) and not filenames.is_bucket_file(n))
 
 
 def discover(folder: Folder) -> Found:
@@ -67,8 +58,7 @@ def discover(folder: Folder) -> Found:
             return Found(config, matches)
     models = gguf_names.models_among(folder.names)
     if models[1:]:
-        listed = gguf_names.listing(models)
-        raise EffortError(f"{folder.label} has several GGUF files: give one of {listed}")
+        raise EffortError(f"{folder.label} has several GGUF files: give one of {listing(models)}")
     if models:
         return Found(None, gguf_names.parts_of(models[0], folder.names, folder.label))
     raise EffortError(lacking or _what_is_there(folder))
@@ -76,9 +66,7 @@ def discover(folder: Folder) -> Found:
 
 def _named_in_config(folder: Folder) -> tuple[tuple[str, str], ...]:
     """transformers lets a config name its weights' file, which then wins over the usual names."""
-    if "config.json" not in folder.names:
-        return ()
-    name = files.read_json(folder.fetch("config.json")).get("transformers_weights")
+    name = companions.read_json(folder, "config.json").get("transformers_weights")
     if name is None:
         return ()
     if not isinstance(name, str) or name not in weight_files(folder.names):

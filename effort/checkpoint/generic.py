@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -19,6 +18,7 @@ from effort.families.generic.blueprint import Blueprint, Part
 from effort.families.values import Config
 from effort.io.arrays import F16, Shape, to_float32
 from effort.io.tensorfile import DTYPE_NAMES
+from effort.io.terminal import listing
 
 _HEAD = re.compile(r"(.*\.)?lm_head\.weight")
 _IN_LAYER = re.compile(r"[a-z_.]*\.([0-9]{1,9})\.(?!.*put_m(?:in|ax)$)(.*)")
@@ -28,13 +28,6 @@ _TABLE_ERROR, _VECTOR_ERROR = 2**-10, 2**-14
 _BAND = 16  # rows of the head that are sampled with one read
 
 
-@dataclass(frozen=True)
-class Matched:
-    config: Config
-    weights: dict[str, Weight]
-    notes: list[str]
-
-
 def unread(blueprint: Blueprint, where: str) -> Config:
     """The completed config, as far as it can be known without the tensors."""
     return _config(blueprint, blueprint.config["tie_word_embeddings"], {}, where)
@@ -42,8 +35,8 @@ def unread(blueprint: Blueprint, where: str) -> Config:
 
 def match(
     blueprint: Blueprint, given: Mapping[str, Weight], here: Callable[..., bool], where: str
-) -> Matched:
-    """Give each slot its tensor, and complete the config with their names and types.
+) -> tuple[Config, dict[str, Weight], list[str]]:
+    """The config completed with the tensors' names and types, each slot's weight, and notes.
 
     `here` tells whether weights are on this machine, so that their values can be looked at.
     """
@@ -77,7 +70,7 @@ def match(
     if not tied and here(weights[layout.HEAD]):
         weights[layout.HEAD] = _centred(weights[layout.HEAD], config)
     notes = [_left_out(dropped)] if dropped else []
-    return Matched(config, weights, [*blueprint.notes, *notes, _dense_share(config)])
+    return config, weights, [*blueprint.notes, *notes, _dense_share(config)]
 
 
 def _without_mtp_layers(blueprint: Blueprint, given: Mapping[str, Weight]) -> dict[str, Weight]:
@@ -248,5 +241,4 @@ def _dense_share(config: Config) -> str:
 
 def _left_out(dropped: list[str]) -> str:
     groups = sorted({".".join(name.split(".")[:3]) for name in dropped})
-    listed = ", ".join(groups[:4]) + (", ..." if groups[4:] else "")
-    return f"left out {len(dropped)} tensors that mlx-lm does not use: {listed}"
+    return f"left out {len(dropped)} tensors that mlx-lm does not use: {listing(groups, 4)}"

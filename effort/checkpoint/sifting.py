@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from effort.checkpoint.lazy import LazyTensor
-from effort.checkpoint.weights import Tensor, Weight
+from effort.checkpoint.weights import Listed, Tensor, Weight
 from effort.errors import EffortError
 from effort.io.arrays import BF16, F16, F32
 from effort.io.tensorfile import DTYPE_NAMES
@@ -34,7 +34,7 @@ _QUANTIZED = re.compile(
 _ADAPTER = re.compile(r".*\.lora_[abAB]\b.*")
 
 
-def sift(tensors: Mapping[str, Tensor]) -> tuple[dict[str, Weight], list[str]]:
+def sift(tensors: Mapping[str, Tensor]) -> Listed:
     """The weights by their plain names, and a note of what was left out."""
     plain = {name: _WRAPPERS.sub("", name) for name in tensors}
     prefix = next((m[1] for name in plain.values() if (m := _EMBEDDINGS.fullmatch(name))), "")

@@ -17,6 +17,7 @@ from effort.io.tensorfile import Digest, Stored, as_bytes
 
 Tensor = Stored | Pickled | Quantized | LazyTensor
 
+Listed = tuple[dict[str, "Weight"], list[str]]  # weights by their plain names, and notes
 _PIECE_BYTES = 4 << 20
 
 

@@ -11,7 +11,7 @@ from effort.exchange import streams
 from effort.families import layout
 from effort.families.layout import Slot
 from effort.formats import Fitted, Matrix
-from effort.io.arrays import F32
+from effort.io.arrays import F32, cast
 from effort.io.folders import Folder
 from effort.io.progress import Progress
 from effort.writers.card import Provenance, provenance
@@ -67,9 +67,9 @@ def _recorded_provenance(opened: store.Store) -> Provenance:
 
 def _cast(piece: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
     try:
-        return streams.cast(piece, dtype, name)
+        return cast(piece, dtype, name)
     except NonFiniteError as error:
-        streams.cast(piece, F32, name)  # which refuses what no type could hold
+        cast(piece, F32, name)  # which refuses what no type could hold
         raise EffortError(f"{error}: add --dtype f32") from None
 
 

@@ -8,10 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from effort.checkpoint.pickles import Pickled
-from effort.errors import EffortError, NonFiniteError
 from effort.exchange.destination import Destination
 from effort.io import files, tensorfile
-from effort.io.arrays import BF16, F16, F32, INFINITY, U16, Shape, Spec, to_float32
+from effort.io.arrays import BF16, F16, F32, Shape, Spec
 from effort.io.progress import Progress
 from effort.io.tensorfile import Header, Stored
 
@@ -50,26 +49,9 @@ def flat_pieces(tensor: Stored | Pickled) -> Iterator[np.ndarray]:
     return (flat.rows(*span).read() for span in spans(flat.spec.shape))
 
 
-def cast(piece: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
-    """A piece as one of `FLOATS`, rounded to the nearest, every value finite."""
-    if dtype == BF16:
-        bits = cast(piece, F32, name).view(np.uint32)
-        rounded = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(U16).view(BF16)
-        cast(rounded, F32, name)  # the largest values round to infinity
-        return rounded
-    with np.errstate(over="ignore", invalid="ignore"):
-        result = piece if piece.dtype == dtype else to_float32(piece).astype(dtype, copy=False)
-    if dtype == F16 and (result.view(np.uint16) & 0x7FFF).max() >= INFINITY:  # isfinite is slower
-        raise NonFiniteError(name)
-    if dtype != F16 and not np.isfinite(result).all():
-        raise EffortError(f"{name} holds a NaN or an infinity")
-    return result
-
-
 def plain_index(headers: Mapping[str, Header]) -> tuple[str, bytes]:
-    total = sum(t.spec.nbytes for header in headers.values() for t in header.tensors.values())
-    index = {"metadata": {"total_size": total}, "weight_map": tensorfile.weight_map(headers)}
-    return "model.safetensors.index.json", files.json_bytes(index)
+    index = tensorfile.index_of({name: header.specs for name, header in headers.items()})
+    return tensorfile.INDEX, files.json_bytes(index)
 
 
 def write_folder(

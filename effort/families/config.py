@@ -118,15 +118,6 @@ def is_generic(config: Config) -> bool:
     return config["model_type"] not in FAMILIES
 
 
-def refuse_quantized(raw: Config, where: str) -> None:
-    text = raw.get("text_config")
-    for each in (raw, text if isinstance(text, dict) else {}):
-        if each.get("quantization_config") or each.get("quantization"):
-            raise EffortError(
-                f"{where} describes quantized weights: use the full-precision checkpoint"
-            )
-
-
 def family_of(config: Config) -> Family:
     return FAMILIES[config["model_type"]]
 
@@ -165,7 +156,9 @@ def expert_count(config: Config) -> int:
 
 
 def windows(config: Config) -> list[int | None]:
-    """How many tokens each layer's attention sees; None for all."""
+    """The sliding window that effort imposes on each layer, or None. A class may have its own."""
+    if config["model_type"] not in FAMILIES:
+        return manifest.of(config)["windows"]
     family, count = family_of(config), config["num_hidden_layers"]
     window = config["sliding_window"] if "sliding_window" in family.defaults else None
     kinds = (family.mixes_windows and config.get("layer_types")) or [SLIDING] * count
@@ -181,7 +174,11 @@ def complete(raw: Config, where: str) -> Config:
 
     Indexes go through this too, so it must never refuse or alter what a release recorded.
     """
-    refuse_quantized(raw, where)
+    for each in (raw, raw.get("text_config")):
+        if isinstance(each, dict) and (each.get("quantization_config") or each.get("quantization")):
+            raise EffortError(
+                f"{where} describes quantized weights: use the full-precision checkpoint"
+            )
     if manifest.KEY in raw and not is_built_in(raw):
         manifest.check(raw, where)
         return raw

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from effort.errors import EffortError, NonFiniteError
+
 INFINITY = 0x7C00  # a half whose magnitude bits reach this is not finite
 
 Tensors = dict[str, np.ndarray]
@@ -44,3 +46,20 @@ def to_float32(array: np.ndarray) -> np.ndarray:
     if is_bf16(array):
         return np.left_shift(array.view(U16), 16, dtype=np.uint32).view(F32)
     return array.astype(F32, copy=False)
+
+
+def cast(values: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
+    """Round the tensor `name` to the nearest bf16, fp16 or fp32, and refuse what is not finite."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        if values.dtype == dtype:
+            result = values
+        elif dtype == BF16:
+            bits = cast(values, F32, name).view(np.uint32)
+            result = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(U16).view(BF16)
+        else:
+            result = to_float32(values).astype(dtype, copy=False)
+    if dtype == F16 and (result.view(U16) & 0x7FFF).max() >= INFINITY:  # isfinite is slower
+        raise NonFiniteError(name)
+    if dtype != F16 and not np.isfinite(to_float32(result)).all():
+        raise EffortError(f"{name} holds a NaN or an infinity")
+    return result

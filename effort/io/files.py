@@ -137,6 +137,15 @@ def full_disk(error: BaseException, where: object) -> EffortError | None:
     return None
 
 
+@contextlib.contextmanager
+def naming_errors(path: Path) -> Iterator[None]:
+    """Report a failed write in one line that names the file."""
+    try:
+        yield
+    except OSError as error:
+        raise EffortError(f"cannot write {path}: {error.strerror}") from error
+
+
 class AtomicFile:
     """A file that appears under its name only when it is whole and on the disk.
 
@@ -147,27 +156,16 @@ class AtomicFile:
     def __init__(self, path: Path, barrier: bool = False) -> None:
         self.path, self._barrier = path, barrier
         self._temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
-        with self._naming_errors():
+        with naming_errors(self.path):
             self.file = self._temporary.open("xb")
 
-    @contextlib.contextmanager
-    def _naming_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise EffortError(f"cannot write {self.path}: {error.strerror}") from error
-
     def write(self, data: Any) -> None:
-        with self._naming_errors():
+        with naming_errors(self.path):
             self.file.write(data)
-
-    def rewind(self) -> None:
-        with self._naming_errors():
-            self.file.seek(0)
 
     def commit(self) -> None:
         try:
-            with self._naming_errors():
+            with naming_errors(self.path):
                 self.file.flush()
                 _sync(self.file.fileno(), self._barrier)
                 self.file.close()

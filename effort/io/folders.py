@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Self
 
@@ -47,6 +48,12 @@ class Folder:
         path = self.path / name
         waits = name in self._change.arriving and commit.staged(path).exists()
         return commit.staged(path) if waits else path
+
+    def fetch_all(self, names: Collection[str]) -> None:
+        """Bring these files to this machine, if its disk has room for all of them."""
+        files.check_room((self.path, sum(map(self.download_size, names))))
+        for name in names:
+            self.fetch(name)
 
     def download_size(self, name: str) -> int:
         return 0

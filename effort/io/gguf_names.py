@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 
 from effort.errors import EffortError
+from effort.io.terminal import listing
 
 _PART = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.gguf)", re.IGNORECASE)
 _NO_MODEL = re.compile(r"(.*[/._-])?(mmproj|imatrix)([._-][^/]*)?\.gguf", re.IGNORECASE)
@@ -62,7 +63,3 @@ def choose(names: Iterable[str], wanted: str | None, where: str) -> str:
     raise EffortError(
         f"{where} has {problem}: name one, as in {where}/{models[0]}. It has {listing(models)}"
     )
-
-
-def listing(models: list[str]) -> str:
-    return ", ".join(models[:12]) + (", ..." if models[12:] else "")

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import safetensors
@@ -23,6 +22,7 @@ CHUNK = 256 << 10  # small enough to be hashed while it is still in the cache
 
 Digest = xxhash.xxh3_128
 BLANK_DIGEST = "0" * 32
+INDEX = "model.safetensors.index.json"
 
 _NUMPY_TYPES = {
     "BOOL": "?", "U8": "u1", "I8": "i1", "U16": "<u2", "I16": "<i2", "U32": "<u4", "I32": "<i4",
@@ -39,14 +39,6 @@ DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 def as_bytes(array: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-
-
-@contextlib.contextmanager
-def _naming(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise EffortError(f"cannot write {path}: {error.strerror}") from error
 
 
 @dataclass(frozen=True)
@@ -69,31 +61,27 @@ class Stored:
     def read(self, allocate: Allocate = np.empty, digest: Hash | None = None) -> np.ndarray:
         array = allocate(self.spec.shape, self.spec.dtype)
         target = as_bytes(array).data
-        with self.path.open("rb") as file:
-            file.seek(self.offset)
-            for start in range(0, len(target), CHUNK):
-                chunk = target[start : start + CHUNK]
-                if file.readinto(chunk) != len(chunk):
-                    raise EffortError(f"{self.path} was cut short while it was being read")
-                if digest is not None:
-                    digest.update(chunk)
+        chunks = (target[start : start + CHUNK] for start in range(0, len(target), CHUNK))
+        self._fill(chunks, () if digest is None else (digest,))
         return array
 
     def write(self, array: np.ndarray) -> None:
         """Overwrite the tensor, in a file that `reserve` has made."""
         if (array.dtype, array.shape) != self.spec:
             raise ValueError(f"{array.dtype}{list(array.shape)} does not fit {self.spec}")
-        with _naming(self.path), self.path.open("r+b") as file:
+        with files.naming_errors(self.path), self.path.open("r+b") as file:
             file.seek(self.offset)
             file.write(as_bytes(array).data)
 
     def scan(self, *digests: Hash) -> None:
         """Hash the bytes without keeping them."""
         buffer = memoryview(bytearray(CHUNK))
+        self._fill((buffer[:left] for left in range(self.spec.nbytes, 0, -CHUNK)), digests)
+
+    def _fill(self, chunks: Iterable[memoryview], digests: Sequence[Hash]) -> None:
         with self.path.open("rb") as file:
             file.seek(self.offset)
-            for start in range(0, self.spec.nbytes, CHUNK):
-                chunk = buffer[: self.spec.nbytes - start]
+            for chunk in chunks:
                 if file.readinto(chunk) != len(chunk):
                     raise EffortError(f"{self.path} was cut short while it was being read")
                 for digest in digests:
@@ -108,6 +96,10 @@ class Header:
     raw: bytes
     sums: Sums = field(default_factory=dict)  # known only once the data has been hashed
 
+    @property
+    def specs(self) -> dict[str, Spec]:
+        return {name: tensor.spec for name, tensor in self.tensors.items()}
+
     def fails_checksum(self, *others: Hash) -> bool:
         """Whether the file has a checksum, and its bytes now give another. It reads them all."""
         if "checksum" not in self.metadata:
@@ -120,7 +112,7 @@ class Header:
 
     def summed(self, ranks: Mapping[str, int]) -> Header | None:
         """With its tensors' sums, or None if the file fails its checksum."""
-        summer = Summer({name: tensor.spec for name, tensor in self.tensors.items()}, ranks)
+        summer = Summer(self.specs, ranks)
         return None if self.fails_checksum(summer) else replace(self, sums=summer.sums)
 
 
@@ -155,9 +147,16 @@ def read_header(path: Path) -> Header:
     return Header(path, tensors, metadata, raw)
 
 
+def index_of(shards: Mapping[str, Mapping[str, Spec]]) -> dict[str, Any]:
+    """Hugging Face's index of these files' tensors."""
+    total = sum(spec.nbytes for specs in shards.values() for spec in specs.values())
+    weight_map = {tensor: name for name, specs in shards.items() for tensor in specs}
+    return {"metadata": {"total_size": total}, "weight_map": weight_map}
+
+
 def weight_map(shards: Mapping[str, Header]) -> dict[str, str]:
     """As an index lists the tensors: with the name of each one's file."""
-    return {tensor: name for name, header in shards.items() for tensor in header.tensors}
+    return index_of({name: header.specs for name, header in shards.items()})["weight_map"]
 
 
 def header_bytes(specs: Mapping[str, Spec], metadata: Mapping[str, str]) -> bytes:
@@ -169,12 +168,8 @@ def plain_header(specs: Mapping[str, Spec], metadata: Mapping[str, str]) -> byte
     entries: dict[str, object] = {"__metadata__": dict(metadata)}
     offset = 0
     for name, spec in specs.items():
-        span = [offset, offset + spec.nbytes]
-        entries[name] = {
-            "dtype": DTYPE_NAMES[spec.dtype],
-            "shape": spec.shape,
-            "data_offsets": span,
-        }
+        dtype, span = DTYPE_NAMES[spec.dtype], [offset, offset + spec.nbytes]
+        entries[name] = {"dtype": dtype, "shape": spec.shape, "data_offsets": span}
         offset += spec.nbytes
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-(8 + len(text)) % 64)  # a reader that maps the file gets aligned data
@@ -196,7 +191,7 @@ def reserve(
     end = len(header)
     for name, spec in specs.items():
         places[name], end = Stored(path, end, spec), end + spec.nbytes
-    with _naming(path), path.open("a+b") as file:
+    with files.naming_errors(path), path.open("a+b") as file:
         file.seek(0)
         if file.read(len(header)) != header:
             file.truncate(0)
@@ -250,7 +245,8 @@ class Writer(files.AtomicFile):
                 raise ValueError(f"{self._due[-1][0]} was not written")
             self._digest.update(header_bytes(self._specs, self.metadata))
             self.checksum = self._digest.hexdigest()
-            self.rewind()
+            with files.naming_errors(self.path):
+                self.file.seek(0)
             self.write(header_bytes(self._specs, {**self.metadata, "checksum": self.checksum}))
             super().commit()
         finally:

@@ -5,6 +5,7 @@ import logging
 import re
 import sys
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 from effort.errors import one_line
@@ -16,6 +17,11 @@ _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 def inert(text: str) -> str:
     """Running text: its lines and tabs stay, and other control characters are spelled out."""
     return _CONTROLS.sub(lambda control: repr(control[0])[1:-1], text)
+
+
+def listing(names: Sequence[str], most: int = 12) -> str:
+    """The first few of many names, for a message."""
+    return ", ".join(names[:most]) + (", ..." if names[most:] else "")
 
 
 def say(message: str) -> None:

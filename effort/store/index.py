@@ -93,11 +93,11 @@ def index_bytes(
     own = {
         "format_version": max(fmt.version for fmt in matrices.values()),
         "effort_version": __version__,
-        "total_size": sum(t.spec.nbytes for h in shards.values() for t in h.tensors.values()),
         "matrices": {s.name: fmt.settings() | {"shape": s.shape} for s, fmt in matrices.items()},
         "shards": {name: shard_record(header) for name, header in shards.items()},
     }
-    index = {"metadata": {**metadata, **own}, "weight_map": tensorfile.weight_map(shards)}
+    index = tensorfile.index_of({name: header.specs for name, header in shards.items()})
+    index["metadata"] = {**metadata, **index["metadata"], **own}
     return seal.sealed(index, small_files)
 
 

@@ -169,7 +169,7 @@ def open_index(folder: Folder, name: str, verify: bool = True, small_files: bool
         seal.check_files(folder, index["metadata"].get("files", {}))
     present = folder.names | {name.removesuffix(".new") for name in folder.names}
     names = sources.shard_names(index_path, index, present)
-    files.check_room((folder.path, sum(map(folder.download_size, names))))
+    folder.fetch_all(names)
     shards, guards = {}, {}
     for shard in names:
         record = index["metadata"]["shards"].get(shard, {})

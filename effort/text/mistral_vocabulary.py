@@ -60,13 +60,21 @@ def mend_sentencepiece(described: Described) -> None:
 
 def mend_tekken(described: Described, pattern: str) -> None:
     """Many of these files were published with another model's split pattern."""
-    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated"}
-    to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False}
-    steps = [split | {"invert": False}, to_bytes | {"trim_offsets": True}]
-    described["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": steps}
+    described["pre_tokenizer"] = byte_level(pattern)["pre_tokenizer"]
     described["normalizer"] = None
     described["model"]["ignore_merges"] = True
     _match_added_tokens_raw(described)
+
+
+def byte_level(pattern: str | None = None, digits: bool = False) -> Described:
+    """The pre-tokenizer and decoder of a byte-level BPE. With no pattern it splits as GPT-2."""
+    steps: list[Described] = [{"type": "Digits", "individual_digits": True}] if digits else []
+    if pattern is not None:
+        split = {"type": "Split", "pattern": {"Regex": pattern}}
+        steps.append(split | {"behavior": "Isolated", "invert": False})
+    options = {"add_prefix_space": False, "trim_offsets": True, "use_regex": pattern is None}
+    steps.append({"type": "ByteLevel", **options})
+    return {"pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}, "decoder": steps[-1]}
 
 
 def _match_added_tokens_raw(described: Described) -> None:

@@ -10,7 +10,7 @@ from transformers import CONFIG_MAPPING
 
 from effort.errors import EffortError
 from effort.families.config import FAMILIES, Config
-from effort.families.generic import classes
+from effort.families.generic import classes, table
 from effort.io import files
 from effort.io.folders import Folder
 from effort.io.terminal import warn
@@ -204,7 +204,8 @@ def load_tokenizer(folder: Folder, config: Config) -> Tokenizer:
 
 def _defaults(config: Config) -> dict[str, Any] | None:
     """A few of mlx-lm's families bring their own chat template and stop tokens."""
-    name = classes.module_name(config["model_type"], config.get("architectures"))
-    if config["model_type"] in FAMILIES or name is None:
+    family = table.find(config["model_type"], config.get("architectures"))
+    if config["model_type"] in FAMILIES or family is None:
         return None
-    return getattr(importlib.import_module(f"{classes.PACKAGE}.{name}"), "TOKENIZER_DEFAULTS", None)
+    module = importlib.import_module(f"{classes.PACKAGE}.{family.module}")
+    return getattr(module, "TOKENIZER_DEFAULTS", None)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer, processors
+from tokenizers import processors
 
 from effort.errors import EffortError
 from effort.families import companions
@@ -77,6 +77,12 @@ class TokenizerFiles:
         with blaming(failure), self.for_mistral_common() as path:
             return chat_templates.convert_tokenizer_to_chat_template(path)
 
+    def with_template(self) -> dict[str, bytes]:
+        """The files for another runtime, which needs a template even for Mistral's own encoding."""
+        template = self.template()
+        settings = self.settings | {"chat_template": template} if template else self.settings
+        return self.written() | {SETTINGS: files.json_bytes(settings)}
+
 
 @contextlib.contextmanager
 def scratch_folder(contents: dict[str, bytes]) -> Iterator[Path]:
@@ -139,10 +145,6 @@ def read(folder: Folder) -> TokenizerFiles:
     return found
 
 
-def _describe(tokenizer: Tokenizer) -> Described:
-    return json.loads(tokenizer.to_str())
-
-
 def _harmless(settings: dict[str, Any]) -> dict[str, Any]:
     return {
         key: value
@@ -173,7 +175,8 @@ def _take_tekken(found: TokenizerFiles, path: Path) -> None:
             reserved = files.read_json(path)["config"]["default_num_special_tokens"]
             if reserved > LIMITS["vocab_size"]:
                 raise ValueError(f"it has {reserved} special tokens")
-            found.described = _describe(MistralConverter(str(scratch / path.name)).converted())
+            converted = MistralConverter(str(scratch / path.name)).converted()
+            found.described = json.loads(converted.to_str())
     with blaming(f"{path} has no start token"):
         start = ("<s>", found.ids["<s>"])
     adding = processors.TemplateProcessing("<s> $A", "<s> $A <s> $B", [start])
@@ -210,7 +213,7 @@ def _convert_sentencepiece(found: TokenizerFiles, path: Path) -> None:
     given = {name: data for name, data in given.items() if name not in companions.VERSIONED}
     with blaming(f"cannot load {path}"), scratch_folder(given) as scratch:
         converted = TokenizersBackend.from_pretrained(scratch, fix_mistral_regex=False)
-    found.described = _describe(converted.backend_tokenizer)
+    found.described = json.loads(converted.backend_tokenizer.to_str())
     found.settings |= converted.special_tokens_map | {"tokenizer_class": _AS_DESCRIBED}
 
 

@@ -125,7 +125,7 @@ def test_a_disk_that_fills(capsys, source, tmp_path, out, monkeypatch, seed):
         room -= len(data)
         if room < 0:
             room = 10**9  # space that comes back must not hide the failure
-            with self._naming_errors():
+            with files.naming_errors(self.path):
                 raise OSError(errno.ENOSPC, "No space left on device")
         write(self, data)
 

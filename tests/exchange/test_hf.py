@@ -15,7 +15,7 @@ from effort.errors import EffortError
 from effort.exchange import streams
 from effort.exchange.export import export
 from effort.families import layout
-from effort.io.arrays import BF16
+from effort.io.arrays import BF16, cast
 from tests import mistral_tokenizers, models
 from tests.running import refuses, succeeds
 
@@ -163,7 +163,7 @@ def test_the_sources_type_is_the_default(dtype, tmp_path):
 def test_bf16_is_rounded_as_torch_rounds_it():
     values = np.arange(0x3F800000, 0x3F840000, 0x800, np.uint32).view(np.float32)
     want = torch.from_numpy(values).bfloat16().view(torch.int16).numpy()
-    assert streams.cast(values, BF16, "values").tobytes() == want.tobytes()
+    assert cast(values, BF16, "values").tobytes() == want.tobytes()
 
 
 @pytest.mark.parametrize("wrong", [{"format": "onnx"}, {"dtype": "q4"}, {"ranks": 0}])

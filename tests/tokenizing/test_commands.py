@@ -30,7 +30,7 @@ def reciting(folder, kind):
         tensors["lm_head.weight"][count:] = 8
 
     models.edit_tensors(real.save_model(folder, kind, vocab_size=count + 64), script)
-    convert(folder, folder / "out", quiet=True)
+    convert(folder, folder / "out", fp16=True, quiet=True)
     return folder / "out"
 
 

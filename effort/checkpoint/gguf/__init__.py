@@ -8,14 +8,13 @@ import tempfile
 import weakref
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from effort.checkpoint.gguf import architectures, header, rope, small_files, tensors
 from effort.checkpoint.gguf.header import Contents
 from effort.checkpoint.gguf.keys import Keys
-from effort.checkpoint.weights import Weight
+from effort.checkpoint.weights import Listed
 from effort.errors import EffortError
 from effort.families.values import Config
 from effort.io.arrays import to_float32
@@ -29,11 +28,8 @@ class Unpacked(Folder):
     def __init__(self, source: Folder, shards: list[str], contents: Mapping[str, bytes]) -> None:
         super().__init__(source.path)
         self.source, self._contents = source, contents
-        self.label, self.repository, self.revision = (
-            source.label,
-            source.repository,
-            source.revision,
-        )
+        self.label = source.label
+        self.repository, self.revision = source.repository, source.revision
         self.names, self.gguf_parts = {*shards, *contents}, shards
 
     @functools.cached_property
@@ -51,14 +47,8 @@ class Unpacked(Folder):
         return 0 if name in self._contents else self.source.download_size(name)
 
 
-class Opened(NamedTuple):
-    folder: Unpacked
-    raw_config: Config
-    weights: dict[str, Weight]  # by Hugging Face's names
-    notes: list[str]
-
-
-def open_files(folder: Folder, shards: list[str]) -> Opened:
+def open_files(folder: Folder, shards: list[str]) -> tuple[Unpacked, Config, Listed]:
+    """The folder with the small files, the config, and the weights by Hugging Face's names."""
     folder = folder.source if isinstance(folder, Unpacked) else folder
     where = str(folder.path / shards[0])
     whole = _joined(folder, shards)
@@ -72,17 +62,13 @@ def open_files(folder: Folder, shards: list[str]) -> Opened:
     listed = dict(whole.tensors)
     if "token_embd.weight" not in listed:
         raise EffortError(f"{where} has no token_embd.weight")
-    factors = {
-        each: _small_tensor(folder, each, listed.pop(each))
-        for each in rope.TENSORS
-        if each in listed
-    }
+    factors = {n: _small_tensor(folder, n, listed.pop(n)) for n in rope.TENSORS if n in listed}
     rows = listed["token_embd.weight"].shape[0]
     keys = Keys(whole.keys, f"{name}.", where)
     raw = architectures.config(architecture, keys, rows, listed, factors)
-    weights, notes = tensors.weights(listed, architecture, raw, keys.get("block_count", int))
+    weights = tensors.weights(listed, architecture, raw, keys.get("block_count", int))
     contents, token_ids = small_files.read(whole.keys, where)
-    return Opened(Unpacked(folder, shards, contents), raw | token_ids, weights, notes)
+    return Unpacked(folder, shards, contents), raw | token_ids, weights
 
 
 def _joined(folder: Folder, shards: list[str]) -> Contents:

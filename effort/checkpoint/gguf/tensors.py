@@ -14,7 +14,7 @@ from effort.checkpoint.gguf.architectures.base import Architecture, Order
 from effort.checkpoint.gguf.header import TensorInfo
 from effort.checkpoint.lazy import LazyTensor
 from effort.checkpoint.quantized.tensor import Quantized
-from effort.checkpoint.weights import Tensor, Weight
+from effort.checkpoint.weights import Listed, Tensor, Weight
 from effort.errors import EffortError
 from effort.families import layout
 from effort.families.layout import Slot
@@ -82,7 +82,7 @@ def tensor_of(name: str, info: TensorInfo) -> Stored | Quantized:
 
 def weights(
     listed: Mapping[str, TensorInfo], architecture: Architecture, config: Config, blocks: int
-) -> tuple[dict[str, Weight], list[str]]:
+) -> Listed:
     """By Hugging Face's names, and notes of what was left out.
 
     Of the file's `blocks`, those past the model's layers only draft tokens.
@@ -106,10 +106,8 @@ def weights(
             raise EffortError(f"{name:.100} has shape {shape}, unlike the file's keys") from None
         for part, restored in parts.items():
             weight = Weight(name, restored, _rotated_heads(part, architecture, config))
-            if (
-                found.setdefault(_renamed(prefix + part, architecture.modules), weight)
-                is not weight
-            ):
+            key = _renamed(prefix + part, architecture.modules)
+            if found.setdefault(key, weight) is not weight:
                 raise EffortError(f"{name} is in the file under two names")
     return found, sorted(notes)
 

@@ -7,7 +7,7 @@ from gguf import TokenType
 
 from effort.checkpoint.gguf.keys import Keys
 from effort.errors import EffortError
-from effort.text.mistral_vocabulary import TEKKEN_PATTERN, Described
+from effort.text.mistral_vocabulary import TEKKEN_PATTERN, Described, byte_level
 
 _SUFFIXES = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LLAMA3 = "|".join([
@@ -22,32 +22,20 @@ _GPT_4O = "|".join(
 )
 
 
-def _byte_level(pattern: str | None = None, digits: bool = False) -> Described:
-    """Without a pattern, it splits as GPT-2 does."""
-    steps: list[Described] = [{"type": "Digits", "individual_digits": True}] if digits else []
-    if pattern:
-        split = {"type": "Split", "pattern": {"Regex": pattern}}
-        steps.append(split | {"behavior": "Isolated", "invert": False})
-    options = {"add_prefix_space": False, "trim_offsets": True, "use_regex": not pattern}
-    steps.append({"type": "ByteLevel", **options})
-    splitting = {"type": "Sequence", "pretokenizers": steps}
-    return {"pre_tokenizer": splitting, "decoder": steps[-1]}
-
-
 _WHOLE_WORDS = {"ignore_merges": True}  # a word that is in the vocabulary skips the merges
 _COMPOSED = {"normalizer": {"type": "NFC"}}
 # llama.cpp has its pre-tokenizers compiled in, and a file gives only a name.
 PRE_TOKENIZERS = {
     name: parts
     for names, parts in {
-        "gpt-2 phi-2 olmo": _byte_level(),
-        "smollm starcoder refact minerva-7b": _byte_level(digits=True),
-        "llama-bpe llama3 llama-v3 falcon3": _byte_level(_LLAMA3) | _WHOLE_WORDS,
-        "smaug-bpe dbrx": _byte_level(_LLAMA3),
-        "qwen2 deepseek-r1-qwen": _byte_level(_QWEN2) | _COMPOSED,
-        "qwen35": _byte_level(_QWEN35) | _COMPOSED,
-        "tekken pixtral": _byte_level(TEKKEN_PATTERN) | _WHOLE_WORDS,
-        "gpt-4o": _byte_level(_GPT_4O) | _WHOLE_WORDS,
+        "gpt-2 phi-2 olmo": byte_level(),
+        "smollm starcoder refact minerva-7b": byte_level(digits=True),
+        "llama-bpe llama3 llama-v3 falcon3": byte_level(_LLAMA3) | _WHOLE_WORDS,
+        "smaug-bpe dbrx": byte_level(_LLAMA3),
+        "qwen2 deepseek-r1-qwen": byte_level(_QWEN2) | _COMPOSED,
+        "qwen35": byte_level(_QWEN35) | _COMPOSED,
+        "tekken pixtral": byte_level(TEKKEN_PATTERN) | _WHOLE_WORDS,
+        "gpt-4o": byte_level(_GPT_4O) | _WHOLE_WORDS,
     }.items()
     for name in names.split()
 }

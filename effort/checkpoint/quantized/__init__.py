@@ -21,7 +21,7 @@ _CONTAINERS: dict[str, Callable[[dict[str, Stored], Config], dict[str, Quantized
     "FP8": fp8.take,
     "MXFP4": mxfp4.take,
 }
-_METHODS = {"fp8": "FP8", "fbgemm_fp8": "FP8", "mxfp8": "FP8", "mxfp4": "MXFP4"}
+_METHODS = dict.fromkeys(("fp8", "fp8_e4m3", "fbgemm_fp8", "mxfp8"), "FP8") | {"mxfp4": "MXFP4"}
 
 
 @dataclass(frozen=True)
@@ -56,8 +56,6 @@ def _container(settings: Config, where: str) -> str:
         return "MLX"
     if method in _METHODS:
         return _METHODS[method]
-    if method == "fp8_e4m3":  # Mistral's own layout
-        return "FP8"
     if method in ("compressed-tensors", "modelopt"):
         kind = str(settings.get("format") or settings.get("quant_algo"))
         if settings.get("transform_config"):  # the weights are rotated, and their inputs must be

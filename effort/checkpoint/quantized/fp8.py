@@ -8,8 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from effort.checkpoint.quantized import floats
-from effort.checkpoint.quantized.tensor import Quantized, read_rows
+from effort.checkpoint.quantized.tensor import E8M0, Quantized, read_rows
 from effort.errors import EffortError
 from effort.families.values import Config
 from effort.io.arrays import BF16, F16, F32, U8, Shape, to_float32
@@ -48,7 +47,7 @@ class ScaledBlocks:
         matrix, row = np.divmod(first_row + np.arange(len(out)), self.codes.spec.shape[-2])
         down = matrix * self.scales.spec.shape[1] + row // height
         scales = read_rows(self.scales, int(down[0]), int(down[-1] - down[0]) + 1)
-        scales = floats.E8M0[scales.view(U8)] if scales.dtype in _POWERS else to_float32(scales)
+        scales = E8M0[scales.view(U8)] if scales.dtype in _POWERS else to_float32(scales)
         across = np.arange(0, self.columns, math.gcd(self.columns, width, _LARGEST_GROUP)) // width
         scales = scales.take(across, axis=1).take(down - down[0], axis=0)
         codes = read_rows(self.codes, first_row, len(out))

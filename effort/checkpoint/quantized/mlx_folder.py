@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from effort.checkpoint.quantized import floats
-from effort.checkpoint.quantized.tensor import Quantized, read_rows
+from effort.checkpoint.quantized.tensor import E4M3, E8M0, Quantized, read_rows
 from effort.errors import EffortError
 from effort.families.values import Config
 from effort.io.arrays import BF16, F16, F32, U8, to_float32
@@ -46,7 +45,7 @@ class Groups:
             biases = to_float32(read_rows(self.biases, first_row, len(out)))
             groups.decode("affine", self.bits, codes, to_float32(scales), biases, out)
             return
-        scales = (floats.E4M3 if self.mode == "nvfp4" else floats.E8M0)[scales]
+        scales = (E4M3 if self.mode == "nvfp4" else E8M0)[scales]
         if self.matrix_scales:
             matrices = np.arange(first_row, first_row + len(out)) // self.codes.spec.shape[-2]
             largest = to_float32(self.matrix_scales.read()).reshape(-1, 1)[matrices]

@@ -47,11 +47,8 @@ def _tokenizer(folder: Folder, progress: Progress) -> dict[str, bytes]:
         return small
     try:
         found = tokenizer_files.read(folder)
-        small = found.written()
-        if template := found.template():
-            small[tokenizer_files.SETTINGS] = files.json_bytes(
-                found.settings | {"chat_template": template}
-            )
+        small = found.written()  # which stands if no template can be made
+        small = found.with_template()
     except EffortError as error:
         progress.warn(str(error))
     if name := companions.sentencepiece_name(folder):

@@ -13,7 +13,7 @@ from effort.errors import EffortError
 from effort.exchange import streams
 from effort.exchange.destination import Destination
 from effort.io import files
-from effort.io.arrays import BF16, F16, F32, Spec
+from effort.io.arrays import BF16, F16, F32, Spec, cast
 from effort.io.folders import Folder
 from effort.io.progress import Progress
 from effort.io.tensorfile import DTYPE_NAMES, Stored
@@ -32,9 +32,7 @@ def export(folder: Folder, dtype: np.dtype, out: Destination, progress: Progress
     dimensions = _dimensions(folder, found.config)
     header = struct.pack("<7i", MAGIC, *dimensions.values(), _TYPES[dtype])
     header += _vocabulary(folder, dimensions["vocab_size"])
-    files.check_room((folder.path, sum(map(folder.download_size, found.shards))))
-    for shard in found.shards:
-        folder.fetch(shard)
+    folder.fetch_all(found.shards)
     tensors = list_tensors(folder, found.shards)
     _check(tensors, dimensions)
     progress.say(f"source: {folder.label}, a checkpoint")
@@ -87,4 +85,4 @@ def _check(tensors: dict[str, Stored | Pickled], dimensions: dict[str, int]) -> 
 
 
 def _pieces(name: str, tensor: Stored | Pickled, dtype: np.dtype) -> Iterator[np.ndarray]:
-    return (streams.cast(piece, dtype, name) for piece in streams.flat_pieces(tensor))
+    return (cast(piece, dtype, name) for piece in streams.flat_pieces(tensor))

@@ -7,6 +7,7 @@ from effort.families.config import FULL, SLIDING
 from effort.families.generic import keys, quirks
 from effort.families.generic.text_config import TextConfig
 from effort.families.values import Config
+from effort.io.terminal import listing
 
 # GELU's approximations stay within 0.001 of it.
 _SAME_FUNCTION = {
@@ -26,7 +27,7 @@ def check_keys(raw: Config, text: TextConfig) -> list[str]:
     unknown = keys.unknown(raw)
     if not unknown:
         return []
-    listed = ", ".join(f"{key!r:.60}" for key in unknown[:6]) + (", ..." if unknown[6:] else "")
+    listed = listing([f"{key!r:.60}" for key in unknown], 6)
     if text.reference is None:
         return [f"mlx-lm's {text.family.module} does not read these config keys: {listed}"]
     raise EffortError(

@@ -33,13 +33,8 @@ def blaming(subject: str) -> Iterator[None]:
             raise EffortError(f"{subject} ({' '.join(cause.split()):.240})") from error
 
 
-def module_name(kind: object, architectures: object = None) -> str | None:
-    """Only a name from the table is ever imported, so a config cannot point at other code."""
-    family = table.find(kind, architectures)
-    return family.module if family else None
-
-
 def family_of(config: Config, where: str) -> GenericFamily:
+    """Only a name from the table is ever imported, so a config cannot point at other code."""
     kind = config.get("model_type")
     family = table.find(kind, config.get("architectures"))
     if family is None:

@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import BinaryIO
-
-import numpy as np
 
 from effort.checkpoint import Checkpoint
+from effort.checkpoint.gguf.architectures.base import Order
 from effort.checkpoint.gguf.tensors import Target
 from effort.errors import EffortError
 from effort.families import layout
 from effort.families.layout import Slot
-from effort.io.arrays import Tensors, to_float32
+from effort.io import files
+from effort.io.arrays import F32, U8, Spec, Tensors, cast
 from effort.io.progress import Progress
-from effort.io.tensorfile import as_bytes
+from effort.io.tensorfile import Stored, as_bytes
+from effort.quantize.codebooks import Unit
 from effort.writers.card import provenance
-from effort.writers.container import Unit
 from effort.writers.gguf.header import ALIGNMENT, Header, is_unit, padded, size_of
 
 
@@ -41,55 +39,39 @@ class GgufFile:
             ALIGNMENT - 1 if is_unit(each) else padded(size_of(each, "F32"))
             for each in self._header.targets
         )
-        self._places: dict[str, tuple[Target, int, int]] = {}  # by slot: with its offset and size
+        self._places: dict[str, tuple[Stored, Order | None]] = {}  # by slot
 
     def file_name(self, types: Mapping[str, str]) -> str:
         return self._file_name or f"{self._model_name}-{self._header.nearest_type(types)}.gguf"
 
     def create(self, folder: Path, types: Mapping[str, str]) -> Path:
-        self._path = folder / self.file_name(types)
+        path = folder / self.file_name(types)
         header, slots = self._header.encode(types), {unit.name: unit.slots for unit in self.units}
         folder.mkdir(parents=True, exist_ok=True)
-        self._path.touch()
-        with self._opened() as file:
+        path.touch()
+        with files.naming_errors(path), path.open("r+b") as file:
             if not header.startswith(file.read(len(header))):
-                raise EffortError(f"{self._path} was begun with other settings: delete it")
+                raise EffortError(f"{path} was begun with other settings: delete it")
             file.seek(0)
             offset = file.write(header)
             for target in self._header.targets:
                 size = size_of(target, types[target.name] if is_unit(target) else "F32")
                 for number, slot in enumerate(slots.get(target.name, ())):
-                    each = size // len(target.slots)
-                    self._places[slot.name] = target, offset + number * each, each
+                    spec = Spec(U8, (slot.shape[0], size // len(target.slots) // slot.shape[0]))
+                    place = Stored(path, offset + number * spec.nbytes, spec)
+                    self._places[slot.name] = place, target.order
                 if not is_unit(target):
                     file.seek(offset)
                     weight = self._weights[target.slots[0].name]
-                    values = to_float32(weight.read())
-                    if not np.isfinite(values).all():
-                        raise EffortError(f"{weight.source_name} holds a NaN or an infinity")
+                    values = cast(weight.read(), F32, weight.source_name)
                     file.write(as_bytes(target.convert(values)).data)
                 offset += padded(size)
             file.truncate(offset)
-        return self._path
+        return path
 
     def put(self, slot: Slot, packed: Tensors) -> None:
-        target, offset, size = self._places[slot.name]
-        blocks = packed["blocks"]
-        if len(blocks) != slot.shape[0] or blocks.nbytes != size:
-            raise ValueError(f"{slot.name} needs {slot.shape[0]} rows of {size} bytes in all")
-        if target.order and target.order.axis == 0:
-            blocks = blocks[target.order.indices]
-        with self._opened() as file:
-            file.seek(offset)
-            file.write(as_bytes(blocks).data)
-
-    @contextlib.contextmanager
-    def _opened(self) -> Iterator[BinaryIO]:
-        try:
-            with self._path.open("r+b") as file:
-                yield file
-        except OSError as error:
-            raise EffortError(f"cannot write {self._path}: {error.strerror}") from error
+        (place, order), blocks = self._places[slot.name], packed["blocks"].view(U8)
+        place.write(blocks[order.indices] if order and order.axis == 0 else blocks)
 
 
 def _unit(target: Target, head: Slot | None) -> Unit:

@@ -16,7 +16,7 @@ from effort.checkpoint.gguf.keys import Keys
 from effort.checkpoint.gguf.tensors import Target
 from effort.errors import EffortError
 from effort.families import layout
-from effort.families.config import SLIDING, Config, is_generic, windows
+from effort.families.config import FAMILIES, SLIDING, Config, windows
 from effort.families.generic import manifest
 from effort.io.arrays import F32
 from effort.io.folders import Folder
@@ -65,7 +65,8 @@ class Header:
                 f"{', '.join(architectures.WRITTEN)}: use `effort convert --format mlx`"
             )
         self._kind = architectures.WRITTEN[family]
-        architecture, settings = architectures.ARCHITECTURES[self._kind], _settings(config)
+        architecture = architectures.ARCHITECTURES[self._kind]
+        settings, window = _settings(config)
         keys, self._factors = architectures.keys_for(architecture, settings)
         self.targets = tensors.targets(layout.slots(config), architecture, settings)
 
@@ -73,13 +74,13 @@ class Header:
         as_run = architectures.config(
             architecture, Keys(keys, "", "the config"), config["vocab_size"], names, self._factors
         )
-        for name, value in as_run.items() if is_generic(config) else ():
+        for name, value in () if family in FAMILIES else as_run.items():
             if name not in _RESPELLED and settings.get(name, value) != value:
                 raise EffortError(
                     f"GGUF cannot express {family} with {name} {settings[name]!r:.60}: "
                     f"llama.cpp would take {value!r:.60}. Use `effort convert --format mlx`"
                 )
-        context, window = keys["context_length"], _window(config)
+        context = keys["context_length"]
         if window and window < context and "layer_types" not in as_run:
             progress.warn(
                 f"llama.cpp has no sliding_window for this model, so the file's context is the "
@@ -155,17 +156,11 @@ def _add_provenance(writer: gguf.GGUFWriter, source: Provenance) -> None:
         writer.add_string(f"general.{key}", text)  # which leaves out what is None
 
 
-def _settings(config: Config) -> Config:
-    """The language model's settings, with transformers' defaults filled in."""
-    if not is_generic(config):
-        return config
-    return manifest.of(config)["arguments"] | {"tie_word_embeddings": config["tie_word_embeddings"]}
-
-
-def _window(config: Config) -> int | None:
-    """The sliding window, if any layer has one."""
-    if not is_generic(config):
-        return max(filter(None, windows(config)), default=None)
-    settings = _settings(config)
+def _settings(config: Config) -> tuple[Config, int | None]:
+    """The language model's settings with their defaults, and its sliding window if it has one."""
+    if config["model_type"] in FAMILIES:
+        return config, max(filter(None, windows(config)), default=None)
+    tied = {"tie_word_embeddings": config["tie_word_embeddings"]}
+    settings = manifest.of(config)["arguments"] | tied
     slides = SLIDING in (settings.get("layer_types") or [SLIDING])
-    return settings.get("sliding_window") if slides else None
+    return settings, settings.get("sliding_window") if slides else None
