@@ -34,7 +34,7 @@ from effort.families import config as configs
 from effort.families import layout
 from effort.formats import Fitted
 from effort.runtime import memory
-from effort.runtime.engine.prompts import LONGEST_PIECE
+from effort.runtime.engine.prompts import LONGEST_CHUNK
 from effort.runtime.metal import route
 from effort.runtime.model import graphs, kvcache
 from effort.runtime.model.graph_route import LayerCaches
@@ -242,10 +242,10 @@ def main() -> None:
 
     weights = sum(math.prod(s.shape) for s in layout.slots(config) if len(s.shape) == 2)
     weights -= config["vocab_size"] * config["hidden_size"]  # the embeddings
-    prompts = [operations(step, LONGEST_PIECE) for step in (ours.prompt(), peer.step())]
+    prompts = [operations(step, LONGEST_CHUNK) for step in (ours.prompt(), peer.step())]
     moved = [weight_traffic(prompts[0]) + ours.weight_bytes, weight_traffic(prompts[1])]
     print(
-        f"\n| A prompt piece of {LONGEST_PIECE} tokens | Fitted | mlx-lm, 4 bits |\n|---|---|---|"
+        f"\n| A prompt piece of {LONGEST_CHUNK} tokens | Fitted | mlx-lm, 4 bits |\n|---|---|---|"
     )
     row("All launches", *map(launches, prompts))
     row("Bytes of weights moved, per weight", *(f"{each / weights:.2f}" for each in moved))

@@ -65,6 +65,10 @@ def rig() -> Iterator[None]:
             yield
 
 
+def divergence(truth: np.ndarray, ours: np.ndarray) -> float:
+    return float((np.exp(truth) * (truth - ours)).sum(axis=1).mean())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     for name in ("source", "buckets", "text"):
@@ -79,7 +83,7 @@ def main() -> None:
     truth, tokens = evaluation.log_probabilities(source, window), mx.array(window[None, :-1])
     with mock.patch.object(ReferenceMultiplier, "place", decoding_once):
         exact, _ = load(args.buckets, args.effort, backend="reference")
-    exact_kl, *_ = evaluation.compare(truth, evaluation.log_probabilities(exact, window), window)
+    exact_kl = divergence(truth, evaluation.log_probabilities(exact, window))
     print(f"the reference: KL {exact_kl:.5f}", flush=True)
 
     on_gpu = kernel.has_device()
@@ -93,7 +97,7 @@ def main() -> None:
             passes["a prompt's kernels"] = lambda feed: route.read(feed, 1.0, logits=True)
         for name, run in passes.items():
             ours = np.array(nn.log_softmax(run(Feed(tokens, route.new_cache()))))
-            kl, *_ = evaluation.compare(truth, ours, window)
+            kl = divergence(truth, ours)
             print(f"{name}: KL {kl:.5f}, {kl / exact_kl:.3f}x", flush=True)
 
 

@@ -33,7 +33,7 @@ def exactly(_, matrices):
 def divergence(folder):
     model, _ = effort.load(folder, backend="cpu")
     ours = (evaluation.log_probabilities(model, window) for window in windows)
-    return np.mean([kl for kl, *_ in map(evaluation.compare, truths, ours, windows)])
+    return np.mean([(np.exp(p) * (p - q)).sum(axis=1) for p, q in zip(truths, ours, strict=True)])
 
 
 source, tokenizer = loading.load_dense(args.model)

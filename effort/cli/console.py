@@ -9,7 +9,7 @@ from tqdm import tqdm
 from effort.io.files import size_text
 from effort.io.terminal import inert, warn
 from effort.runtime import memory
-from effort.runtime.engine import End, Engine, Outcome, PromptRead, Settings
+from effort.runtime.engine import End, Engine, Outcome, Prefilled, Settings
 from effort.text.events import Text, Thought
 
 
@@ -39,7 +39,7 @@ class Printer:
                 if self.halted:
                     engine.cancel(sequence)
                 for _, event in engine.step():
-                    if isinstance(event, PromptRead):
+                    if isinstance(event, Prefilled):
                         bar.update(event.done - bar.n)
                         continue
                     bar.close()

@@ -69,16 +69,9 @@ def add_loading(parser: argparse.ArgumentParser) -> None:
     add("--backend", choices=BACKENDS, default="auto", help="auto: Metal on a Mac, else cpu")
 
 
-def add_generation(parser: argparse.ArgumentParser, max_tokens: int | None = None) -> None:
-    """The flags of `serve`, whose sampling does not depend on the model."""
-    parser.add_argument("--model", required=True, help=MODEL)
-    _add_session(parser, samples_as_the_model=False)
-    parser.set_defaults(max_tokens=max_tokens, seed=None)
-
-
 def add_conversation(parser: argparse.ArgumentParser) -> None:
     """The flags of `run`, `chat` and `generate`."""
-    _add_session(parser, samples_as_the_model=True)
+    add_session(parser, samples_as_the_model=True)
     add = parser.add_argument
     add("--seed", type=bounded(int, 0, 2**63), help="for repeatable sampling")
     add("--system-prompt", help="the chat's system message")
@@ -87,7 +80,8 @@ def add_conversation(parser: argparse.ArgumentParser) -> None:
     add("--json-schema", type=_json_schema, metavar="SCHEMA", help=summary)
 
 
-def _add_session(parser: argparse.ArgumentParser, samples_as_the_model: bool) -> None:
+def add_session(parser: argparse.ArgumentParser, samples_as_the_model: bool) -> None:
+    """The flags that `serve` has too. Its sampling does not depend on the model."""
     add_loading(parser)
     count = bounded(int, 1)
     add = parser.add_argument

@@ -29,7 +29,9 @@ def key(text: str) -> str:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_generation(parser)
+    parser.add_argument("--model", required=True, help=options.MODEL)
+    options.add_session(parser, samples_as_the_model=False)
+    parser.set_defaults(seed=None)
     add = parser.add_argument_group("the server").add_argument
     add("--host", default="127.0.0.1", help="default: %(default)s")
     port = options.bounded(int, 0, 65535)

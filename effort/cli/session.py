@@ -14,7 +14,6 @@ from effort.cli.sampling import sampling_of
 from effort.errors import EffortError
 from effort.io.folders import Folder
 from effort.io.progress import Progress
-from effort.io.terminal import say as say
 from effort.io.terminal import warn
 from effort.pipeline import caching
 from effort.runtime.engine import Engine, Settings

@@ -3,23 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import NamedTuple
 
 from effort.errors import EffortError
 from effort.formats.base import Format
 from effort.formats.planes import Columns, Rotated
 from effort.formats.registry import FORMATS
 from effort.io.arrays import Spec, Tensors
-
-
-class Traffic(NamedTuple):
-    """A matrix's size in memory, and the bytes that a matvec reads of it."""
-
-    weights: int
-    rows: int  # `Matrix.all_rows`
-    bytes_per_row: int
-    fixed_bytes: int  # read whichever rows are chosen
-    resident_bytes: int
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -75,12 +64,6 @@ class Matrix:
     @property
     def columns(self) -> Columns:
         return self.rotated.stored(self.tensors)
-
-    @property
-    def traffic(self) -> Traffic:
-        loaded = sum(tensor.nbytes for tensor in self.tensors.values())
-        per_row, fixed = self.format.bytes_read(self.tensors)
-        return Traffic(self.inputs * self.outputs, self.all_rows, per_row, fixed, loaded)
 
     def band(self, start: int, stop: int) -> Matrix | None:
         """The outputs from `start`, a bucket's edge, to `stop`, if the format can part them."""

@@ -29,11 +29,13 @@ from effort.io.progress import Progress, time_text
 from effort.quality.subjects import Subject, open_reference, open_subject
 from effort.quantize import text as texts
 from effort.quantize.divergence import Judge, Streamed, Verdict, log_softmax, streamed
-from effort.runtime import loading, memory
-from effort.runtime.engine import Engine, PromptLogits, Sampled, Settings
+from effort.runtime import device, loading, memory
+from effort.runtime.engine import Engine, Sampled, Settings
 from effort.runtime.matrices import check_ranks
 from effort.runtime.model import dense
+from effort.runtime.model.layers import BucketLinear, Dial
 from effort.runtime.model.meter import Cost, Meter
+from effort.runtime.model.route import Feed
 from effort.store import Store
 from effort.text.tokenizer import load_tokenizer
 
@@ -149,8 +151,7 @@ def _check(
         if type(bits) is not int or bits not in (2, 3, 4, 5, 6, 8):
             raise EffortError(f"MLX quantizes to 2, 3, 4, 5, 6 or 8 bits, not {bits!r}")
     check_ranks(ranks)
-    if threads is not None:
-        check_count(threads, 1, loading.MAX_THREADS, "threads")
+    loading.check_threads(threads)
 
 
 def _windows(
@@ -247,18 +248,16 @@ def _of_buckets(
 def _one_matrix_at_a_time(
     opened: Store, multiplier: Multiplier, effort: float, ranks: int | None, meter: Meter
 ) -> Streamed:
-    decoded, device = streamed(opened), mx.default_device()
+    decoded, default = streamed(opened), mx.default_device()
 
     def matmul(slot: Slot, x: np.ndarray) -> np.ndarray:
         if slot not in opened.formats:  # a dense head
             return decoded.matmul(slot, x)
-        matrix, is_head = opened.matrix(slot, ranks), slot == opened.head
-        cost = Cost(*matrix.traffic, is_head)
-        share = min(effort + is_head * matrix.format.head_effort_bonus, 1.0)
-        with mx.stream(device):
-            y, rows_read = multiplier.place([matrix])(mx.array(x), None, share)
-            meter.add(np.array(rows_read), cost)
-            return np.array(y)
+        with mx.stream(default):
+            projection = loading.project(opened, multiplier, ranks, [slot])
+            y = np.array(BucketLinear(projection, Dial(effort, meter))(x))
+            meter.totals()  # a count that is left lazy would keep the matrix in memory
+            return y
 
     return replace(decoded, matmul=matmul)
 
@@ -275,16 +274,9 @@ def bits_of(meter: Meter) -> dict[str, float]:
 
 def log_probabilities(model: Any, window: np.ndarray, meter: Meter | None = None) -> np.ndarray:
     """A loaded model's predictions `[tokens, vocabulary]` of each token after the first."""
-    settings = Settings(model.effort, 0, prompt_logits=True)
-    events = Engine(model).run(window.tolist(), settings, meter)
-    return log_softmax(np.concatenate([e.logits for e in events if isinstance(e, PromptLogits)]))
-
-
-def compare(truth: np.ndarray, ours: np.ndarray, window: np.ndarray) -> tuple[float, float, float]:
-    """A window's mean KL divergence, top-1 agreement and negative log-likelihood."""
-    kl = np.einsum("tv,tv->t", np.exp(truth), truth - ours).mean()
-    top1 = (truth.argmax(axis=1) == ours.argmax(axis=1)).mean()
-    return float(kl), float(top1), -float(ours[np.arange(len(ours)), window[1:]].mean())
+    with device.generating(model):
+        feed = Feed(mx.array(window[None, :-1].tolist()), model.route.new_cache(), meter)
+        return log_softmax(np.array(model.route.read(feed, model.effort, logits=True)))
 
 
 def decode_speed(model: Any, window: np.ndarray) -> float:

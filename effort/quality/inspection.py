@@ -55,7 +55,7 @@ def inspect(path: PathLike, *, ranks: int | None = None) -> dict[str, Any]:
         "shards": len(opened.shards),
         "matrices": dict(Counter(fmt.name for fmt in opened.formats.values())),
         "bytes": {
-            "files": _file_bytes(opened),
+            "files": file_bytes(opened),
             "buckets": opened.nbytes(opened.formats, ranks),
             "dense": everything - opened.nbytes(opened.formats),
         },
@@ -66,7 +66,7 @@ def inspect(path: PathLike, *, ranks: int | None = None) -> dict[str, Any]:
     }
 
 
-def _file_bytes(opened: Store) -> int:
+def file_bytes(opened: Store) -> int:
     return sum(header.path.stat().st_size for header in opened.shards.values())
 
 
@@ -131,5 +131,5 @@ def _verified(opened: Store, model: PathLike | None, ranks: int | None) -> Verif
         found = analysis.decoding_errors(opened, analysis.source_of(opened, model), ranks)
         errors = {e.slot.name: e.relative for e in sorted(found, key=lambda e: -e.relative)}
         pooled = analysis.pooled(found)
-    sizes = len(opened.shards), len(summed), _file_bytes(opened)
+    sizes = len(opened.shards), len(summed), file_bytes(opened)
     return Verified(opened.kind, *sizes, unchecked, errors, pooled)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
@@ -14,8 +13,8 @@ import numpy as np
 from mlx_lm.generate import generate_step, wired_limit
 
 from effort.errors import BackendError
-from effort.families.config import Config, is_generic
-from effort.families.generic import classes, manifest
+from effort.families.config import Config, architecture
+from effort.families.generic import classes
 from effort.runtime import device
 from effort.runtime.engine import Engine, Sampled, Settings
 from effort.runtime.model.dense import GROUP_SIZE
@@ -27,7 +26,6 @@ CHECKED_TOKENS = 6
 MOST_KL = 0.01  # between two routes over the same weights: less than 4-bit quantization costs
 PEER_BITS = 4
 DISTINCT_BYTES = 1 << 30  # of the peer's weights: far more than any cache holds
-_OWN_CLASSES = ("mixtral", "qwen2", "qwen3")  # the other built-in families have Llama's layers
 
 
 class Rates(NamedTuple):
@@ -85,13 +83,7 @@ def of_peer(config: Config) -> Rates:
 
 def peer(config: Config) -> Any:
     """mlx-lm's own model of this shape, as `mlx_lm convert -q` leaves it, with random weights."""
-    if is_generic(config):
-        model = classes.build(manifest.of(config)["arguments"], "the model's config")
-    else:
-        name = config["model_type"] if config["model_type"] in _OWN_CLASSES else "llama"
-        module = importlib.import_module(f"{classes.PACKAGE}.{name}")
-        plain = config | {"layer_types": None, "rope_scaling": None}
-        model = module.Model(module.ModelArgs.from_dict(plain))
+    model = classes.build(architecture(config).arguments, "the model's config")
     model.set_dtype(mx.float16)
     nn.quantize(model, GROUP_SIZE, PEER_BITS, class_predicate=_quantizes)
     _fill(model)

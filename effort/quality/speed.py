@@ -1,7 +1,7 @@
 """The speed of encoding and of a matvec on one matrix, for `effort doctor`, checked first."""
 
 import copy
-import time
+import timeit
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -25,12 +25,7 @@ Step = Callable[[mx.array], mx.array]
 
 def _seconds(job: Callable[[], object]) -> float:
     """The best of a few runs."""
-    times = []
-    for _ in range(RUNS):
-        start = time.perf_counter()
-        job()
-        times.append(time.perf_counter() - start)
-    return min(times)
+    return min(timeit.repeat(job, number=1, repeat=RUNS))
 
 
 def _step(matvec: Product, effort: float) -> Step:

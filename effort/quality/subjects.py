@@ -11,6 +11,7 @@ from effort.errors import EffortError
 from effort.families import identity
 from effort.io import files, sources
 from effort.io.folders import Folder, PathLike
+from effort.quality.inspection import file_bytes
 from effort.quantize.divergence import open_model
 from effort.store import Store, cache
 from effort.writers import card
@@ -38,7 +39,7 @@ class Subject:
     def size(self) -> int:
         """The bytes of the files that hold its weights."""
         if isinstance(self.model, Store):
-            return sum(header.path.stat().st_size for header in self.model.shards.values())
+            return file_bytes(self.model)
         return sum(self.model.folder.fetch(name).stat().st_size for name in self.model.shards)
 
 

@@ -14,13 +14,10 @@ import numpy as np
 from mlx_lm.models.cache import RotatingKVCache, make_prompt_cache
 
 from effort.runtime.model.rope import GrowingAttention
+from effort.runtime.model.route import Unsupported
 from effort.runtime.model.styles import STYLES, WRAPPERS, Style
 
 Linear = Any  # what a route makes of a linear layer. It has `outputs` and `inputs`
-
-
-class Unsupported(Exception):
-    """Why a model has to take mlx-lm's graph."""
 
 
 def no_step(what: str) -> Unsupported:

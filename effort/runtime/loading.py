@@ -14,15 +14,16 @@ from effort.backends import Multiplier, Product, choose_multiplier
 from effort.backends.cpu.workspace import Workspace
 from effort.checkpoint import open_checkpoint
 from effort.errors import EffortError
-from effort.formats import Fitted, Format, Matrix, selection
+from effort.families.layout import Slot
+from effort.formats import Fitted, Matrix, selection
 from effort.formats.base import check_count
 from effort.io import sources
 from effort.io.folders import PathLike
 from effort.io.terminal import warn
 from effort.runtime import memory
-from effort.runtime.cpu import route as cpu_route
+from effort.runtime.cpu.route import ProgramRoute
 from effort.runtime.matrices import check_ranks
-from effort.runtime.metal import route as metal_route
+from effort.runtime.metal.route import MetalRoute
 from effort.runtime.model import adapters, dense, graphs, kvcache
 from effort.runtime.model.base import Model
 from effort.runtime.model.embeddings import Embeddings
@@ -52,8 +53,7 @@ def load(
     """
     selection.check_effort(effort)
     check_ranks(ranks)
-    if threads is not None:
-        threads = check_count(threads, 1, MAX_THREADS, "threads")
+    threads = check_threads(threads)
     adapter = None if adapter_path is None else adapters.read(adapter_path)
     opened = store.open_store(path, revision, verify)
     tokenizer = load_tokenizer(opened.folder, opened.config)
@@ -62,6 +62,10 @@ def load(
         adapter.apply(model)
     model.effort = effort
     return model, tokenizer
+
+
+def check_threads(threads: int | None) -> int | None:
+    return None if threads is None else check_count(threads, 1, MAX_THREADS, "threads")
 
 
 def load_dense(path: PathLike) -> tuple[Model, Any]:
@@ -86,54 +90,51 @@ def load_buckets(
         model = graphs.build(
             opened.config,
             lambda slot: memory.dense_values(opened, slot),
-            lambda slots: _project(multiplier, [opened.matrix(slot, ranks) for slot in slots]),
-            _as_head(multiplier, opened.matrix(opened.head, ranks)) if opened.head else None,
+            lambda slots: project(opened, multiplier, ranks, slots),
+            project(opened, multiplier, ranks, [opened.head]) if opened.head else None,
         )
         if multiplier.name == "cpu":
             for table in (m for m in model.modules() if isinstance(m, Embeddings)):
                 table.threads = threads
-            model.choose_route(functools.partial(cpu_route.choose, work=Workspace(threads)))
+            model.choose_route(functools.partial(ProgramRoute, work=Workspace(threads)))
         else:
             Siblings.link(model, multiplier)
         if on_gpu():
             kvcache.narrow(model)
         if on_metal:
-            model.choose_route(metal_route.choose)
+            model.choose_route(MetalRoute)
     model.description = f"{opened.kind} buckets from {opened.index_path}, on {multiplier.name}"
     return model
 
 
-def _cost(*experts: Matrix) -> Cost:
-    """What a matmul reads. Fitted experts differ in size, and count as their mean."""
-    each = [matrix.traffic for matrix in experts if matrix.format == experts[0].format]
-    return Cost(*np.mean(each, axis=0).tolist())
+def project(
+    opened: store.Store, multiplier: Multiplier, ranks: int | None, slots: Sequence[Slot]
+) -> Projection:
+    """Load a matrix, or one for each expert, and pack it for the multiplier."""
+    matrices = [opened.matrix(slot, ranks) for slot in slots]
+    fmt, is_head = matrices[0].format, slots[0] == opened.head
+    alike = [matrix for matrix in matrices if matrix.format == fmt]
+    mixed = len(alike) < len(matrices)
+    product = _across_formats(multiplier, matrices) if mixed else multiplier.place(matrices)
+    # Fitted experts differ in size, and count as their mean.
+    cost = Cost._make([*np.mean(list(map(_sizes, alike)), axis=0).tolist(), is_head])
+    shape = (len(slots), *slots[0].shape) if len(slots) > 1 else slots[0].shape
+    bonus = fmt.head_effort_bonus if is_head else 0.0
+    return Projection(product, cost, bonus, shape, isinstance(fmt, Fitted))
 
 
-def _as_head(multiplier: Multiplier, matrix: Matrix) -> Projection:
-    cost = _cost(matrix)._replace(in_head=True)
-    fmt, shape = matrix.format, (matrix.outputs, matrix.inputs)
-    product = multiplier.place([matrix])
-    return Projection(product, cost, fmt.head_effort_bonus, shape, isinstance(fmt, Fitted))
+def _sizes(matrix: Matrix) -> tuple[int, ...]:
+    """The first fields of its `Cost`."""
+    loaded = sum(tensor.nbytes for tensor in matrix.tensors.values())
+    per_row, fixed = matrix.format.bytes_read(matrix.tensors)
+    return matrix.inputs * matrix.outputs, matrix.all_rows, per_row, fixed, loaded
 
 
-def _project(multiplier: Multiplier, matrices: Sequence[Matrix]) -> Projection:
-    first = matrices[0]
-    experts = (len(matrices),) if len(matrices) > 1 else ()
-    cost, shape = _cost(*matrices), (*experts, first.outputs, first.inputs)
-    groups: dict[Format, list[int]] = {}
-    for expert, matrix in enumerate(matrices):
-        groups.setdefault(matrix.format, []).append(expert)
-    if len(groups) == 1:
-        return Projection(multiplier.place(matrices), cost, shape=shape)
-    return Projection(_across_formats(multiplier, matrices, groups), cost, shape=shape)
-
-
-def _across_formats(
-    multiplier: Multiplier, matrices: Sequence[Matrix], groups: dict[Format, list[int]]
-) -> Product:
+def _across_formats(multiplier: Multiplier, matrices: Sequence[Matrix]) -> Product:
     """The matmul of experts that a merge left in several formats. Each takes every vector."""
     placed = []
-    for fmt, members in groups.items():
+    for fmt in dict.fromkeys(matrix.format for matrix in matrices):
+        members = [expert for expert, matrix in enumerate(matrices) if matrix.format == fmt]
         places = mx.array([members.index(e) if e in members else -1 for e in range(len(matrices))])
         product = multiplier.place([matrices[expert] for expert in members])
         placed.append((product, places, matrices[0].format.all_ranks / fmt.all_ranks))

@@ -16,7 +16,7 @@ from effort.formats import Fitted
 from effort.formats.registry import most_ranks
 from effort.io.arrays import F16
 from effort.io.files import size_text
-from effort.runtime.engine.prompts import LONGEST_PIECE
+from effort.runtime.engine.prompts import LONGEST_CHUNK
 from effort.runtime.model import kvcache
 from effort.runtime.model.layers import on_gpu
 from effort.store import Store
@@ -87,8 +87,8 @@ def gpu_scratch(config: Config) -> int:
         2 * (config.get("num_attention_heads") or 1) * _conversation(config),  # unfused attention
         3 * config["vocab_size"] // 2,  # the head's, for a scored chunk, which is half as long
     )
-    growth = cache_size(config).bytes_at(LONGEST_PIECE)  # a cache grows by a chunk at a time
-    return LONGEST_PIECE * 4 * values + growth + DECODED_BYTES + QUEUED_BYTES
+    growth = cache_size(config).bytes_at(LONGEST_CHUNK)  # a cache grows by a chunk at a time
+    return LONGEST_CHUNK * 4 * values + growth + DECODED_BYTES + QUEUED_BYTES
 
 
 def _conversation(config: Config) -> int:

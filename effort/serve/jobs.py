@@ -9,7 +9,7 @@ import time
 from collections import deque
 
 from effort.errors import EffortError
-from effort.runtime.engine import End, Engine, Event, Outcome, PromptRead, Sequence
+from effort.runtime.engine import End, Engine, Event, Outcome, Prefilled, Sequence
 from effort.serve import failures
 from effort.serve.failures import ApiError
 from effort.serve.service import Completion
@@ -130,7 +130,7 @@ class Dispatcher:
         if isinstance(event, End) and event.error:
             self._fail(job, event.error)
             return
-        if not isinstance(event, PromptRead):
+        if not isinstance(event, Prefilled):
             job.events.append((job.sequences[sequence], event))
         if isinstance(event, End):
             del job.sequences[sequence], self._owners[sequence]

@@ -9,7 +9,7 @@ from effort.checkpoint import generic
 from effort.families import config as configs
 from effort.families.generic import blueprint, table
 from effort.runtime import memory
-from effort.runtime.engine.prompts import LONGEST_PIECE
+from effort.runtime.engine.prompts import LONGEST_CHUNK
 from effort.runtime.model import graphs
 from effort.runtime.model.layers import Projection
 from effort.runtime.model.meter import Cost
@@ -57,8 +57,8 @@ def test_the_prediction_is_what_a_model_really_holds(family):
         model = graphs.build(config, lambda slot: np.ones(slot.shape, slot.dtype), project)
         predicted, cache = memory.cache_size(config), model.route.new_cache()
     for _ in range(2):
-        model.prefill([3] * LONGEST_PIECE, cache.layers)
-    length = 2 * LONGEST_PIECE
+        model.prefill([3] * LONGEST_CHUNK, cache.layers)
+    length = 2 * LONGEST_CHUNK
     assert 0 < cache.nbytes == predicted.bytes_at(length) == model.route.cache_bytes(length)
 
 

@@ -68,6 +68,7 @@ def test_a_fitted_head_stands_alone_where_planes_needs_the_embeddings(tmp_path, 
     tokens = np.random.default_rng(0).integers(3, 320, (1, 24))
     fit(source, out, bits=6, calibration_tokens=256)
     fitted, head = loading.load(out, backend="reference")[0], effort.load_matrix(out, "output")
-    assert fitted._head.projection.cost.resident_bytes == head.traffic.resident_bytes
+    stored = sum(tensor.nbytes for tensor in head.tensors.values())
+    assert fitted._head.projection.cost.resident_bytes == stored
     assert head.tensors["depths"][:2].min() > np.median(head.tensors["depths"])
     assert models.kl(models.logits_of(source, tokens), np.array(fitted(mx.array(tokens)))) < 0.05

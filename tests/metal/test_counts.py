@@ -13,7 +13,7 @@ from effort.backends.metal import kernel
 from effort.backends.metal.trace import trace
 from effort.families import layout
 from effort.runtime import memory
-from effort.runtime.engine.prompts import LONGEST_PIECE
+from effort.runtime.engine.prompts import LONGEST_CHUNK
 
 CONFIG = counts.mistral(num_hidden_layers=2, vocab_size=2048)
 
@@ -63,7 +63,7 @@ def test_a_batch_shares_the_launches_and_unpacks_each_weight_once(ours):
 
 
 def test_a_prompt_s_traffic_and_scratch(ours):
-    traced = counts.operations(ours.prompt(), LONGEST_PIECE)
+    traced = counts.operations(ours.prompt(), LONGEST_CHUNK)
     weights = sum(math.prod(slot.shape) for slot in layout.matrices(CONFIG)) + 2048 * 4096
     assert 2.5 * weights < counts.weight_traffic(traced) + ours.weight_bytes < 3 * weights
     assert 50e6 < counts.live_bytes(traced) < memory.gpu_scratch(CONFIG) - memory.QUEUED_BYTES

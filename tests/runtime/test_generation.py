@@ -107,7 +107,7 @@ def test_the_prompt_has_an_effort_of_its_own(loaded, prompt_effort):
 def test_a_cached_prompt_never_changes_a_bit(request, monkeypatch, model, kv):
     """Chats that branch, repeat and are abandoned, in pieces made small."""
     monkeypatch.setattr(prompts, "SHORTEST_CHUNK", 4)
-    monkeypatch.setattr(prompts, "LONGEST_PIECE", 18)
+    monkeypatch.setattr(prompts, "LONGEST_CHUNK", 18)
     alone = Engine(*request.getfixturevalue(model), None, prompt_effort=1.0, kv=kv)
     shared = dataclasses.replace(alone, prompt_cache=PromptCache(1e7, 4))
     random, asked, reused = np.random.default_rng(0), [PROMPT], 0
@@ -164,7 +164,7 @@ def test_a_halt_takes_one_token_or_one_piece(loaded):
     engine.step()
     engine.cancel(sequence)
     assert [type(event) for _, event in engine.step()] == [End]
-    assert reply(engine, long, count=1)[1].cached_tokens == prompts.LONGEST_PIECE
+    assert reply(engine, long, count=1)[1].cached_tokens == prompts.LONGEST_CHUNK
 
 
 def finishing_order(engine, requests):

@@ -68,7 +68,7 @@ def test_fp16_at_full_effort_agrees_with_transformers(tmp_path, monkeypatch, cas
     source = models.save(tmp_path, family, initializer_range=0.06, **changes)
     theirs = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     want = theirs(torch.as_tensor(TOKENS), use_cache=False).logits.detach()
-    model, _ = effort.load(convert(source, tmp_path / "out", quiet=True)[0])
+    model, _ = effort.load(convert(source, tmp_path / "out", fp16=True, quiet=True)[0])
     assert kl(want, logits(model)) < 0.002  # 80 expert indices arrive sorted, 2 do not
     cache = make_prompt_cache(model)
     steps = [logits(model, TOKENS[:, t : t + 1], cache=cache) for t in range(12)]

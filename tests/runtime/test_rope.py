@@ -17,6 +17,7 @@ from effort.checkpoint import open_checkpoint
 from effort.convert import convert
 from effort.families import rope
 from effort.io.folders import Folder
+from effort.quality.evaluation import log_probabilities
 from effort.runtime.engine import Engine, Sampled, Settings
 from effort.runtime.engine.prompts import PromptCache
 from effort.runtime.model import dense
@@ -113,6 +114,9 @@ def test_a_cache_follows_longrope_past_its_switch_and_back(tmp_path, family):
     assert strays(30) < 0.002
     trim_prompt_cache(cache, 16)
     assert strays(15) < 0.002 and strays(16) < 0.002
+    for length in (16, 30):  # a window that `evaluate` scores has the rope of its whole length
+        scored = log_probabilities(model, TOKENS[0, : length + 1])[None]
+        assert models.kl(models.logits_of(tmp_path, TOKENS[:, :length]), scored) < 0.002
     pair = model.make_cache()
     model(mx.zeros((2, 16), mx.int32), cache=pair)
     with pytest.raises(EffortError, match="longrope changes past 16 tokens"):

@@ -8,7 +8,7 @@ MLX's `quantized_matmul` instead, which reaches the GPU's matrix units.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -81,7 +81,7 @@ class SharedRotated(Shared):
         self._unread = products.zeros(np.float32)
         self._gains = self._unread if self.fusion.norm is None else self.fusion.norm
         self._bias = self._unread if self.fusion.bias is None else self.fusion.bias
-        self._plans: dict[tuple[int, int, float, bool, bool, bool], Plan] = {}
+        self._plan = lru_cache(PLANS)(self._make_plan)
 
     def run(
         self,
@@ -111,11 +111,7 @@ class SharedRotated(Shared):
                 lambda x, e, r: self.run(x, e, effort, r, few), most, x, experts, residual
             )
 
-        key = vectors, vectors // given, effort, routed, added, few
-        if (plan := self._plans.get(key)) is None:
-            if len(self._plans) >= PLANS:
-                self._plans.clear()
-            plan = self._plans[key] = self._make_plan(*key)
+        plan = self._plan(vectors, vectors // given, effort, routed, added, few)
         return plan(x, experts, residual)
 
     def tables(self, effort: float) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -15,19 +16,11 @@ from effort.runtime.cpu import parts
 from effort.runtime.cpu.cache import KeyValues
 from effort.runtime.cpu.mirror import Mirrors
 from effort.runtime.cpu.program import ProgramPass
-from effort.runtime.decoder import Unsupported
 from effort.runtime.model.graph_route import GraphRoute
 from effort.runtime.model.meter import Meter
-from effort.runtime.model.route import Feed, Logits, Route
+from effort.runtime.model.route import Feed, Logits
 
 _CACHED_PASSES = 32
-
-
-def choose(model: Any, work: Workspace) -> Route:
-    try:
-        return ProgramRoute(model, work)
-    except Unsupported as reason:
-        return GraphRoute(model, str(reason))
 
 
 class _Run(NamedTuple):
@@ -45,9 +38,10 @@ class ProgramRoute:
     def __init__(self, model: Any, work: Workspace) -> None:
         self._model, self._decoder, self._work = model, parts.read(model), work
         self._graph, self._mirrors = GraphRoute(model, "of its caches"), Mirrors(self._decoder)
-        self._passes: dict[tuple[int, float], ProgramPass] = {}  # decode steps, the oldest first
         kinds = list(map(parts.Positions.of, self._decoder.attentions))
         self._kinds = [kind for at, kind in enumerate(kinds) if kind not in kinds[:at]]
+        self._new_pass = functools.partial(ProgramPass, self._decoder, self._kinds, work)
+        self._decode_pass = functools.lru_cache(_CACHED_PASSES)(self._new_pass)
 
     def describe(self) -> str:
         return (
@@ -99,7 +93,7 @@ class ProgramRoute:
 
     def warm_up(self) -> None:
         with self._work.lock:
-            self._program(DECODE_TOKENS + 1, 1.0)
+            self._new_pass(DECODE_TOKENS + 1, 1.0)
         self.reply([Feed(mx.array([[0]]), self.new_cache())], self._model.effort)
 
     def _alone(
@@ -127,7 +121,8 @@ class ProgramRoute:
             run.cache.reserve(run.end)
         owners = [run for run in runs for _ in run.tokens]
         with self._work.lock:
-            step, at = self._program(len(positions), effort), np.array(positions)
+            make = self._decode_pass if len(positions) <= DECODE_TOKENS else self._new_pass
+            step, at = make(len(positions), effort), np.array(positions)
             tokens = np.concatenate([run.tokens for run in runs])
             step.hidden[:] = parts.embed(self._decoder, tokens, at)
             for number, run in enumerate(owners[: step.runs.shape[1]]):
@@ -139,16 +134,6 @@ class ProgramRoute:
             for run in runs:
                 run.cache.length = lengths[id(run.cache)]
             return step.normed.copy()
-
-    def _program(self, tokens: int, effort: float) -> ProgramPass:
-        key = tokens, effort
-        step = self._passes.pop(key, None)
-        step = step or ProgramPass(self._decoder, self._kinds, self._work, tokens, effort)
-        if step.decoding:
-            self._passes[key] = step
-            if len(self._passes) > _CACHED_PASSES:
-                del self._passes[next(iter(self._passes))]
-        return step
 
     def _logits(self, normed: np.ndarray, effort: float, meter: Meter | None) -> np.ndarray:
         with self._model.dial.turned(effort, meter):

@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-import numpy as np
-
 from effort.runtime.engine.sampling import Logprobs
 from effort.text.events import ReplyPart
 
@@ -26,7 +24,7 @@ class Outcome:
     accepted: int = 0
 
 
-class PromptRead(NamedTuple):
+class Prefilled(NamedTuple):
     """A chunk of the prompt has been prefilled. Both are counts of tokens."""
 
     done: int
@@ -37,12 +35,6 @@ class PromptLogprobs(NamedTuple):
     """Of the prompt's tokens from the second on."""
 
     logprobs: list[Logprobs]
-
-
-class PromptLogits(NamedTuple):
-    """What follows each of the prompt's tokens but the last: `[tokens - 1, vocabulary]`."""
-
-    logits: np.ndarray
 
 
 class Sampled(NamedTuple):
@@ -59,4 +51,4 @@ class End(NamedTuple):
     error: Exception | None = None
 
 
-Event = PromptRead | PromptLogprobs | PromptLogits | Sampled | ReplyPart | End
+Event = Prefilled | PromptLogprobs | Sampled | ReplyPart | End

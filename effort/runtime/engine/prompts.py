@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from effort.runtime.model.route import Cache
 
-LONGEST_PIECE = 256
+LONGEST_CHUNK = 256
 SHORTEST_CHUNK = 64  # each chunk costs a pass over the weights
 
 Chunks = tuple[tuple[int, ...], ...]
@@ -21,7 +21,7 @@ def cut(tokens: Sequence[int], turn_ends: Container[int]) -> Chunks:
     """Chunks end with a chat's turns where they can, since that is where prompts part ways."""
     ends = [0]
     for end, token in enumerate(tokens, 1):
-        enough = SHORTEST_CHUNK if token in turn_ends else LONGEST_PIECE
+        enough = SHORTEST_CHUNK if token in turn_ends else LONGEST_CHUNK
         if end - ends[-1] >= enough or end == len(tokens):
             ends.append(end)
     return tuple(tuple(tokens[start:end]) for start, end in itertools.pairwise(ends))

@@ -169,8 +169,6 @@ class Engine:
                 self.step()
 
     def _cut(self, tokens: list[int], settings: Settings, limit: int) -> Chunks:
-        if settings.prompt_logits:
-            return (tuple(tokens),) if tokens else ()
         if settings.score_prompt:
             starts = range(0, len(tokens), _SCORED_AT_ONCE)
             return tuple(tuple(tokens[start : start + _SCORED_AT_ONCE]) for start in starts)
@@ -195,22 +193,23 @@ class Engine:
     @staticmethod
     def _prefills_for(other: Sequence, sequence: Sequence) -> bool:
         """Whether the other's next chunk is the sequence's too, which then waits for it."""
-        if other.scores_prompt or sequence.scores_prompt:
+        if other.settings.score_prompt or sequence.settings.score_prompt:
             return False
         return prompts.shared(other.chunks, sequence.chunks) > other.prefilled
 
     def _start(self, sequence: Sequence) -> None:
         empty, longest = self.route.new_cache(), len(sequence.prompt) + sequence.limit
-        # Quantizing cannot be undone, nor can longrope's second prefill.
-        changes = self.kv is not None or longest > (self.model.rope_switch or math.inf)
-        rewinds = not (changes or sequence.scores_prompt) and empty.can_rewind(longest)
-        if not (rewinds or sequence.scores_prompt):
-            prefix = sequence.settings.prefix_tokens
-            sequence.snapshots = self.prompt_cache.branches(
-                sequence.chunks, prefix, self._turn_ends
-            )
-        cache, held = (None, 0) if sequence.scores_prompt else self._reusable(sequence.chunks)
-        sequence.start(empty if cache is None else cache, held, rewinds)
+        if sequence.settings.score_prompt:  # it needs every token's logits, so it reuses nothing
+            sequence.start(empty, 0, rewinds=False)
+        else:
+            # Quantizing cannot be undone, nor can longrope's second prefill.
+            changes = self.kv is not None or longest > (self.model.rope_switch or math.inf)
+            rewinds = not changes and empty.can_rewind(longest)
+            if not rewinds:
+                chunks, prefix = sequence.chunks, sequence.settings.prefix_tokens
+                sequence.snapshots = self.prompt_cache.branches(chunks, prefix, self._turn_ends)
+            cache, held = self._reusable(sequence.chunks)
+            sequence.start(empty if cache is None else cache, held, rewinds)
         if sequence.prefilling:
             self._prefilling.insert(0, sequence)
         self._snapshot(sequence)
@@ -236,10 +235,10 @@ class Engine:
 
     def _prefill(self, running: list[Sequence]) -> None:
         """No more than a chunk's worth in all, so that the replies keep coming."""
-        budget = prompts.LONGEST_PIECE
+        budget = prompts.LONGEST_CHUNK
         for sequence in [each for each in self._prefilling if each in running and not each.ended]:
             size = len(sequence.chunks[sequence.prefilled])
-            if size > budget and budget < prompts.LONGEST_PIECE:
+            if size > budget and budget < prompts.LONGEST_CHUNK:
                 return
             budget -= size
             self._prefilling.remove(sequence)

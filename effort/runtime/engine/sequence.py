@@ -9,15 +9,7 @@ import mlx.core as mx
 import numpy as np
 
 from effort.runtime.engine import prompts
-from effort.runtime.engine.events import (
-    Event,
-    Finish,
-    Outcome,
-    PromptLogits,
-    PromptLogprobs,
-    PromptRead,
-    Sampled,
-)
+from effort.runtime.engine.events import Event, Finish, Outcome, Prefilled, PromptLogprobs, Sampled
 from effort.runtime.engine.prompts import Chunks
 from effort.runtime.engine.sampling import Logprobs, Sampler, score
 from effort.runtime.engine.settings import Settings
@@ -71,10 +63,6 @@ class Sequence:
         return self.prefilled < len(self.chunks)
 
     @property
-    def scores_prompt(self) -> bool:
-        return self.settings.score_prompt or self.settings.prompt_logits
-
-    @property
     def left(self) -> int:
         """The tokens that may still be picked."""
         return self.limit - self.outcome.tokens - len(self.picks)
@@ -88,22 +76,17 @@ class Sequence:
     def prefill_chunk(self, route: Route, prompt_effort: float) -> None:
         start = prompts.length(self.chunks[: self.prefilled])
         chunk = self.chunks[self.prefilled]
-        if self.scores_prompt:
-            feed = Feed(mx.array([chunk]), self.cache, self.meter)
-            self._score(np.asarray(route.read(feed, self.settings.effort, logits=True)), start)
-        else:
-            route.read(Feed(mx.array([chunk]), self.cache), prompt_effort)
-        self.prefilled += 1
-        self.events.append(PromptRead(start + len(chunk), len(self.prompt) - 1))
-        self._after_prefill()
-
-    def _score(self, logits: np.ndarray, start: int) -> None:
-        if self.settings.prompt_logits:
-            self.events.append(PromptLogits(logits))
         if self.settings.score_prompt:
+            feed = Feed(mx.array([chunk]), self.cache, self.meter)
+            logits = np.asarray(route.read(feed, self.settings.effort, logits=True))
             top, count = self.settings.top_logprobs or 0, self.sampler.token_count
             for row, token in zip(logits, self.prompt[start + 1 :], strict=False):
                 self._prompt_logprobs.append(score(row, token, top, count))
+        else:
+            route.read(Feed(mx.array([chunk]), self.cache), prompt_effort)
+        self.prefilled += 1
+        self.events.append(Prefilled(start + len(chunk), len(self.prompt) - 1))
+        self._after_prefill()
 
     def _after_prefill(self) -> None:
         if self.prefilling:

@@ -20,5 +20,4 @@ class Settings:
     parser: MarkupParser | None = None  # without one the reply is all text
 
     top_logprobs: int | None = None  # None scores nothing
-    score_prompt: bool = False  # these two prefill the prompt at the reply's effort
-    prompt_logits: bool = False
+    score_prompt: bool = False  # which prefills the prompt at the reply's effort

@@ -16,7 +16,7 @@ from effort.runtime.metal import steps
 from effort.runtime.metal.steps import FusedMatmul, Rows, Span, UnfusedHead, joined
 from effort.runtime.model.graph_route import GraphRoute
 from effort.runtime.model.meter import Costs, Meter
-from effort.runtime.model.route import Feed, Logits, Route
+from effort.runtime.model.route import Feed, Logits
 
 COMPILED_KINDS = 16  # of passes, cached. Each holds a copy of the source for every launch
 
@@ -27,13 +27,6 @@ class Segment(NamedTuple):
     tokens: mx.array  # `[batch, length]`
     caches: Sequence[Any]  # mlx-lm's, or None, for each layer
     meter: Meter | None
-
-
-def choose(model: Any) -> Route:
-    try:
-        return MetalRoute(model)
-    except decoder.Unsupported as reason:
-        return GraphRoute(model, str(reason))
 
 
 class MetalRoute(GraphRoute):

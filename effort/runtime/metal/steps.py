@@ -17,17 +17,10 @@ from mlx_lm.models.base import scaled_dot_product_attention
 
 from effort.backends.metal.rotated import Fusion, RotatedProduct, SharedRotated
 from effort.backends.metal.shared import can_share
-from effort.runtime.decoder import (
-    Attention,
-    Branch,
-    FeedForward,
-    Mixture,
-    Norm,
-    Unsupported,
-    no_step,
-)
+from effort.runtime.decoder import Attention, Branch, FeedForward, Mixture, Norm, no_step
 from effort.runtime.model.layers import BucketLinear
 from effort.runtime.model.meter import Cost
+from effort.runtime.model.route import Unsupported
 
 _ACTIVATIONS = {"silu": nn.silu, "gelu": nn.gelu, "gelu_tanh": nn.gelu_approx}
 _NOT_BUCKETS = "an adapter wraps its layers, or some of them are not in buckets"

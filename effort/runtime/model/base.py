@@ -18,7 +18,7 @@ from effort.formats import selection
 from effort.runtime.model import longrope
 from effort.runtime.model.graph_route import GraphRoute
 from effort.runtime.model.layers import BucketLinear, Dial, HeadReached
-from effort.runtime.model.route import Route
+from effort.runtime.model.route import Route, Unsupported
 
 
 class Model(nn.Module):
@@ -69,9 +69,13 @@ class Model(nn.Module):
         self.dial.effort = selection.check_effort(value)
 
     def choose_route(self, choose: Callable[[Model], Route]) -> None:
-        """`choose` is asked again whenever a module or a parameter has been replaced."""
+        """Take the route that `choose` makes, or else the graph. A replaced part asks it again."""
+        try:
+            route = choose(self)
+        except Unsupported as reason:
+            route = GraphRoute(self, str(reason))
         parts = [(m, key, value) for m in self.modules() for key, value in m.items()]
-        vars(self).update(_choose=choose, _route=choose(self), _route_parts=parts)
+        vars(self).update(_choose=choose, _route=route, _route_parts=parts)
 
     @property
     def route(self) -> Route:

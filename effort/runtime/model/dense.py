@@ -19,7 +19,7 @@ from effort.checkpoint.weights import Weight
 from effort.errors import NonFiniteError
 from effort.families.layout import Slot
 from effort.io.arrays import F16, to_float32
-from effort.runtime.cpu import route
+from effort.runtime.cpu.route import ProgramRoute
 from effort.runtime.model import graphs
 from effort.runtime.model.base import Model
 from effort.runtime.model.embeddings import as_mlx
@@ -83,5 +83,5 @@ def with_matrices(checkpoint: Checkpoint, hold: Callable[[Weight], Held]) -> Mod
 
     model = graphs.build(checkpoint.config, dense, project)
     if not on_gpu():  # where MLX's own attention runs on an unoptimised BLAS
-        model.choose_route(functools.partial(route.choose, work=Workspace()))
+        model.choose_route(functools.partial(ProgramRoute, work=Workspace()))
     return model

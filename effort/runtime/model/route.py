@@ -12,6 +12,10 @@ from effort.runtime.model.meter import Meter
 Logits = Any  # fp32 `[tokens, vocabulary]`, in NumPy or, from a lazy route, in MLX
 
 
+class Unsupported(Exception):
+    """Why a model has to take mlx-lm's graph."""
+
+
 class Cache(Protocol):
     """One sequence's KV cache, in the form that its route needs."""
 
