@@ -77,13 +77,8 @@ def sanitizer(arguments: Config, where: str) -> Callable[[Tensors], Tensors]:
 
 def spellings(tensors: Tensors) -> Iterator[Tensors]:
     """The checkpoint as it is, then in the other ways that transformers reads and writes it."""
-    for arrange in (
-        dict,
-        _by_expert,
-        _fused,
-        _turned,
-        functools.partial(_turned, ending=".weight"),
-    ):
+    turned_weights = functools.partial(_turned, ending=".weight")
+    for arrange in (dict, _by_expert, _fused, _turned, turned_weights):
         layout = arrange(tensors)
         for rename in _RENAMES:
             if layout and len(renamed := {rename(k): v for k, v in layout.items()}) == len(layout):

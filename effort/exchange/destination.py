@@ -43,9 +43,8 @@ class Destination:
     @contextlib.contextmanager
     def file(self, size: int) -> Iterator[files.AtomicFile]:
         self.check_file()
-        files.check_room(
-            (self.path, size - sum(p.stat().st_size for p in files.leftovers(self.path)))
-        )
+        freed = sum(path.stat().st_size for path in files.leftovers(self.path))
+        files.check_room((self.path, size - freed))
         with files.locked_name(self.path), files.AtomicFile(self.path, barrier=True) as out:
             self.check_file()
             yield out

@@ -288,9 +288,9 @@ def test_a_lone_tokenizer_file_is_carried_and_none_is_a_warning(capsys, source, 
     assert name is None or (out / name).read_bytes() == (source / name).read_bytes()
 
 
-def test_a_folder_as_people_leave_it(clean, source, tmp_path, out):
+def test_a_folder_as_people_leave_it(clean, saved_mistral, source, tmp_path, out):
     (parent := tmp_path / "my [model] *é 模型 $(x)'").mkdir()
-    folder = source.rename(parent / source.name)  # the index records this name
+    folder = source.rename(parent / saved_mistral.name)  # the index records this name
     for name in (".DS_Store", "._model.safetensors", "Thumbs.db", "desktop.ini", "config.json~"):
         (folder / name).write_bytes(b"\0\5\26\7")
     shutil.copy(folder / "model.safetensors", folder / "model copy.safetensors")

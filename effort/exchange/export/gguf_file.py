@@ -45,9 +45,9 @@ def export(model: Model, dtype: str, out: Destination, progress: Progress) -> in
 def _pieces(model: Model, target: Target, kind: str) -> Iterator[np.ndarray]:
     for slot in target.slots:
         pieces = model.pieces(slot, streams.FLOATS.get(kind.lower(), F32))
-        for piece in map(
-            target.convert, [np.concatenate(list(pieces))] if target.order else pieces
-        ):
+        if target.order:  # which needs all the rows at once
+            pieces = iter([np.concatenate(list(pieces))])
+        for piece in map(target.convert, pieces):
             if kind != "Q8_0":
                 yield piece
             elif max(piece.max(), -piece.min()) > _Q8_0_LIMIT:

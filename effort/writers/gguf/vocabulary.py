@@ -83,12 +83,8 @@ def _from_vocab_json(folder: Folder, kind: str) -> Described:
     ids = files.read_json(folder.fetch("vocab.json"))
     lines = files.read_text(folder.fetch("merges.txt")).split("\n")
     merges: Any = [tuple(x.split()) for x in lines if x.strip() and not x.startswith("#version")]
-    try:
+    with blaming(f"{folder.label} has a damaged vocab.json or merges.txt"):
         tokenizer = Tokenizer(models.BPE(ids, merges))
-    except Exception as error:
-        raise EffortError(
-            f"{folder.label} has a damaged vocab.json or merges.txt: {error}"
-        ) from None
     splitting = PRE_TOKENIZERS[_CLASSES[kind]]["pre_tokenizer"]
     return json.loads(tokenizer.to_str()) | {"pre_tokenizer": splitting}
 

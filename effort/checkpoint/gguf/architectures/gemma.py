@@ -79,10 +79,8 @@ def _gemma4(keys: Keys, common: Config, names: Collection[str]) -> Config:
     """Sizes that the lists give beyond these are checked against the tensors' own shapes."""
     count, kinds = common["num_hidden_layers"], layer_types(keys, common, 6)
     heads = dict(zip(kinds, keys.each("attention.head_count_kv", count), strict=True))
-    widths, head_size = (
-        keys.each("feed_forward_length", count),
-        keys.get("attention.key_length_swa", int),
-    )
+    widths = keys.each("feed_forward_length", count)
+    head_size = keys.get("attention.key_length_swa", int)
     keys.expect("attention.value_length_swa", head_size)
     keys.expect("rope.dimension_count_swa", head_size)
     near = {"rope_type": "default", "rope_theta": keys.get("rope.freq_base_swa", float, 1e4)}

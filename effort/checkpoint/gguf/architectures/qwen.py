@@ -7,14 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from effort.checkpoint.gguf.architectures.base import (
-    ROLES,
-    Architecture,
-    Key,
-    Order,
-    biases,
-    experts,
-)
+from effort.checkpoint.gguf.architectures import base
+from effort.checkpoint.gguf.architectures.base import ROLES, Architecture, Key, Order, biases
 from effort.checkpoint.gguf.keys import Keys
 from effort.families.config import FULL
 from effort.families.values import Config
@@ -30,7 +24,7 @@ _LINEAR_ATTENTION = {
     "ssm_conv1d": "linear_attn.conv1d", "ssm_norm": "linear_attn.norm",
     "ssm_out": "linear_attn.out_proj",
 }  # fmt: skip
-_EXPERTS = experts("num_experts", "moe_intermediate_size")
+_EXPERTS = base.experts("num_experts", "moe_intermediate_size")
 _SHARED_WIDTH = "expert_shared_feed_forward_length"
 _WITH_SHARED = _EXPERTS | {"shared_expert_intermediate_size": Key(_SHARED_WIDTH, int, None)}
 _EVERY_LAYER = {"decoder_sparse_step": 1, "mlp_only_layers": []}
