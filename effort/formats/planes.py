@@ -135,7 +135,8 @@ class Rotated(Format):
         first, count = first_output // self.size, band["scales"].shape[1]
         whole["scales"][:, first : first + count] = band["scales"]
         for into, rows in zip(self._runs(whole["planes"]), self._runs(band["planes"]), strict=True):
-            into[:, first * rows.shape[1] // count :][:, : rows.shape[1]] = rows
+            start = first * rows.shape[1] // count
+            into[:, start : start + rows.shape[1]] = rows  # one step: a spool can only be assigned
 
     def _summed_scales(self, tensors: Tensors, power: int) -> np.ndarray:
         """For each stored column, the sum of this power of its weights' scales, gains undone."""
