@@ -9,8 +9,6 @@ import textwrap
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from huggingface_hub import ModelCard, ModelCardData, metadata_load
-
 from effort.checkpoint import Checkpoint
 from effort.io import files
 from effort.io.folders import Folder
@@ -61,6 +59,8 @@ def _card_metadata(checkpoint: Checkpoint) -> Mapping[str, Any]:
     """A card that is missing or cannot be read states nothing."""
     stated = None
     if NAME in checkpoint.folder.names:
+        from huggingface_hub import metadata_load  # slow, and every conversion loads this module
+
         with contextlib.suppress(Exception):  # YAML's errors, the decoder's and the Hub's
             stated = metadata_load(checkpoint.folder.fetch(NAME))
     if not stated:
@@ -107,6 +107,8 @@ def model_card(
     `file_name` is that folder's or file's, `size` is in bytes and `top1` is a share of 1.
     `method` is a sentence on how `kl` and `top1` were measured.
     """
+    from huggingface_hub import ModelCard, ModelCardData
+
     source, library = provenance(checkpoint), _LIBRARIES[format]
     data = ModelCardData(
         base_model=source.base_model,

@@ -10,8 +10,6 @@ from effort.families.layout import Slot
 from effort.io.arrays import Tensors
 from effort.quantize.codebooks import Unit
 
-__all__ = ["Container", "Unit"]
-
 
 class Container(Protocol):
     """A model's files, laid out before any matrix is coded, and then filled in place.

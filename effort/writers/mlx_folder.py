@@ -8,19 +8,15 @@ from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
-import mlx.core as mx
-import numpy as np
-
 from effort.checkpoint import Checkpoint
-from effort.errors import NonFiniteError
 from effort.families import companions, layout
 from effort.families.layout import Slot
 from effort.io import files, tensorfile
-from effort.io.arrays import BF16, F16, U16, Spec, Tensors, to_float32
+from effort.io.arrays import Spec, Tensors, cast
 from effort.io.folders import Folder
 from effort.io.tensorfile import DTYPES, Stored
+from effort.quantize.codebooks import Unit
 from effort.text import tokenizer_files
-from effort.writers.container import Unit
 from effort.writers.mlx_graph import GROUPS, PARTS, StockModel
 
 SHARD_BYTES = 8 << 30  # at the largest type; a shard of 4.5 bits has half of it
@@ -44,7 +40,8 @@ class MlxFolder:
         self._model = StockModel(checkpoint.config, checkpoint.folder.label)
         self._tokenizer = _tokenizer_files(checkpoint.folder)
         self._places: dict[Slot, dict[str, Stored]] = {}
-        self.scale_type, self.notes = _scale_type(checkpoint), self._model.notes
+        self.scale_type = "F16" if checkpoint.dtype == "f16" else "BF16"
+        self.notes = self._model.notes
         self._packed = {
             name.removesuffix(".weight"): parameter
             for name, parameter in self._model.parameters.items()
@@ -140,12 +137,8 @@ class MlxFolder:
             quantization = _entry(max(weights, key=weights.__getitem__)) | {"mode": "affine"}
             quantization |= {path: _entry(setting) for path, setting in settings.items()}
             config |= {"quantization": quantization, "quantization_config": quantization}
-        index = {
-            "metadata": {"total_size": _data_bytes(shards)},
-            "weight_map": {name: shard for shard, specs in shards.items() for name in specs},
-        }
         return self._tokenizer | {
-            "model.safetensors.index.json": files.json_bytes(index),
+            tensorfile.INDEX: files.json_bytes(tensorfile.index_of(shards)),
             "config.json": files.json_bytes(config),
         }
 
@@ -164,30 +157,14 @@ class MlxFolder:
         weight, done = self._weights[name], 0
         flat = place.reshaped((math.prod(place.spec.shape),))
         for values in weight.in_order().scan():
-            values = _cast(values.reshape(-1), place.spec.dtype)
-            if not np.isfinite(to_float32(values)).all():
-                raise NonFiniteError(weight.source_name)
+            values = cast(values.reshape(-1), place.spec.dtype, weight.source_name)
             flat.rows(done, done + len(values)).write(values)
             done += len(values)
 
 
-def _scale_type(checkpoint: Checkpoint) -> str:
-    """fp16 only for a model that is known to run in it. A GGUF file's runtime computes in fp32."""
-    if checkpoint.precision or checkpoint.folder.gguf_parts:
-        return "BF16"
-    matrices = (checkpoint.weights.get(slot.name) for slot in layout.matrices(checkpoint.config))
-    types = {source.spec.dtype for weight in filter(None, matrices) for source in weight.sources}
-    return "F16" if types == {F16} else "BF16"
-
-
 def _tokenizer_files(folder: Folder) -> dict[str, bytes]:
     """With the chat templates and the generation settings."""
-    found = tokenizer_files.read(folder)
-    written = found.written()
-    if template := found.template():
-        written[tokenizer_files.SETTINGS] = files.json_bytes(
-            found.settings | {"chat_template": template}
-        )
+    written = tokenizer_files.read(folder).with_template()
     if name := companions.sentencepiece_name(folder):
         written.setdefault("tokenizer.model", written[name])
     repeated = _REPEATED if "tokenizer.json" in written else ()
@@ -207,13 +184,3 @@ def _one_of(stack: Stored, number: int) -> Stored:
     matrix = stack.spec.shape[-2:]
     count = math.prod(stack.spec.shape[:-2])
     return stack.reshaped((count, *matrix)).rows(number, number + 1).reshaped(matrix)
-
-
-def _cast(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    if values.dtype == dtype:
-        return values
-    if dtype == BF16:
-        rounded = mx.array(to_float32(values)).astype(mx.bfloat16).view(mx.uint16)
-        return np.array(rounded, U16).view(BF16)
-    with np.errstate(over="ignore"):
-        return to_float32(values).astype(dtype)

@@ -25,7 +25,7 @@ from mlx_lm.utils import MODEL_REMAPPING
 
 from effort.errors import EffortError
 from effort.families import layout, rope
-from effort.families.config import FULL, SLIDING, architecture, family_of, is_generic, windows
+from effort.families.config import FAMILIES, FULL, SLIDING, architecture, family_of, windows
 from effort.families.generic import classes, manifest, quirks
 from effort.families.generic.table import GenericFamily
 from effort.families.layout import Slot
@@ -54,8 +54,13 @@ class StockModel:
     def __init__(self, source: Config, where: str) -> None:
         self._source, self._where = source, where
         self.notes: list[str] = []
-        generic = is_generic(source)
-        config = _generic_config(source, where) if generic else _built_in_config(source)
+        if source["model_type"] in FAMILIES:
+            config, self._family = _built_in_config(source), None
+            self._class = "llama" if config["model_type"] == "mistral" else config["model_type"]
+        else:
+            config = _generic_config(source, where)
+            self._family = classes.family_of(config, where)
+            self._class = self._family.module
         self.config = copy.deepcopy(config)
         _spell_out_ropes(self.config.get("text_config", self.config))
         self._check_windows()
@@ -67,16 +72,8 @@ class StockModel:
         """Whether mlx-lm leaves this parameter out when it casts a model to 16 bits."""
         return not getattr(self._graph, "cast_predicate", lambda _: True)(name)
 
-    def _class_name(self) -> str:
-        kind = self.config["model_type"]
-        if is_generic(self._source):
-            return classes.family_of(self.config, self._where).module
-        return "llama" if kind == "mistral" else kind
-
     def _refusal(self, why: str) -> EffortError:
-        return EffortError(
-            f"{self._where}: mlx-lm's {self._class_name()} {why}: use --format buckets"
-        )
+        return EffortError(f"{self._where}: mlx-lm's {self._class} {why}: use --format buckets")
 
     def _set(self, key: str, value: object) -> None:
         for settings in filter(None, (self.config, self.config.get("text_config"))):
@@ -84,9 +81,8 @@ class StockModel:
 
     def _build(self) -> Any:
         """The graph, as the loader makes it. Its random weights are lazy, and never computed."""
-        name = self._class_name()
-        with classes.blaming(f"{self._where}: mlx-lm's {name} cannot take this config"):
-            module = importlib.import_module(f"{classes.PACKAGE}.{name}")
+        with classes.blaming(f"{self._where}: mlx-lm's {self._class} cannot take this config"):
+            module = importlib.import_module(f"{classes.PACKAGE}.{self._class}")
             return module.Model(module.ModelArgs.from_dict(untagged(self.config)))
 
     def _check_windows(self) -> None:
@@ -94,7 +90,7 @@ class StockModel:
         source, text = self._source, self.config.get("text_config", self.config)
         if text.get("sliding_window_pattern") == source["num_hidden_layers"] + 1:
             raise self._refusal("needs a layer of full attention among the layer_types")
-        wanted = manifest.of(source)["windows"] if is_generic(source) else windows(source)
+        wanted = windows(source)
         caches = make_prompt_cache(self._build()) if any(wanted) else []
         for window, cache in zip(wanted, caches, strict=False):
             own = getattr(cache, "max_size", None)
@@ -113,7 +109,7 @@ class StockModel:
 
     def _tied_parameters(self) -> dict[str, Parameter] | None:
         """None if the model is not tied, or its class must be given the embeddings twice."""
-        if self._source["tie_word_embeddings"] and self._class_name() not in _NEVER_TIED:
+        if self._source["tie_word_embeddings"] and self._class not in _NEVER_TIED:
             with contextlib.suppress(EffortError):
                 return self._parameters(tied=True)
         return None
@@ -150,7 +146,7 @@ class StockModel:
             if parameter.is_quantized:
                 names = (name.removesuffix("weight") + part for part in PARTS)
                 stored.update(zip(names, mx.quantize(stored[name], GROUPS[0]), strict=True))
-        with classes.blaming(f"{self._where}: mlx-lm's {self._class_name()} cannot load this"):
+        with classes.blaming(f"{self._where}: mlx-lm's {self._class} cannot load this"):
             loaded = getattr(self._graph, "sanitize", dict)(dict(stored))
         for name, array in stored.items():
             kept: Any = loaded.get(name)
@@ -160,7 +156,7 @@ class StockModel:
 
     def _check_for_transformers(self) -> None:
         """The loader's tokenizer reads the config through transformers, whatever the family."""
-        if is_generic(self._source) and not classes.family_of(self.config, self._where).reference:
+        if self._family and not self._family.reference:
             from transformers import PreTrainedConfig
 
             with classes.blaming(f"{self._where}: mlx-lm's tokenizer refuses this config"):
@@ -191,7 +187,7 @@ class StockModel:
         source = self._source
         for number, layer in enumerate(self._graph.layers):
             for stock in classes.ropes_in(layer).values():
-                if not is_generic(source):
+                if self._family is None:
                     yield stock, rope.of_whole_heads(source, self._where), False
                 elif settings := manifest.of(source)["ropes"][number]:
                     size = settings.get("size", classes.rope_size(stock))

@@ -97,7 +97,7 @@ def _matching(pattern: str, other: Store) -> set[str]:
 
 def _cut(owner: Store, slot: Slot, ranks: int | None) -> Format:
     """The matrix's format, once it has only these ranks."""
-    fmt = owner.format(slot)
+    fmt = owner.formats[slot]
     return fmt.with_ranks(owner.ranks_to_load(slot, ranks)) or fmt
 
 
@@ -115,7 +115,7 @@ def _streams(owner: Store, slot: Slot, ranks: int | None) -> dict[str, streams.S
         name: streams.Stream(tensor.spec, partial(streams.flat_pieces, tensor))
         for name, tensor in _tensors(owner, slot).items()
     }
-    if not slot.bucketed or _cut(owner, slot, ranks).settings() == owner.format(slot).settings():
+    if not slot.bucketed or _cut(owner, slot, ranks).settings() == owner.formats[slot].settings():
         return found
     made: Tensors = {}
 

@@ -17,11 +17,10 @@ from effort.families.config import Config
 from effort.io import files, sources
 from effort.io.folders import Folder
 from effort.io.progress import Progress
-from effort.io.tensorfile import Stored
+from effort.io.tensorfile import INDEX, Stored
 
 _LAYER = re.compile(r"(?:^|\.)(?:layers|blk)\.([0-9]{1,9})\.")
 _NUMBERED = re.compile(r"model-[0-9]{5}-of-([0-9]{5})\.safetensors")
-_INDEX = "model.safetensors.index.json"
 _CONFIGS = ("config.json", "params.json")
 
 Tensors = dict[str, Stored | Pickled]
@@ -35,13 +34,11 @@ class Plain(NamedTuple):
 
 
 def open_plain(folder: Folder) -> Plain:
-    config = files.read_json(folder.fetch("config.json")) if "config.json" in folder.names else {}
+    config = companions.read_json(folder, "config.json")
     if ktransformers.holds_experts(folder.path):
         return Plain(folder, config, dict(ktransformers.read(folder.path)), experts=True)
     shards = _shards(folder)
-    files.check_room((folder.path, sum(map(folder.download_size, shards))))
-    for shard in shards:
-        folder.fetch(shard)
+    folder.fetch_all(shards)
     return Plain(folder, config, list_tensors(folder, shards))
 
 
@@ -49,8 +46,8 @@ def _shards(folder: Folder) -> list[str]:
     """Hugging Face's names where they are used, which leaves out `consolidated` and copies."""
     if "model.safetensors" in folder.names:
         return ["model.safetensors"]
-    if _INDEX in folder.names:
-        path = folder.fetch(_INDEX)
+    if INDEX in folder.names:
+        path = folder.fetch(INDEX)
         return sources.shard_names(path, files.read_json(path), folder.names)
     numbered = list(filter(None, map(_NUMBERED.fullmatch, sorted(folder.names))))
     if numbered and len(numbered) < int(numbered[0][1]):
