@@ -1,4 +1,4 @@
-"""The heavy steps of a fit: in NumPy, with the CPU's kernels, and on a Mac's GPU."""
+"""The heavy steps of a fit: in NumPy, and with the CPU's kernels. `metal.py` has the GPU's."""
 
 from __future__ import annotations
 
@@ -7,24 +7,24 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
-from scipy.linalg import blas, hadamard
+from scipy.linalg import blas, hadamard, lapack
 
+from effort.backends import Encoder
 from effort.backends.cpu.encoder import CpuEncoder
 from effort.backends.cpu.fitting import code, gram, groups, products
 from effort.backends.cpu.multiplier import CpuMultiplier
 from effort.backends.cpu.workspace import Workspace
-from effort.formats import Fitted, Matrix, Planes
-from effort.formats.grid import Grid
+from effort.formats import Fitted, Matrix, Planes, fitted
 from effort.formats.planes import SIGNS
-from effort.io.arrays import F32, U16, is_bf16, to_float32
+from effort.io.arrays import F32, Tensors, to_float32
+from effort.quantize.arrays import Array
 from effort.reference import fitting as reference
 from effort.reference import groups as reference_groups
 
-Multiply = Callable[[np.ndarray], np.ndarray]  # from fp32 `x[T, in]` to `x @ W.T`
+Multiply = Callable[[Array], Array]  # from fp32 `x[T, in]` to `x @ W.T`
 
 BUCKET = Fitted.size
 ROTATION = (SIGNS[:, None] * hadamard(BUCKET) / 8).astype(F32)
-_GPU_ROWS = 2048  # of a Gram matrix at once, so that the GPU holds no second copy of it
 
 
 class Narrowed(NamedTuple):
@@ -33,8 +33,8 @@ class Narrowed(NamedTuple):
     Rounding adds to a Hessian's diagonal only, and far less than the damping does.
     """
 
-    values: np.ndarray  # int8 `[tokens / 4, in, 4]`: four tokens lie together, padded with zeros
-    steps: np.ndarray  # `[in]`: what a value of 1 stands for
+    values: Array  # int8 `[tokens / 4, in, 4]`: four tokens lie together, padded with zeros
+    steps: Array  # `[in]`: what a value of 1 stands for
 
     def widened(self, order: np.ndarray) -> np.ndarray:
         by_token = self.values[:, order].swapaxes(1, 2).reshape(-1, len(order))
@@ -48,9 +48,22 @@ class PlainArithmetic:
     device = mx.cpu  # for the rest of the model: attention, norms and activations
     held_bytes = 4  # for each weight that `hold` keeps
 
+    def array(self, x: mx.array) -> Array:
+        """The model's activations, as the kind of array that these steps take."""
+        return np.asarray(x)
+
     def hold(self, weights: np.ndarray) -> Multiply:
         matrix = to_float32(weights)
         return lambda x: x @ matrix.T
+
+    def hold_transposed(self, weights: np.ndarray) -> Multiply:
+        """For `x @ W`. The copy goes in strips that fit the cache, which NumPy's own does not."""
+        words = weights.view(f"u{weights.itemsize}")
+        out = np.empty(weights.shape[::-1], words.dtype)
+        for start in range(0, len(weights), 32):
+            out[:, start : start + 32] = words[start : start + 32].T
+        multiply = self.hold(out.view(weights.dtype))
+        return lambda x: multiply(np.ascontiguousarray(x))
 
     def narrow(self, x: np.ndarray) -> Narrowed:
         steps = np.abs(x).max(axis=0) / np.float32(127)
@@ -60,12 +73,27 @@ class PlainArithmetic:
             np.ascontiguousarray(values.reshape(-1, 4, x.shape[1]).swapaxes(1, 2)), steps
         )
 
-    def gram(self, blocks: Sequence[Narrowed], order: np.ndarray) -> np.ndarray:
+    def gram(self, blocks: Sequence[Narrowed], order: np.ndarray) -> Array:
         """`X.T @ X` for the inputs in `order`. Only its upper triangle counts."""
         out = np.zeros((len(order), len(order)), np.float32)
         for block in blocks:
             blas.ssyrk(1.0, block.widened(order).T, 1.0, out.T, lower=True, overwrite_c=True)
         return out
+
+    def symmetric(self, gram: Array) -> Array:
+        upper = np.triu(gram)
+        return upper + np.triu(upper, 1).T
+
+    def factor(self, gram: Array, diagonal: np.ndarray) -> tuple[Array, np.ndarray]:
+        """`F` and `D`, as `ldlq` has them, of `gram` with this diagonal. `F` takes its place."""
+        np.fill_diagonal(gram, diagonal)
+        # LAPACK sees the transpose, so its lower factor is left here as an upper one.
+        _, failed = lapack.spotrf(gram.T, lower=True, clean=False, overwrite_a=True)
+        assert not failed, "damping keeps a Hessian positive definite"
+        pivots = gram.diagonal().copy()
+        for row, pivot in enumerate(pivots):
+            gram[row, row:] /= pivot
+        return gram, np.square(pivots, dtype=np.float64)
 
     def row_sizes(self, band: np.ndarray) -> tuple[np.ndarray, float]:
         """Each row's mean magnitude, and the greatest magnitude of all: NaN if there is a NaN."""
@@ -78,14 +106,14 @@ class PlainArithmetic:
         weighing = weighing.astype(F32)
         return np.sum([weighing[rows] @ np.square(s) for rows, s in _strips(band)], axis=0)
 
-    def transposed(self, band: np.ndarray) -> np.ndarray:
+    def transposed(self, band: np.ndarray) -> Array:
         """As fp32 `[in, 64 * n]`, padded with zeros."""
         out = np.zeros((band.shape[1], len(band) + -len(band) % BUCKET), F32)
         for rows, strip in _strips(band):
             out[:, rows] = strip.T
         return out
 
-    def rotated(self, band: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    def rotated(self, band: np.ndarray, levels: np.ndarray) -> Array:
         """The same, with each output times its level, and then each bucket rotated."""
         out = np.empty((band.shape[1], len(band) + -len(band) % BUCKET), F32)
         for rows, strip in _strips(band):
@@ -93,11 +121,16 @@ class PlainArithmetic:
             np.matmul(strip.T, turn, out=out[:, rows.start : rows.start + BUCKET])
         return out
 
-    def code_buckets(self, *block: Any) -> Sequence[Any]:
+    def code_buckets(self, *block: Any) -> Sequence[Array]:
         return reference.code_buckets(*block)
 
-    def code_groups(self, grid: Grid, *block: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        return reference_groups.code_groups(grid, *block)
+    def pack_buckets(
+        self, codes: Array, scales: Array, depths: np.ndarray, gains: np.ndarray
+    ) -> Tensors:
+        return fitted.pack(codes, scales, depths, gains)
+
+    def code_groups(self, *block: Any) -> Sequence[Array]:
+        return reference_groups.code_groups(*block)
 
     def gather_bits(self, fields: np.ndarray, sources: np.ndarray) -> np.ndarray:
         return reference_groups.gather_bits(fields, sources)
@@ -136,59 +169,25 @@ class CpuArithmetic(PlainArithmetic):
             return gram.gram(self._work, blocks, order)
         return super().gram(blocks, order)
 
-    def code_buckets(self, *block: Any) -> tuple[np.ndarray, ...]:
+    def code_buckets(self, *block: Any) -> Sequence[Array]:
         return code.code_buckets(self._work, *block)
 
-    def code_groups(self, grid: Grid, *block: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        return groups.code_groups(self._work, grid, *block)
+    def code_groups(self, *block: Any) -> Sequence[Array]:
+        return groups.code_groups(self._work, *block)
 
     def gather_bits(self, fields: np.ndarray, sources: np.ndarray) -> np.ndarray:
         return groups.gather_bits(self._work, fields, sources)
 
 
-class MlxArithmetic(CpuArithmetic):
-    """The matmuls and the Hessians, most of the work, as MLX's operations.
+def arithmetic_for(backend: str, encoder: Encoder | None = None) -> PlainArithmetic:
+    """For the back end that an encoder's name begins with. Metal's comes back self-tested.
 
-    Coding stays on the CPU: each column waits for the one before it, which suits no GPU.
+    If the test fails, the Metal `encoder` decides whether the fit stops or moves to the CPU.
     """
+    if backend.startswith("metal"):
+        from effort.backends.metal import guard
+        from effort.quantize.metal import MetalArithmetic
 
-    name = "metal"
-    held_bytes = 2
-
-    def __init__(self, device: mx.DeviceType = mx.gpu) -> None:
-        super().__init__()
-        self.device = device
-
-    def hold(self, weights: np.ndarray) -> Multiply:
-        with mx.stream(self.device):
-            bf16 = is_bf16(weights)
-            matrix = mx.array(weights.view(U16)).view(mx.bfloat16) if bf16 else mx.array(weights)
-
-        def multiply(x: np.ndarray) -> np.ndarray:
-            with mx.stream(self.device):
-                return np.asarray(mx.array(x) @ matrix.astype(mx.float32).T)
-
-        return multiply
-
-    def gram(self, blocks: Sequence[Narrowed], order: np.ndarray) -> np.ndarray:
-        out = np.zeros((len(order), len(order)), np.float32)
-        with mx.stream(self.device):
-            for start in range(0, len(blocks), 8):
-                x = mx.concatenate([_on_device(b, order) for b in blocks[start : start + 8]])
-                for top in range(0, len(order), _GPU_ROWS):
-                    rows = slice(top, top + _GPU_ROWS)
-                    out[rows, top:] += np.asarray(x[:, rows].T @ x[:, top:])
-        mx.clear_cache()
-        return out
-
-
-def _on_device(block: Narrowed, order: np.ndarray) -> mx.array:
-    values = mx.array(block.values)[:, mx.array(order)].swapaxes(1, 2).reshape(-1, len(order))
-    return values.astype(mx.float32) * mx.array(block.steps[order])
-
-
-def arithmetic_for(backend: str) -> PlainArithmetic:
-    """For the back end that an encoder's name begins with."""
-    if backend.startswith("metal") and mx.metal.is_available():
-        return MlxArithmetic()
+        if guard.can_fit(encoder):
+            return MetalArithmetic()
     return PlainArithmetic() if backend == "reference" else CpuArithmetic()

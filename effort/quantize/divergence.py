@@ -29,6 +29,7 @@ from effort.families.layout import Slot
 from effort.io import files, sources
 from effort.io.arrays import to_float32
 from effort.io.folders import PathLike
+from effort.quantize.arrays import Array, evaluated, floats, in_mlx, joined, library
 from effort.quantize.layers import Batch, Stack, Stages, by_expert
 from effort.store import Store
 
@@ -54,7 +55,7 @@ class Streamed:
     """A model as it is judged. `checkpoint` gives its config, embeddings, norms and biases."""
 
     checkpoint: Checkpoint
-    matmul: Callable[[Slot, np.ndarray], np.ndarray]  # fp32 `x @ W.T`, for the head too
+    matmul: Callable[[Slot, Array], Array]  # fp32 `x @ W.T`, for the head too
 
 
 Model = Checkpoint | Store | Streamed
@@ -73,15 +74,16 @@ def judge(
     windows: np.ndarray,
     scratch: Path | None = None,
     advanced: Callable[[], None] | None = None,
+    device: mx.DeviceType = mx.cpu,
 ) -> list[Verdict]:
     """Each candidate's verdict on `windows[count, tokens]`. No model is ever whole in memory.
 
     The reference runs once, and its predictions wait in a temporary folder inside `scratch`, at 4
     bytes for each token and each entry of the vocabulary. `advanced` is called after each layer
-    and each head: `(1 + len(candidates)) * (layers + 1)` times.
+    and each head: `(1 + len(candidates)) * (layers + 1)` times. The layers run on `device`.
     """
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
-        against = Judge(reference, windows, Path(folder), advanced)
+        against = Judge(reference, windows, Path(folder), advanced, device)
         return [against.verdict(candidate) for candidate in candidates]
 
 
@@ -97,7 +99,9 @@ class Judge:
         windows: np.ndarray,
         folder: Path,
         advanced: Callable[[], None] | None = None,
+        device: mx.DeviceType = mx.cpu,
     ) -> None:
+        self._device = device
         self.windows, self._folder, self._advanced = windows, folder, advanced or (lambda: None)
         self._path, model = folder / "log_probabilities.f32", streamed(reference)
         self._vocabulary = model.checkpoint.config["vocab_size"]
@@ -150,9 +154,10 @@ class Judge:
         """Log-probabilities `[tokens, vocabulary]` of all but each window's first, in chunks."""
 
         def hook(stack: Stack, x: mx.array, experts: np.ndarray) -> mx.array:
-            return mx.array(by_expert(stack, np.asarray(x), experts, model.matmul))
+            vectors = np.asarray(x) if self._device == mx.cpu else x
+            return in_mlx(by_expert(stack, vectors, experts, model.matmul))
 
-        stages, inputs = Stages(model.checkpoint, mx.cpu, self._folder), self.windows[:, :-1]
+        stages, inputs = Stages(model.checkpoint, self._device, self._folder), self.windows[:, :-1]
         step = max(BATCH_TOKENS // inputs.shape[1], 1)
         batches = [Batch(inputs[n : n + step]) for n in range(0, len(inputs), step)]
         for layer in range(stages.layers):
@@ -210,10 +215,10 @@ def streamed(model: Model) -> Streamed:
     return Streamed(checkpoint, lambda slot, x: matmul(x, bands(slot)))
 
 
-def matmul(x: np.ndarray, bands: Iterable[np.ndarray]) -> np.ndarray:
+def matmul(x: Array, bands: Iterable[np.ndarray]) -> Array:
     """`x @ W.T` in fp32, from the bands of rows of `W`."""
-    parts = [x @ to_float32(band).T for band in bands]
-    return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
+    widened = to_float32 if library(x) is np else floats
+    return joined([evaluated(x @ widened(band).T) for band in bands], axis=1)
 
 
 def checkpoint_bands(checkpoint: Checkpoint, slot: Slot) -> Iterator[np.ndarray]:

@@ -7,6 +7,7 @@ is noise with the covariance of the model's own prediction.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import tempfile
 from collections.abc import Callable, Sequence
@@ -18,7 +19,8 @@ import numpy as np
 
 from effort.errors import EffortError
 from effort.families import layout
-from effort.quantize import hessian
+from effort.quantize import hessian, substitutes
+from effort.quantize.arrays import Array, beside, detached, in_mlx, joined, library, sums_of_squares
 from effort.quantize.layers import Batch, Stack, Stages, by_expert
 from effort.quantize.sinks import Candidates
 from effort.quantize.weights import SourceMatrices, SourceMatrix
@@ -51,13 +53,13 @@ class Gradients:
     def __init__(self, stack: Stack, windows: int) -> None:
         self._squares = np.zeros((windows, stack[0].shape[0]))
         self._candidates = Candidates() if len(stack) == 1 else None
-        self.inputs: list[np.ndarray] = []
+        self.inputs: list[Array] = []
 
-    def add(self, window: int, inputs: np.ndarray, gradients: np.ndarray) -> None:
-        self._squares[window] += np.einsum("to,to->o", gradients, gradients)
+    def add(self, window: int, inputs: Array, gradients: Array) -> None:
+        self._squares[window] += sums_of_squares(gradients, 0)
         if not np.isfinite(self._squares[window]).all():
             raise EffortError("the model's activations are not finite on the calibration text")
-        self.inputs.append(inputs)
+        self.inputs.append(detached(inputs))
         if self._candidates:
             self._candidates.add(window, inputs, gradients)
 
@@ -114,24 +116,27 @@ def _backpropagate(
     """What a gradient reaches, and the KL of an error in the embeddings as large as they are."""
     windows, found = sample(calibration), dict[Stack, Sensitivity]()
     of_stage: dict[Stack, Gradients] = {}
+    array, device = source.arithmetic.array, source.arithmetic.device
+    forward = functools.partial(source.forward, finish=detached)
 
     def hook(stack: Stack, x: mx.array, experts: np.ndarray, window: int = 0) -> mx.array:
         @mx.custom_function
         def product(x: mx.array) -> mx.array:
-            return mx.array(by_expert(stack, np.asarray(x), experts, source.forward))
+            return in_mlx(by_expert(stack, array(x), experts, forward))
 
         @product.vjp
         def _(x: mx.array, cotangent: mx.array, _: mx.array) -> mx.array:
-            gradient, vectors = np.asarray(cotangent), np.asarray(x)
+            gradient, vectors = array(cotangent), array(x)
             if stack not in of_stage:
                 of_stage[stack] = Gradients(stack, len(windows))
             of_stage[stack].add(window, vectors, gradient)
-            return mx.array(by_expert(stack, gradient, experts, source.backward))
+            return in_mlx(by_expert(stack, gradient, experts, source.backward))
 
         return product(x)  # type: ignore[return-value]
 
     batches = [Batch(window[None]) for window in windows]
-    with tempfile.TemporaryFile(dir=scratch) as file, mx.stream(mx.cpu):
+    plain = contextlib.nullcontext() if device == mx.cpu else substitutes.differentiable()
+    with tempfile.TemporaryFile(dir=scratch) as file, mx.stream(device), plain:
         places = []
         for stage in range(stages.layers + 1):
             places.append(file.tell())
@@ -152,7 +157,7 @@ def _backpropagate(
                     gradient = gradients[n]
                     assert output is not None
                     if stage == stages.layers:
-                        gradient = mx.array(_noise(np.asarray(output), seed=n))
+                        gradient = in_mlx(_noise(array(mx.stop_gradient(output)), seed=n))
                     return (output * gradient).sum()
 
                 gradients[n] = mx.grad(weighed)(hidden)
@@ -165,7 +170,7 @@ def _backpropagate(
                     outputs = outputs / (2 * windows.size) + (
                         found[stack].outputs if stack in found else 0
                     )
-                    x = hessian.capped(np.concatenate(its.inputs))
+                    x = hessian.capped(joined(its.inputs))
                     tokens = calibration.size * len(x) / windows.size / len(stack)
                     found[stack] = Sensitivity(outputs, hessian.estimated_costs(x, tokens), sinks)
             source.release()
@@ -176,10 +181,11 @@ def _backpropagate(
     return found, float(np.median(each)) / (2 * windows.shape[1])
 
 
-def _noise(logits: np.ndarray, seed: int) -> np.ndarray:
+def _noise(logits: Array, seed: int) -> Array:
     """Of covariance `diag(p) - p p.T`, as a drawn token's gradient has, but far steadier."""
-    p = np.exp(np.maximum(logits - logits.max(axis=-1, keepdims=True), -40))
+    kind = library(logits)
+    p = kind.exp(kind.maximum(logits - logits.max(axis=-1, keepdims=True), -40))
     p /= p.sum(axis=-1, keepdims=True)
-    signs = np.random.default_rng(seed).integers(0, 2, p.shape, np.int8) * 2 - 1
-    noise = np.sqrt(p) * signs
+    signs = beside(p, np.random.default_rng(seed).integers(0, 2, p.shape, np.int8)) * 2 - 1
+    noise = kind.sqrt(p) * signs
     return noise - p * noise.sum(axis=-1, keepdims=True)

@@ -20,7 +20,7 @@ from effort.families.layout import Slot
 from effort.io.arrays import Tensors
 from effort.quantize import fisher
 from effort.quantize.allocate import Options, RunningBudget, allocate
-from effort.quantize.arithmetic import PlainArithmetic
+from effort.quantize.arithmetic import CpuArithmetic, PlainArithmetic
 from effort.quantize.capture import Capture
 from effort.quantize.codebooks import Codebook, Unit
 from effort.quantize.fisher import Sensitivity
@@ -96,10 +96,11 @@ class Fit:
         arithmetic: PlainArithmetic,
         scratch: Path,
     ) -> None:
+        if arithmetic.device != mx.cpu and not all(t.codebook.takes_mlx for t in targets):
+            arithmetic = CpuArithmetic()
         self._checkpoint, self._windows, self._targets = checkpoint, windows, targets
         self._source, self._scratch = SourceMatrices(checkpoint, arithmetic), scratch
-        # On the CPU at first, since a GPU's fused kernels may have no gradient.
-        self._stages = Stages(checkpoint, mx.cpu, scratch)
+        self._stages = Stages(checkpoint, arithmetic.device, scratch)
         tables = {slot: None for t in targets for slot in t.unit_of if not slot.bucketed}
         self._waiting = [*self._stages.stacks, *((slot,) for slot in tables)]
         self._budgets = {t: RunningBudget(t.budget) for t in targets if t.units is None}
@@ -121,9 +122,6 @@ class Fit:
         for target in self._targets:
             if target.units is not None and not target.types:
                 _choose_types(target, losses)
-        if self._source.arithmetic.device != mx.cpu:
-            del self._stages
-            self._stages = Stages(self._checkpoint, self._source.arithmetic.device, self._scratch)
 
     def _estimate(self, stack: Stack, losses: dict[tuple[Codebook, Slot], np.ndarray]) -> None:
         """The options of a projection's matrices, from a few of them."""
@@ -197,6 +195,8 @@ class Fit:
         """Matrices with the same inputs. Each distinct factor is made once, and held alone."""
         jobs: dict[tuple[object, ...], dict[tuple[Stack, Codebook], list[Target]]] = {}
         recipes = {}
+        key: tuple[object, ...]
+        used: Factor | None
         for stack in stacks:
             slot, sinks = stack[expert], self._measured[stack].sinks
             for target in (target for target in self._targets if target.takes(slot)):
@@ -252,7 +252,7 @@ class Fit:
                 codebook.join(
                     matrix, tensors, codebook.pack(matrix, choice, rows, fields, places), rows
                 )
-                lost += float(loss)
+                lost += loss
             record = Record(size, shift, lost * share * float(matrix.fisher.mean()))
             yield Result(target, slot, tensors, math.sqrt(lost / power) if power else 0.0, record)
 

@@ -6,10 +6,10 @@ import functools
 import math
 
 import numpy as np
-from scipy.linalg import lapack
 
 from effort.errors import EffortError
 from effort.quantize.arithmetic import Narrowed, PlainArithmetic
+from effort.quantize.arrays import Array, beside, sums_of_squares, take
 from effort.quantize.ldlq import Factor
 
 BLOCK_TOKENS = 512
@@ -25,13 +25,15 @@ LONGEST_TOKEN = 4
 _DIRECTIONS = 64  # that `estimated_costs` finds
 
 
-def capped(x: np.ndarray) -> np.ndarray:
+def capped(x: Array) -> Array:
     """`x[tokens, in]`, with no token longer than `LONGEST_TOKEN` allows."""
-    squares = np.einsum("ti,ti->t", x, x)
+    squares = sums_of_squares(x, 1)
     if not np.isfinite(squares).all():
         raise EffortError("the model's activations are not finite on the calibration text")
     most = LONGEST_TOKEN**2 * np.median(squares[squares > 0]) if squares.any() else 0
-    return x * np.sqrt(most / np.maximum(squares, most))[:, None] if squares.max() > most else x
+    if squares.max() <= most:
+        return x
+    return x * beside(x, np.sqrt(most / np.maximum(squares, most))[:, None])
 
 
 def _damping(width: int, tokens: float) -> float:
@@ -42,25 +44,25 @@ def _quiet(squares: np.ndarray) -> float:
     return QUIET_INPUTS * float(np.median(squares) or squares.mean() or 1)
 
 
-def estimated_costs(x: np.ndarray, tokens: float) -> np.ndarray:
+def estimated_costs(x: Array, tokens: float) -> np.ndarray:
     """What `Factor.costs` will be after `tokens` tokens, by input, from a few tokens `x`.
 
     Feedback cancels the error along the directions that inputs share. Half of the tokens give the
     strongest of those, and the other half what lies outside them.
     """
-    squares = np.einsum("ti,ti->i", x, x, dtype=np.float64) / len(x)
+    squares = sums_of_squares(x, 0, np.float64) / len(x)
     width, quiet = len(squares), _quiet(squares)
     count = min(_DIRECTIONS, width // 4, len(x) // 4)
     left = np.ones(width)
     if count:
-        sizes = np.sqrt(squares + quiet).astype(np.float32)
+        sizes = beside(x, np.sqrt(squares + quiet).astype(np.float32))
         seen, unseen = x[::2] / sizes, x[1::2] / sizes
-        basis = np.linalg.qr(seen.T @ (seen @ seen[:: len(seen) // count][:count].T))[0]
-        rest = unseen - unseen @ basis @ basis.T
-        whole = np.einsum("ti,ti->i", unseen, unseen) + 1e-9
-        left = np.minimum(
-            (np.einsum("ti,ti->i", rest, rest) + 1e-9) / whole / (1 - count / width), 1
+        strongest = np.asarray(seen.T @ (seen @ seen[:: len(seen) // count][:count].T))
+        basis = beside(x, np.linalg.qr(strongest)[0])
+        rest, whole = (
+            sums_of_squares(each, 0) + 1e-9 for each in (unseen - unseen @ basis @ basis.T, unseen)
         )
+        left = np.minimum(rest / whole / (1 - count / width), 1)
     return squares * (left + _damping(width, tokens)) + quiet
 
 
@@ -77,11 +79,11 @@ class Hessians:
         self._prior = PRIOR_TOKENS * (experts > 1)
         self.counts = np.zeros(experts, int)
 
-    def add(self, x: np.ndarray, experts: np.ndarray) -> None:
+    def add(self, x: Array, experts: np.ndarray) -> None:
         x = capped(x)
         for expert in np.unique(experts):
-            its = x if len(self.counts) == 1 else x[experts == expert]
-            self._squares[expert] += np.einsum("ti,ti->i", its, its)
+            its = x if len(self.counts) == 1 else take(x, np.flatnonzero(experts == expert))
+            self._squares[expert] += sums_of_squares(its, 0)
             self.counts[expert] += len(its)
             for start in range(0, len(its), BLOCK_TOKENS):
                 block = self._arithmetic.narrow(its[start : start + BLOCK_TOKENS])
@@ -107,21 +109,14 @@ class Hessians:
             blocks = [*blocks, self._arithmetic.narrow(sinks * math.sqrt(count))]
         hessian = self._arithmetic.gram(blocks, order)
         if self._prior and self._is_shared:
-            hessian += (self._prior * self._pooled).take(order, axis=0).take(order, axis=1)
+            hessian += take(take(self._prior * self._pooled, order), order, axis=1)
         diagonal = np.maximum(hessian.diagonal(), squares[order])
         diagonal = diagonal * (1 + _damping(self._width, tokens)) + _quiet(squares)
-        np.fill_diagonal(hessian, diagonal + ridge * tokens)
-
-        # LAPACK sees the transpose, so its lower factor is left here as an upper one.
-        _, failed = lapack.spotrf(hessian.T, lower=True, clean=False, overwrite_a=True)
-        assert not failed, "damping keeps a Hessian positive definite"
-        pivots = hessian.diagonal().copy()
-        for row, pivot in enumerate(pivots):
-            hessian[row, row:] /= pivot
-        return Factor(order, hessian, np.square(pivots, dtype=np.float64) / tokens)
+        feedback, pivots = self._arithmetic.factor(hessian, diagonal + ridge * tokens)
+        return Factor(order, feedback, pivots / tokens)
 
     @functools.cached_property
-    def _pooled(self) -> np.ndarray:
+    def _pooled(self) -> Array:
         blocks = [block for its in self._blocks for block in its]
-        upper = np.triu(self._arithmetic.gram(blocks, np.arange(self._width)))
-        return (upper + np.triu(upper, 1).T) / np.float32(max(self.counts.sum(), 1))
+        gram = self._arithmetic.gram(blocks, np.arange(self._width))
+        return self._arithmetic.symmetric(gram) / max(int(self.counts.sum()), 1)

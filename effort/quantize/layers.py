@@ -24,6 +24,7 @@ from effort.families import layout
 from effort.families.layout import Slot
 from effort.io.arrays import F16, to_float32
 from effort.quantize import recurrences, substitutes
+from effort.quantize.arrays import Array, joined, library, take
 from effort.runtime.model import graphs
 from effort.runtime.model.layers import Projection
 from effort.runtime.model.meter import Cost
@@ -202,14 +203,16 @@ def _zeros(stack: Stack, x: mx.array, experts: np.ndarray) -> mx.array:
 
 
 def by_expert(
-    stack: Stack,
-    x: np.ndarray,
-    experts: np.ndarray,
-    multiply: Callable[[Slot, np.ndarray], np.ndarray],
-) -> np.ndarray:
+    stack: Stack, x: Array, experts: np.ndarray, multiply: Callable[[Slot, Array], Array]
+) -> Array:
     """Multiply each vector of `x` by the matrix of the expert that it is routed to."""
     if len(stack) == 1:
         return multiply(stack[0], x)
+    if library(x) is mx:  # which may copy all of an array to change a part
+        parts = [
+            multiply(stack[n], take(x, np.flatnonzero(experts == n))) for n in np.unique(experts)
+        ]
+        return take(joined(parts), np.argsort(np.argsort(experts, kind="stable")))
     y = None
     for expert in np.unique(experts):
         its = experts == expert

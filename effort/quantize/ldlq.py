@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from effort.quantize.arrays import Array, evaluated, library, take
+
 RUN_COLUMNS = 512  # BLAS is faster with a run of blocks than with each alone
 
 
@@ -19,7 +21,7 @@ class Factor(NamedTuple):
     """The LDL factor of a Hessian whose inputs are in `order`, the quietest first."""
 
     order: np.ndarray
-    feedback: np.ndarray | None  # F, or None for no feedback
+    feedback: Array | None  # F, or None for no feedback
     costs: np.ndarray  # D
 
 
@@ -27,40 +29,46 @@ class Block(NamedTuple):
     """Neighbouring columns of the coding order, and what those coded before them pass on."""
 
     inputs: np.ndarray
-    weights: np.ndarray  # `[columns, outputs]`, which a coder may overwrite
-    carried: np.ndarray  # to be added to what each column aims at
-    feedback: np.ndarray | None  # among these columns
+    weights: Array  # `[columns, outputs]`, which a coder may overwrite
+    carried: Array  # to be added to what each column aims at
+    feedback: Array | None  # among these columns
     costs: np.ndarray
     rows: slice  # the outputs
 
 
 class Coded(NamedTuple):
-    errors: np.ndarray  # the weights, less their decoded values
+    errors: Array  # the weights, less their decoded values
     fields: Any  # for the codebook to pack
-    lost: float  # the mean squared error that the block adds to the output vectors
+    lost: Array | float  # the mean squared error that the block adds to the output vectors
+
+
+def runs(columns: int, size: int = RUN_COLUMNS) -> list[tuple[int, int]]:
+    """Where each starts and ends, the last first."""
+    return [(max(end - size, 0), end) for end in range(columns, 0, -size)]
 
 
 def ldlq(
-    weights: np.ndarray, rows: slice, factor: Factor, size: int, code: Callable[[Block], Coded]
+    weights: Array, rows: slice, factor: Factor, size: int, code: Callable[[Block], Coded]
 ) -> tuple[list[Any], float]:
     """Code `weights[in, outputs]` in blocks of `size`: each one's fields, and the loss."""
-    errors, feedback, fields, lost = weights.take(factor.order, axis=0), factor.feedback, [], 0.0
-    for end in range(len(errors), 0, -RUN_COLUMNS):
-        start = max(end - RUN_COLUMNS, 0)
+    errors, feedback, fields, lost = take(weights, factor.order), factor.feedback, [], 0.0
+    for start, end in runs(len(errors), max(size, RUN_COLUMNS)):
+        run = errors[start:end]  # changed on its own, since MLX may copy an array to change it
         if feedback is not None:
             from_later_runs = feedback[start:end, end:] @ errors[end:]
-        for stop in range(end, start, -size):
-            some = slice(max(stop - size, start), stop)
+        for first, stop in runs(end - start, size):
+            own, some = slice(first, stop), slice(start + first, start + stop)
             if feedback is None:
-                carried, within = np.zeros_like(errors[some]), None
+                carried, within = library(run).zeros_like(run[own]), None
             else:
-                carried, within = feedback[some, stop:end] @ errors[stop:end], feedback[some, some]
-                carried += from_later_runs[some.start - start : stop - start]
-            block = factor.order[some], errors[some], carried, within, factor.costs[some], rows
+                carried, within = feedback[some, some.stop : end] @ run[stop:], feedback[some, some]
+                carried += from_later_runs[own]
+            block = factor.order[some], run[own], carried, within, factor.costs[some], rows
             coded = code(Block(*block))
-            errors[some], lost = coded.errors, lost + coded.lost
+            run[own], lost = coded.errors, lost + coded.lost
             fields.append(coded.fields)
-    return fields[::-1], lost
+        errors[start:end] = evaluated([run, lost, fields])[0]
+    return fields[::-1], float(np.asarray(lost))
 
 
 def nested_order(squares: np.ndarray, nesting: tuple[int, ...]) -> np.ndarray:

@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from effort.quantize.arrays import Array, sums_of_squares, take
+
 _EACH_WINDOW = 2
 _HEAVY = 16  # times the median token's squared gradient
 _ALIKE = 0.8  # the cosine with an input from another window: a token that does not recur is no sink
@@ -21,12 +23,12 @@ class Candidates:
     def __init__(self) -> None:
         self._found: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
 
-    def add(self, window: int, inputs: np.ndarray, gradients: np.ndarray) -> None:
-        sizes = np.einsum("to,to->t", gradients, gradients)
+    def add(self, window: int, inputs: Array, gradients: Array) -> None:
+        sizes = sums_of_squares(gradients, 1)
         top = np.argsort(sizes, kind="stable")[-_EACH_WINDOW:]
         top = top[sizes[top] > _HEAVY * np.median(sizes)]
-        squares = np.square(gradients[top], dtype=np.float64)
-        self._found.append((np.full(len(top), window), inputs[top], squares))
+        x, gradient = np.asarray(take(inputs, top)), np.asarray(take(gradients, top))
+        self._found.append((np.full(len(top), window), x, np.square(gradient, dtype=np.float64)))
 
     def split(self, total: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
         """From each output's squared gradients, summed with the windows' `weights`: the other

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import mlx.core as mx
-from mlx_lm.models import activations, bailing_moe_linear, gated_delta
+from mlx_lm.models import activations, bailing_moe_linear, gated_delta, switch_layers
 
 from effort.quantize import attention, recurrences, swiglu
 
@@ -31,11 +31,32 @@ _ON_CPU: dict[str, tuple[Function, Function]] = _ANYWHERE | {
 }
 
 
+def installed(device: mx.DeviceType) -> contextlib.AbstractContextManager[None]:
+    return _rebound(_ON_CPU if device == mx.cpu else _ANYWHERE)
+
+
+def differentiable() -> contextlib.AbstractContextManager[None]:
+    """Gives every layer a gradient on a GPU, and the same one each time.
+
+    mlx-lm's own Metal kernels have none, so its layers are told that they run on a CPU. Then they
+    use plain operations, which MLX still puts on the GPU.
+    """
+    on_cpu = mx.default_device, lambda: mx.Device(mx.cpu)
+    return _rebound({"default_device": on_cpu, "_gather_sort": (switch_layers._gather_sort, _sort)})
+
+
+def _sort(x: mx.array, indices: mx.array) -> tuple[mx.array, mx.array, mx.array]:
+    """mlx-lm's takes a token once for each expert, and a GPU adds those gradients in any order."""
+    order = mx.argsort(indices.flatten())
+    each = mx.repeat(x.flatten(0, -3), indices.shape[-1], axis=0)
+    return each[order], indices.flatten()[order], mx.argsort(order)
+
+
 @contextlib.contextmanager
-def installed(device: mx.DeviceType) -> Iterator[None]:
-    modules = [mx.fast, *(m for n, m in sys.modules.copy().items() if n.startswith("mlx_lm."))]
+def _rebound(functions: dict[str, tuple[Function, Function]]) -> Iterator[None]:
+    modules = [mx, mx.fast, *(m for n, m in sys.modules.copy().items() if n.startswith("mlx_lm."))]
     with contextlib.ExitStack() as undo:
-        for name, (theirs, ours) in (_ON_CPU if device == mx.cpu else _ANYWHERE).items():
+        for name, (theirs, ours) in functions.items():
             for module in (each for each in modules if vars(each).get(name) is theirs):
                 undo.callback(setattr, module, name, theirs)
                 setattr(module, name, _in_this_thread(ours, theirs))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from effort.families import layout
 from effort.families.layout import Slot
 from effort.io.arrays import to_float32
 from effort.quantize.arithmetic import Multiply, PlainArithmetic
+from effort.quantize.arrays import Array, detached, evaluated, joined, library
 
 BAND_WEIGHTS = 1 << 25
 ROWS = 64  # a band has a multiple of these outputs, and a sample has so many
@@ -35,16 +36,17 @@ class SourceMatrices:
     def weight(self, slot: Slot) -> Weight:
         return self._weights[slot.name]
 
-    def forward(self, slot: Slot, x: np.ndarray) -> np.ndarray:
-        """`x @ W.T`."""
-        parts = [multiply(x) for _, multiply in self._matmuls(slot, transposed=False)]
-        return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
+    def forward(self, slot: Slot, x: Array, finish: Callable[[Array], Array] = evaluated) -> Array:
+        """`x @ W.T`. Under `mx.grad`, `finish` should be `detached`."""
+        bands = self._matmuls(slot, transposed=False)
+        return joined([finish(multiply(x)) for _, multiply in bands], axis=1)
 
-    def backward(self, slot: Slot, gradient: np.ndarray) -> np.ndarray:
+    def backward(self, slot: Slot, gradient: Array) -> Array:
         """`gradient @ W`."""
-        total = np.zeros((len(gradient), slot.shape[1]), np.float32)
+        kind = library(gradient)
+        total = kind.zeros((len(gradient), slot.shape[1]), kind.float32)
         for rows, multiply in self._matmuls(slot, transposed=True):
-            total += multiply(np.ascontiguousarray(gradient[:, rows]))
+            total += detached(multiply(gradient[:, rows]))
         return total
 
     def release(self) -> None:
@@ -56,9 +58,10 @@ class SourceMatrices:
             return
         size = slot.shape[0] * slot.shape[1] * self.arithmetic.held_bytes
         keep, made = self._held_bytes + size <= MOST_HELD, []
+        hold = self.arithmetic.hold_transposed if transposed else self.arithmetic.hold
         for rows, band in SourceMatrix(self, slot).bands():
             try:
-                multiply = self.arithmetic.hold(_transposed(band) if transposed else band)
+                multiply = hold(band)
             except NonFiniteError:
                 raise NonFiniteError(self.weight(slot).source_name) from None
             made += [(rows, multiply)] * keep
@@ -123,12 +126,3 @@ class SourceMatrix:
         size = sizes.mean() or 1
         scaled = to_float32(rows) * (size / np.maximum(sizes[picks, None], 1e-30))
         return scaled.astype(np.float32), shares[-1] / size**2 / ROWS
-
-
-def _transposed(band: np.ndarray) -> np.ndarray:
-    """In strips that fit the cache, which NumPy's own copy does not use."""
-    words = band.view(f"u{band.itemsize}")
-    out = np.empty(band.shape[::-1], words.dtype)
-    for start in range(0, len(band), 32):
-        out[:, start : start + 32] = words[start : start + 32].T
-    return out.view(band.dtype)

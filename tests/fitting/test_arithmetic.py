@@ -12,15 +12,12 @@ from effort.errors import NonFiniteError
 from effort.formats import planes
 from effort.formats.fitted import ERROR_AT_DEPTH
 from effort.quantize import attention, ldlq, substitutes
-from effort.quantize.arithmetic import CpuArithmetic, MlxArithmetic, PlainArithmetic
+from effort.quantize.arithmetic import CpuArithmetic, PlainArithmetic
 from effort.quantize.hessian import Hessians
 from tests import cases
 from tests.cpu.test_targets import four_ways, pretend
 
 PLAIN = PlainArithmetic()
-each_tuned = pytest.mark.parametrize(
-    "arithmetic", [CpuArithmetic(), MlxArithmetic(mx.cpu)], ids=["cpu", "mlx"]
-)
 
 
 def correlated(tokens, inputs, seed=0):
@@ -29,10 +26,9 @@ def correlated(tokens, inputs, seed=0):
     return ((mixed + rng.normal(size=mixed.shape)) * rng.lognormal(size=inputs)).astype("f4")
 
 
-@each_tuned
 @pytest.mark.parametrize("inputs", [7, 300])
-def test_hessians_are_those_of_the_inputs(arithmetic, inputs):
-    x = correlated(130, inputs)
+def test_hessians_are_those_of_the_inputs(inputs):
+    arithmetic, x = CpuArithmetic(), correlated(130, inputs)
     x[:, 3] = 0
     order = np.random.default_rng(0).permutation(inputs)
     pieces = np.split(x, [1, 67])
@@ -72,7 +68,6 @@ def test_products(kernel, dtype):
     weights, x = cases.weights("random", (70, 50), dtype), correlated(20, 50)
     want = PLAIN.hold(weights)(x)
     assert_near(CpuArithmetic().hold(weights)(x), want, kernel)
-    assert_near(MlxArithmetic(mx.cpu).hold(weights)(x), want, "mlx")
 
 
 def test_no_sum_overflows_where_an_input_is_parallel_to_the_weights(kernel):

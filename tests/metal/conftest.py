@@ -30,6 +30,7 @@ def rig(runner, monkeypatch):
     stand_in = Rig(runner)
     monkeypatch.setattr(mx.fast, "metal_kernel", stand_in.metal_kernel)
     monkeypatch.setattr(kernel, "has_device", lambda: True)
+    monkeypatch.setattr(mx, "stream", lambda _, stream=mx.stream: stream(mx.cpu))
     kernel.load.cache_clear()
     mx.disable_compile()  # the rig runs each launch at once, so it needs the inputs' values
     yield stand_in

@@ -9,11 +9,13 @@ import mlx.core as mx
 import pytest
 
 from benchmarks import metal_counts as counts
+from benchmarks import metal_fit
 from effort.backends.metal import kernel
 from effort.backends.metal.trace import trace
 from effort.families import layout
 from effort.runtime import memory
 from effort.runtime.engine.prompts import LONGEST_CHUNK
+from tests.metal.sweeps import sweep
 
 CONFIG = counts.mistral(num_hidden_layers=2, vocab_size=2048)
 
@@ -77,3 +79,13 @@ def test_compiled_graphs_do_not_keep_a_dropped_model_alive():
     ours = None
     gc.collect()
     assert held() is None
+
+
+@sweep("name", list(metal_fit.CODEBOOKS), ["GGUF"])
+def test_a_layers_fit_stays_on_the_gpu(name):
+    config = counts.mistral(num_hidden_layers=1, vocab_size=64)
+    first, layer = metal_fit.fit_of_a_layer(config, metal_fit.CODEBOOKS[name], metal_fit.TOKENS)
+    assert first.on_cpu < 0.01 * first.on_gpu and layer.on_cpu < 0.01 * layer.on_gpu
+    assert layer.copied.keys() == {metal_fit.STATISTICS, metal_fit.FINISHED}
+    assert layer.largest_statistic == config["intermediate_size"]
+    assert layer.launches < 16_000 and counts.live_bytes(layer.operations) < 2.2e9

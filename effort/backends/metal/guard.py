@@ -10,6 +10,7 @@ import numpy as np
 
 from effort import reference
 from effort.backends.metal import kernel, selftest
+from effort.backends.metal.checks import fitting
 from effort.backends.metal.compare import expect_same, spread
 from effort.backends.metal.encoder import MetalEncoder
 from effort.backends.metal.multiplier import MetalMultiplier
@@ -70,13 +71,19 @@ class GuardedEncoder:
         return self._current.name
 
     def self_test(self, fmt: Format) -> None:
-        if self._current is self._metal and fmt not in self._tested:
+        if fmt not in self._tested:
+            self.passes(lambda: selftest.check_encoder(self._metal, fmt))
+            self._tested.add(fmt)
+
+    def passes(self, check: Callable[[], object]) -> bool:
+        """Run a check, unless one has failed. The result is whether Metal is still in use."""
+        if self._current is self._metal:
             try:
                 _require_device()
-                selftest.check_encoder(self._metal, fmt)
+                check()
             except Exception as error:
                 self._current = _give_way(error, self._fallback, self._warn)
-            self._tested.add(fmt)
+        return self._current is self._metal
 
     def encode(self, weights: np.ndarray, fmt: Format, allocate: Allocate = np.empty) -> Tensors:
         fmt.check_shape(*weights.shape)
@@ -126,6 +133,13 @@ def guarded_encoder(pipeline: str, fallback: Callable[[], Encoder] | None, warn:
     encoder.self_test(FP16())
     encoder.self_test(Q8())
     return encoder
+
+
+def can_fit(encoder: Encoder | None) -> bool:
+    """Self-test a fit's kernels. A failure raises BackendError, unless `encoder` has a fallback."""
+    if not isinstance(encoder, GuardedEncoder):
+        encoder = GuardedEncoder("fused", None, print)
+    return encoder.passes(lambda: [check() for check in fitting.CHECKS.values()])
 
 
 class GuardedMultiplier:

@@ -10,6 +10,7 @@ import numpy as np
 
 from effort.families.layout import Slot
 from effort.io.arrays import Tensors
+from effort.quantize.arrays import Array
 from effort.quantize.ldlq import Block, Coded
 from effort.quantize.weights import SourceMatrix
 
@@ -44,6 +45,7 @@ class Codebook(abc.ABC):
     # The sizes of the runs of neighbouring inputs that must be coded together, the largest first.
     nesting: ClassVar[tuple[int, ...]] = ()
     block: ClassVar[int] = 128  # the columns that `code` takes at once
+    takes_mlx: ClassVar[bool] = False  # arrays, as well as NumPy's. Otherwise it fits on the CPU
 
     @abc.abstractmethod
     def prices(self, slot: Slot) -> dict[str, float]:
@@ -56,7 +58,7 @@ class Codebook(abc.ABC):
         A squared error in one weight adds its output's `matrix.fisher` times its input's cost.
         """
 
-    def columns(self, matrix: SourceMatrix, rows: slice, band: np.ndarray) -> np.ndarray:
+    def columns(self, matrix: SourceMatrix, rows: slice, band: np.ndarray) -> Array:
         """What is coded for a band of outputs: fp32 `[in, 64 * n]`."""
         return matrix.arithmetic.transposed(band)
 

@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from effort.families.layout import Slot
-from effort.formats import Fitted, fitted, planes
+from effort.formats import Fitted, planes
 from effort.formats.fitted import ERROR_AT_DEPTH, HALF_ROW_BYTES, MAX_DEPTH
 from effort.io.arrays import U8, Tensors
+from effort.quantize.arrays import Array, beside, joined, take
 from effort.quantize.codebooks import Codebook, priced
 from effort.quantize.ldlq import Block, Coded
 from effort.quantize.weights import SourceMatrix
@@ -28,6 +29,8 @@ class Levelling(NamedTuple):
 class Buckets(Codebook):
     """Its items are columns, and its options their depths."""
 
+    takes_mlx = True
+
     def prices(self, slot: Slot) -> dict[str, float]:
         buckets, (outputs, inputs) = -(-slot.shape[0] // BUCKET), slot.shape
         always = 1 + outputs / inputs  # its depth, and its share of the gains
@@ -39,7 +42,7 @@ class Buckets(Codebook):
     def losses(self, matrix: SourceMatrix, costs: np.ndarray) -> np.ndarray:
         return np.outer(_levelling(matrix).energies * costs, priced(ERROR_AT_DEPTH))
 
-    def columns(self, matrix: SourceMatrix, rows: slice, band: np.ndarray) -> np.ndarray:
+    def columns(self, matrix: SourceMatrix, rows: slice, band: np.ndarray) -> Array:
         gains = _levelling(matrix).gains[rows]
         return matrix.arithmetic.rotated(band, planes.SCALES[gains] / planes.HEADROOM)
 
@@ -49,18 +52,20 @@ class Buckets(Codebook):
         )
         factors = planes.OUTPUT_FACTORS[_levelling(matrix).gains[block.rows]]
         spread = _bucket_means(np.square(factors, dtype=np.float64))
-        return Coded(errors, (codes, scales), block.costs @ losses @ spread)
+        lost = beside(losses, block.costs) @ losses @ beside(losses, spread)
+        return Coded(errors, (codes, scales), lost)
 
     def pack(
         self,
         matrix: SourceMatrix,
         choice: np.ndarray,
         rows: slice,
-        fields: Sequence[tuple[np.ndarray, np.ndarray]],
+        fields: Sequence[tuple[Array, Array]],
         order: np.ndarray,
     ) -> Tensors:
-        codes, scales = (np.concatenate(f)[np.argsort(order)] for f in zip(*fields, strict=True))
-        return fitted.pack(codes, scales, choice.astype(U8), _levelling(matrix).gains[rows])
+        by_input, gains = np.argsort(order), _levelling(matrix).gains[rows]
+        codes, scales = (take(joined(list(each)), by_input) for each in zip(*fields, strict=True))
+        return matrix.arithmetic.pack_buckets(codes, scales, choice.astype(U8), gains)
 
     def join(self, matrix: SourceMatrix, whole: Tensors, band: Tensors, rows: slice) -> None:
         fmt = Fitted.of_depths(band["depths"])

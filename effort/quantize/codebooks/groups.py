@@ -12,6 +12,7 @@ import numpy as np
 from effort.families.layout import Slot
 from effort.formats.grid import MOST_COLUMNS, Grid
 from effort.io.arrays import F32, Tensors
+from effort.quantize.arrays import Array, joined, library
 from effort.quantize.codebooks import Codebook, priced
 from effort.quantize.ldlq import Block, Coded, Factor, ldlq
 from effort.quantize.weights import SourceMatrix
@@ -47,6 +48,7 @@ class Groups(Codebook):
 
     nesting = (256, 128, 64, 32, 16)
     block = MOST_COLUMNS
+    takes_mlx = True
 
     @abc.abstractmethod
     def types(self, inputs: int) -> Mapping[str, GroupType]:
@@ -62,12 +64,13 @@ class Groups(Codebook):
         (sample, fisher), unit = matrix.sample(), costs.max() or 1
         weights, rows = matrix.arithmetic.transposed(sample), slice(0, len(sample))
         factor = Factor(matrix.stored, None, costs[matrix.stored] / unit)
+        size = self.block if library(weights) is np else len(costs)  # a GPU codes them all at once
         lost = [
-            ldlq(weights, rows, factor, self.block, partial(self.code, matrix, np.array([n])))[1]
+            ldlq(weights, rows, factor, size, partial(self.code, matrix, np.array([n])))[1]
             for n in range(len(self.types(len(costs))))
         ]
         energy = float(costs / unit @ np.square(sample).sum(axis=0)) or 1
-        return fisher * unit * energy * priced(np.array([list(map(float, lost))]) / energy)
+        return fisher * unit * energy * priced(np.array([lost]) / energy)
 
     def _chosen(self, matrix: SourceMatrix, choice: np.ndarray) -> GroupType:
         return list(self.types(matrix.slot.shape[1]).values())[choice[0]]
@@ -76,18 +79,18 @@ class Groups(Codebook):
         grid, unit = self._chosen(matrix, choice).grid, block.costs.max() or 1
         given = block.weights, block.carried, block.feedback, (block.costs / unit).astype(F32)
         errors, fields, losses = matrix.arithmetic.code_groups(grid, *given)
-        return Coded(errors, fields, unit * losses.sum())
+        return Coded(errors, fields, losses.sum() * unit)
 
     def pack(
         self,
         matrix: SourceMatrix,
         choice: np.ndarray,
         rows: slice,
-        fields: Sequence[np.ndarray],
+        fields: Sequence[Array],
         order: np.ndarray,
     ) -> Tensors:
         grid, layout = self._chosen(matrix, choice)
-        coded, found, packed = _coded_rows(grid, order), np.concatenate(fields), {}
+        coded, found, packed = _coded_rows(grid, order), joined(list(fields)), {}
         for part, bits in layout.items():
             places = np.where(bits < 0, ~bits, bits)
             sources = 8 * coded[:, places // 8] + places % 8

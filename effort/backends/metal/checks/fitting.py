@@ -55,7 +55,7 @@ def _expect_coded(actual: Sequence[mx.array], expected: Sequence[np.ndarray], co
 
 def check_groups(grid: Grid, columns: int = 256, has_feedback: bool = True) -> None:
     weights, carried, feedback = _block(columns, _OUTPUTS)
-    costs = np.random.default_rng(6).random(columns, F32)
+    costs = np.random.default_rng(6).random(columns, np.float32)
     given = mx.array(weights), mx.array(carried), mx.array(feedback) if has_feedback else None
     expected = groups.code_groups(grid, weights, carried, feedback if has_feedback else None, costs)
     expected[1][:, -1] &= 0x7F  # a block's minimum is not negative, but NumPy may give it as -0
@@ -70,12 +70,15 @@ def _code_groups() -> None:
 
 def _code_buckets() -> None:
     for columns in (27, 3):
-        block, depths = _block(columns, 64 * _OUTPUTS), np.arange(columns, dtype=U8) * 4 % 9
-        actual = fitting.code_buckets(*map(mx.array, block), depths)  # type: ignore[call-arg]
-        expected = reference.code_buckets(*block, depths)  # type: ignore[call-arg]
+        weights, carried, feedback = _block(columns, 64 * _OUTPUTS)
+        depths = np.arange(columns, dtype=U8) * 4 % 9
+        actual = fitting.code_buckets(
+            mx.array(weights), mx.array(carried), mx.array(feedback), depths
+        )
+        _, codes, scales, _ = expected = reference.code_buckets(weights, carried, feedback, depths)
         _expect_coded(actual, expected, _OUTPUTS)
-        planes = fitted.pack(*expected[1:3], depths, depths)["planes"]
-        expect([fitting.pack_planes(mx.array(expected[1]), depths)], planes=planes)
+        planes = fitted.pack(codes, scales, depths, gains=np.empty(0))["planes"]
+        expect([fitting.pack_planes(mx.array(codes), depths)], planes=planes)
 
 
 def _gather_bits() -> None:
@@ -88,7 +91,7 @@ def _gather_bits() -> None:
 def _factor_rows() -> None:
     rng = np.random.default_rng(8)
     for count, width in ((fitting.FACTOR_ROWS, 300), (5, 5)):
-        x, added = rng.standard_normal((200, width), F32), rng.random(count, F32) * 50
+        x, added = rng.standard_normal((200, width), "f4"), rng.random(count, "f4") * 50
         rows = np.triu(x[:, :count].T @ x)
         actual = fitting.factor_rows(mx.array(rows), mx.array(added))
         for got, want in zip(actual, reference.factor_rows(rows, added), strict=True):
