@@ -1,29 +1,25 @@
-"""Fits beside llama.cpp's quantizations of the same size, from the same calibration tokens.
+"""Fits beside llama.cpp's and mlx-lm's quantizations of the same size.
 
-python benchmarks/fitting.py --llama-cpp DIR --work DIR --text FILE --code FILE [--model SOURCE]
+python benchmarks/fitting.py --llama-cpp DIR --work DIR --text FILE --code FILE [--time] [PAIR ...]
 
-Every file and figure is kept in the work folder, so a run that is stopped carries on from there.
-So is each step's CPU time. --time measures only time and peak memory, for one size alone.
+A pair such as `gguf:Q4_K_M`, `buckets:IQ4_XS` or `mlx:MLX-4` is a format to fit, and the peer whose
+size it gets. llama.cpp calibrates on the fit's tokens. Files and figures are kept in the work
+folder, so a stopped run carries on. With --time every file is made anew, and timed; pairs joined by
+`+` are then fitted in one run.
 """
 
 import argparse
-import contextlib
-import itertools
 import json
 import math
-import os
 import re
 import shutil
-import statistics
 import subprocess
-import time
+import sys
 from pathlib import Path
-from unittest import mock
 
 import common
 import gguf
 import judging
-import numpy as np
 import peers
 from common import EFFORT, run
 
@@ -31,196 +27,160 @@ from effort.backends import choose_encoder
 from effort.checkpoint import open_checkpoint
 from effort.io import files, sources
 from effort.io.progress import Progress
-from effort.io.tensorfile import Digest
 from effort.pipeline import fitting
 from effort.pipeline.sizes import Sizes
-from effort.quantize import coding, text
+from effort.pipeline.standard import parameters
+from effort.quantize import text
 from effort.text.tokenizer import load_tokenizer
 
-KINDS = ("IQ4_XS", "IQ3_XXS", "Q4_K_M", "Q3_K_M", "IQ2_M")
-TEXTS = ("WikiText", "code", "chat")
-CHATS = Path(__file__).with_name("chats.jsonl")  # model-written, and not by the calibration's model
 WINDOW = 512
 PLANNED = re.compile(r"(\S+)\.weight +- \[([\d, ]+)\].* -> .*\((\w+)\)")
 
 parser = argparse.ArgumentParser(description=__doc__)
 peers.add_arguments(parser)
+judging.add_arguments(parser)
 add = parser.add_argument
-add("--code", type=Path, nargs="+", required=True, metavar="FILE", help="source code to measure on")
-add("--kinds", nargs="*", default=KINDS, help="llama.cpp's, each of which a fit is matched to")
-add("--windows", type=int, default=4, help="of each text: at most 4")
-add("--window", type=int, default=256, help="tokens in each: at most 512")
-add("--system", help="for the measured chats, where a template's own would fill their windows")
+add("pairs", nargs="*", default=["buckets:Q4_K_M", "gguf:Q4_K_M", "mlx:MLX-4"])
 add("--calibration-tokens", type=int, help="default: as many as a fit takes")
-add("--gguf", type=Path, help="the model in 16 bits, if `effort export` does not know its family")
-add("--only", choices=("llama.cpp", "fit"), help="measure one side alone")
-add("--time", action="store_true", help="time one fit, and llama.cpp's two steps to the first kind")
+add("--time", action="store_true", help="measure time and peak memory, and not KL")
 args = parser.parse_args()
 
 made = peers.Files(args)
 source = open_checkpoint(sources.locate(made.source))
 tokenizer, sizes = load_tokenizer(source.folder, source.config), Sizes.of(source.config)
 tokens = args.calibration_tokens or sizes.calibration_tokens
-calibration = text.windows(None, tokenizer, tokens, WINDOW, print)
-folder = made.folder / f"calibration {Digest(calibration.tobytes()).hexdigest()[:8]}"
+folder = made.folder / f"{tokens} tokens"
 folder.mkdir(exist_ok=True)
+fresh: set[Path] = set()
 
 
-def sixteen_bits() -> Path:
-    return args.gguf or made.gguf("F16")
+def timed(name: str, *command: object) -> None:
+    done = run(*command)
+    (folder / f"{name}.log").write_text(done.output)
+    if args.time:
+        print(f"{name:48}{done.seconds:8.0f} s{done.peak / 1e9:7.2f} GB", flush=True)
 
 
-def importance(into: Path) -> common.Run:
-    spelled = folder / "calibration.txt"
-    ids = [*calibration.ravel().tolist(), *calibration[0].tolist()]  # it may cut a few tokens fewer
+def kept(name: str, command) -> Path:
+    """`command` takes the path to write."""
+    path, partial = folder / name, folder / f"partial {name}"
+    if not path.exists() or (args.time and path not in fresh):
+        timed(name, *command(partial))
+        shutil.rmtree(path, ignore_errors=True)
+        fresh.add(partial.rename(path))
+    return path
+
+
+def importance() -> Path:
+    windows, spelled = text.windows(None, tokenizer, tokens, WINDOW, print), folder / "text.txt"
+    ids = [*windows.ravel().tolist(), *windows[0].tolist()]  # it may cut a few tokens fewer
     spelled.write_text(tokenizer.decode(ids), encoding="utf-8")
-    flags = "-f", spelled, "-c", WINDOW, "--chunks", len(calibration), "--parse-special", "--no-ppl"
-    flags += "-t", common.THREADS, "-tb", common.THREADS
-    head = () if source.config.get("tie_word_embeddings") else ("--process-output",)
-    return run(args.llama_cpp / "llama-imatrix", "-m", sixteen_bits(), *flags, *head, "-o", into)
+    flags = "-f", spelled, "-c", WINDOW, "--chunks", len(windows), "--parse-special", "--no-ppl"
+    flags += "-t", common.THREADS, "-tb", common.THREADS, "-m", made.gguf("F16")
+    flags += () if source.config.get("tie_word_embeddings") else ("--process-output",)
+    return kept("importance.gguf", lambda to: (args.llama_cpp / "llama-imatrix", *flags, "-o", to))
 
 
-def quantize(matrix: Path, kind: str, into: Path) -> common.Run:
-    given = "--imatrix", matrix, sixteen_bits(), into, kind, common.THREADS
-    return run(args.llama_cpp / "llama-quantize", *given)
+def quantizing(*flags: object) -> tuple[object, ...]:
+    return args.llama_cpp / "llama-quantize", *flags, "--imatrix", importance(), made.gguf("F16")
 
 
-def record(name: str, key: str, value: object) -> None:
-    files.write_atomically(folder / name, files.json_bytes(recorded(name) | {key: value}))
-    print(key, value, flush=True)
+def peer(kind: str) -> Path:
+    if not kind.startswith("MLX-"):
+        command = quantizing()
+        return kept(f"{kind}.gguf", lambda to: (*command, to.resolve(), kind, common.THREADS))
+    command = sys.executable, "-m", "mlx_lm", "convert", "--hf-path", made.source, "-q"
+    return kept(kind, lambda to: (*command, "--q-bits", kind[4:], "--mlx-path", to))
 
 
-def recorded(name: str) -> dict:
-    return json.loads((folder / name).read_text()) if (folder / name).exists() else {}
+def size_of(path: Path) -> int:
+    return sum(each.stat().st_size for each in (path.iterdir() if path.is_dir() else [path]))
 
 
-@contextlib.contextmanager
-def cpu_time(step: str):
-    """User and system seconds, which other programs on the machine change least."""
-    start = sum(os.times()[:4])
-    yield
-    record("seconds.json", step, round(sum(os.times()[:4]) - start, 1))
-
-
-def kept(name: str, make) -> Path:
-    if not (folder / name).exists():
-        with cpu_time(name):
-            make(folder / f"partial {name}")
-        (folder / f"partial {name}").rename(folder / name)
-    return folder / name
-
-
-def peer(matrix: Path, kind: str) -> judging.GgufFile:
-    path = kept(f"{kind}.gguf", lambda into: quantize(matrix, kind, into))
-    file = judging.GgufFile(path, source, args.llama_cpp)
-    assert bits_of(sum(map(file.nbytes, sizes.matrices))) == planned_bits(matrix, kind)
-    return file
-
-
-def fit_together(requests: list[fitting.Request]) -> None:
-    """The sizes share all but their coding, so its time is kept apart for each."""
-    seconds, turns = [0.0] * len(requests), itertools.cycle(range(len(requests)))
-
-    def timed(*arguments, code_band=coding._code_band):
-        start = time.process_time()
-        coded = code_band(*arguments)
-        seconds[next(turns)] += time.process_time() - start
-        return coded
-
-    names, encoder = [r.out.name for r in requests], choose_encoder("auto", "fused", print)
-    with cpu_time(" and ".join(names)), mock.patch.object(coding, "_code_band", timed):
-        fitting.run(source, requests, encoder, Progress(), lambda *_: None, tokens=tokens)
-    for name, spent in zip(names, seconds, strict=True):
-        record("seconds.json", f"of which coding {name}", round(spent, 1))
-
-
-def bits_of(size: int) -> float:
+def matrix_bits(kind: str) -> float:
+    """Of the layers and head that llama.cpp would write: buckets do not load their embeddings."""
+    plan = subprocess.run([*quantizing("--dry-run"), kind], capture_output=True, errors="replace")
+    found = {}
+    for name, shape, stored in PLANNED.findall(plan.stdout + plan.stderr):
+        weights, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[stored.upper()]]
+        found[name] = math.prod(map(int, shape.split(","))) // weights * size
+    size = sum(found.values()) - found["token_embd"] * ("output" in found)
     return math.floor(8000 * size / sizes.weights) / 1000
 
 
-def planned_bits(matrix: Path, kind: str) -> float:
-    """Of the layers and head that llama.cpp would write, which for some kinds takes long."""
-    given = "--dry-run", "--imatrix", matrix, sixteen_bits(), kind
-    plan = subprocess.run([args.llama_cpp / "llama-quantize", *given], capture_output=True)
-    found = {}
-    for name, shape, stored in PLANNED.findall(
-        (plan.stdout + plan.stderr).decode(errors="replace")
-    ):
-        weights, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[stored.upper()]]
-        found[name] = math.prod(map(int, shape.split(","))) // weights * size
-    return bits_of(sum(found.values()) - found["token_embd"] * ("output" in found))
+def request(pair: str) -> fitting.Request:
+    fmt, kind = pair.split(":")
+    size = {"bits": matrix_bits(kind)} if fmt == "buckets" else {"memory": size_of(peer(kind))}
+    return fitting.Request(folder / f"{fmt} {kind}", format=fmt, **size)
 
 
-def measuring_windows() -> np.ndarray:
-    """Of each text in turn: spread evenly over the prose and the code, and each chat's start."""
-
-    def spread(words: str) -> list[list[int]]:
-        ids = tokenizer.encode(words, add_special_tokens=False)
-        starts = np.linspace(0, len(ids) - args.window, args.windows + 2).astype(int)[1:-1]
-        return [ids[start : start + args.window] for start in starts]
-
-    system = [{"role": "system", "content": args.system}] if args.system else []
-    chats = [text.encode(system + chat, tokenizer)[: args.window] for chat in text.read(CHATS)]
-    prose, code = files.read_text(args.text), "\n".join(map(files.read_text, args.code))
-    length = min(map(len, chats))
-    return np.array([w[:length] for w in spread(prose) + spread(code) + chats[: args.windows]])
-
-
-def time_both() -> None:
-    """What it makes is kept for the comparison of quality."""
-    kind, matrix = args.kinds[0], folder / "importance.gguf"
-    sixteen_bits()  # outside the time of any step
-    steps = [importance(matrix), quantize(matrix, kind, folder / f"{kind}.gguf")]
-    bits, out = planned_bits(matrix, kind), folder / f"fit {kind}"
-    flags = "--bits", bits, "--calibration-tokens", tokens, "--out", out
-    shutil.rmtree(out, ignore_errors=True)  # or its layers would be kept
-    ours = run(*EFFORT, "convert", "--model", made.source, *flags)
-    run(*EFFORT, "verify", out)
-    print(f"{args.model}, {calibration.size} tokens, {bits} bits, on {common.machine()}")
-    for name, done in zip(
-        ("llama-imatrix", f"llama-quantize {kind}", "fit"), (*steps, ours), strict=True
-    ):
-        print(f"{name:24}{done.seconds:8.0f} s{done.peak / 1e9:7.2f} GB")
-    print(f"the fit takes {ours.seconds / sum(step.seconds for step in steps):.2f}x the time")
+def time_fit(pairs: list[str]) -> None:
+    """Through the command, as a whole process. Several must be of one format."""
+    if len(pairs) == 1:
+        peer(pairs[0].split(":")[1])
+    requests, out = list(map(request, pairs)), folder / "timed"
+    flag, values = (
+        ("--bits", [r.bits for r in requests])
+        if requests[0].bits
+        else ("--memory", [r.memory for r in requests])
+    )
+    flags = "--format", requests[0].format, flag, *values, "--calibration-tokens", tokens
+    shutil.rmtree(out, ignore_errors=True)
+    timed(" and ".join(pairs), *EFFORT, "convert", "--model", made.source, "--out", out, *flags)
+    results = re.findall(r"^ready: (.*)", (folder / f"{' and '.join(pairs)}.log").read_text(), re.M)
+    for each, result in zip(requests, map(Path, results), strict=True):
+        shutil.rmtree(each.out, ignore_errors=True)
+        (result if result.is_dir() else result.parent).rename(each.out)
 
 
-def compare() -> None:
-    windows = measuring_windows()
-    label = f"windows {Digest(windows.tobytes()).hexdigest()[:8]}"
-    truth, figures = judging.Truth(source, windows, made.folder / label), f"{label}.json"
+def compare(pairs: list[str]) -> None:
+    truth, figures = judging.Truth(source, tokenizer, args), folder / "figures.json"
+    found = json.loads(figures.read_text()) if figures.exists() else {}
+    requests = {pair: request(pair) for pair in pairs if pair not in found}
+    if unmade := [
+        r
+        for r in requests.values()
+        if not any(r.out.glob("[!.]*.json")) and not any(r.out.glob("*.gguf"))
+    ]:
+        fitting.run(
+            source,
+            unmade,
+            choose_encoder("auto", "fused", print),
+            Progress(),
+            lambda *_: None,
+            tokens=tokens,
+        )
 
-    def measure(name: str, bits: float, stored: judging.Stored) -> None:
-        each = np.reshape(truth.divergences(stored), (len(TEXTS), -1))
-        by_text = dict(zip(TEXTS, each.mean(axis=1).tolist(), strict=True))
-        kl = statistics.geometric_mean(by_text.values())
-        found = {"bits": bits, "memory": sizes.memory_at(bits), "kl": kl, **by_text}
-        record(figures, name, found | {"windows": each.round(5).tolist()})
+    def measured(name: str, locate) -> dict:
+        if name not in found:
+            path = locate()
+            size = (
+                sizes.memory_at(requests[name].bits)
+                if name.startswith("buckets")
+                else size_of(path)
+            )
+            model = next(path.glob("*.gguf"), path)
+            found[name] = {"bytes": size, "bits": 8 * size / parameters(source)} | truth.figures(
+                model
+            )
+            files.write_atomically(figures, files.json_bytes(found))
+        return found[name]
 
-    sixteen_bits()  # outside the time of any step
-    matrix, results = kept("importance.gguf", importance), recorded(figures)
-    bits = {kind: planned_bits(matrix, kind) for kind in args.kinds}
-    wanted = [k for k in args.kinds if f"fit {k}" not in results and args.only != "llama.cpp"]
-    requests = {kind: fitting.Request(folder / f"fit {kind}", bits[kind]) for kind in wanted}
-    if unmade := [r for r in requests.values() if not any(r.out.glob("*.index.json"))]:
-        fit_together(unmade)
-    for kind in args.kinds:
-        if f"llama.cpp {kind}" not in results and args.only != "fit":
-            measure(f"llama.cpp {kind}", bits[kind], peer(matrix, kind))
-        if kind in requests:
-            measure(f"fit {kind}", bits[kind], judging.in_buckets(requests[kind].out))
+    def cell(result: dict[str, float]) -> str:
+        return f"{result['kl']:.4f} ({', '.join(f'{result[name]:.3f}' for name in judging.TEXTS)})"
 
-    results = recorded(figures)
-    print(f"{args.model}: {calibration.size} tokens of calibration, figures in {folder / figures}")
-    print(f"| Beside | Bits | KL of llama.cpp ({', '.join(TEXTS)}) | KL of the fit | Ratio |")
-    for kind in args.kinds:
-        theirs, ours = (results.get(f"{side} {kind}") for side in ("llama.cpp", "fit"))
-        if theirs and ours:
-            cells = kind, f"{bits[kind]:.2f}", cell(theirs), cell(ours)
-            print("", *cells, f"{ours['kl'] / theirs['kl']:.2f}", "", sep=" | ")
+    print(f"| Pair | Bits | KL of the peer ({', '.join(judging.TEXTS)}) | KL of the fit | Ratio |")
+    for pair in pairs:
+        kind = pair.split(":")[1]
+        ours = measured(pair, lambda pair=pair: requests[pair].out)
+        theirs = measured(kind, lambda kind=kind: peer(kind))
+        cells = pair, f"{theirs['bits']:.2f}", cell(theirs), cell(ours)
+        print("", *cells, f"{ours['kl'] / theirs['kl']:.2f}", "", sep=" | ", flush=True)
 
 
-def cell(result: dict[str, float]) -> str:
-    return f"{result['kl']:.4f} ({', '.join(f'{result[name]:.3f}' for name in TEXTS)})"
-
-
-time_both() if args.time else compare()
+print(f"{args.model}, {tokens} tokens of calibration, on {common.machine()}")
+if args.time:
+    for together in args.pairs:
+        time_fit(together.split("+"))
+else:
+    compare(args.pairs)

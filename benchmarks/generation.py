@@ -71,7 +71,9 @@ jobs, only_reply = {}, ((0, NEW_TOKENS),)
 for kind in ("Q4_K_M", "IQ4_XS", "IQ3_XXS"):
     sizes = (only_reply,) if kind == "IQ3_XXS" else ()
     jobs[f"llama.cpp {kind}"] = functools.partial(llama_cpp, args.fits / f"{kind}.gguf", *sizes)
-    jobs[f"Fitted to {kind}'s size"] = functools.partial(ours, loaded(args.fits / f"fit {kind}"), 1)
+    jobs[f"Fitted to {kind}'s size"] = functools.partial(
+        ours, loaded(args.fits / f"buckets {kind}"), 1
+    )
 for kind in ("Q5_K_M", "Q8_0"):
     jobs[f"llama.cpp {kind}"] = functools.partial(llama_cpp, made.gguf(kind), only_reply)
 planes = loaded(made.buckets("Planes"))

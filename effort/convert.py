@@ -69,7 +69,8 @@ def convert(
 
     if not q8 and (q8_ranges != "row" or outliers is not None):
         raise EffortError("--q8-ranges and --outliers apply to Q8: add --q8")
-    progress, running = Progress(quiet), {"force": force, "dry_run": dry_run}
+    progress = Progress(quiet)
+    running: dict[str, Any] = {"force": force, "dry_run": dry_run}
     if sizes := _sizes(_listed(format), _listed(bits), _listed(memory), context):
         others: dict[str, object] = {"fp16": fp16 or None, "q8": q8 or None, "core": core or None}
         others |= {"planes": (planes and _listed(format) != ["buckets"]) or None}
@@ -92,8 +93,8 @@ def convert(
     if q8_ranges == "slice":
         progress.warn("slice ranges, the original's scheme, ruin real models: prefer row ranges")
     with _limited(threads):
-        given_ = model, out, progress, backend, pipeline, revision
-        return convert_to(formats, *given_, core=core, layers=layers, **running)
+        running |= {"core": core, "layers": layers}
+        return convert_to(formats, model, out, progress, backend, pipeline, revision, **running)
 
 
 def convert_to(
@@ -141,7 +142,7 @@ def _sizes(
     from effort.io import files
     from effort.pipeline.sizes import check_bits
 
-    if unknown := [name for name in formats or [None] if name not in FORMATS]:
+    if unknown := [name for name in formats or [""] if name not in FORMATS]:
         raise EffortError(f"--format is one of {', '.join(FORMATS)}, not {unknown[0]!r:.40}")
     if bits and memories:
         raise EffortError("give the size once: as --bits or as --memory")

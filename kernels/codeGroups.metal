@@ -1,7 +1,7 @@
 // Codes groups of inputs with error feedback, in any of MLX's and GGUF's grids.
 //
 // A SIMD group takes one output through up to 256 columns, the last first. To find a group's aims,
-// its lanes are columns. Then they are the 25 trials: each codes the whole group, feedback included,
+// its lanes are columns. Then they are the 32 trials: each codes the whole group, feedback included,
 // with no word to another, and the best one writes its result. Without feedback, each 256 columns
 // have their own SIMD group.
 //

@@ -2,7 +2,7 @@
 
 #define EF_MOST_COLUMNS 256u
 #define EF_MOST_GROUP 128u
-#define EF_TRIALS 25u
+#define EF_TRIALS 32u
 #define EF_AT_ONCE 16u  // columns whose targets are in registers
 
 // The places in a grid's numbers: the ends of its levels and of its multiples, 16 uneven levels,

@@ -8,8 +8,25 @@ from dataclasses import dataclass
 import numpy as np
 
 MOST_COLUMNS = 256  # that a coder takes at once
-# The largest share of a group's range that a trial clips from each end, by the bits of a code.
-_CLIPPING = {2: 0.26, 3: 0.16, 4: 0.09, 5: 0.05, 6: 0.025, 8: 0.006}
+TRIALS = 32
+# By the bits of a code: the least and the most that a trial clips, as a share of a group's range.
+# A wider range than is needed still gives a fresh chance that the weights fall near the levels.
+_CLIPPING = {
+    2: (0, 0.28),
+    3: (-0.02, 0.14),
+    4: (-0.035, 0.06),
+    5: (-0.045, 0.035),
+    6: (-0.03, 0.02),
+    8: (-0.02, 0.005),
+}
+_CLIPPING_WITHOUT_BIAS = {
+    3: (-0.1, 0.3),
+    4: (-0.25, 0.15),
+    5: (-0.14, 0.08),
+    6: (-0.2, 0.04),
+    8: (-0.07, 0.008),
+}
+_GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly
 
 
 @dataclass(frozen=True)
@@ -47,16 +64,15 @@ class Grid:
 
     @functools.cached_property
     def trials(self) -> np.ndarray:
-        """`[25, 2]`: where level 0 and the highest level are put, as shares of a group's range.
+        """`[TRIALS, 2]`: where level 0 and the highest level are put, as shares of a group's range.
 
         With a bias the range is from the least weight to the greatest, and otherwise from zero to
         the weight of the greatest size. The first trial clips nothing.
         """
-        most = _CLIPPING[self.bits]
         if self.has_bias:
-            cuts = np.linspace(0, most, 5)
-            return np.array([(low, 1 - high) for low in cuts for high in cuts], np.float32)
-        # The peak goes to the lowest level, which reaches furthest, or to the highest.
-        toward_lowest = (1 - most * np.r_[0:14, -3:0] / 9) * self.highest / self.lowest
-        tops = np.r_[toward_lowest, 1 - most * np.arange(8) / 4]
-        return np.stack([np.zeros_like(tops), tops], axis=1).astype(np.float32)
+            (least, most), n = _CLIPPING[self.bits], np.arange(TRIALS - 1)
+            cuts = least + (most - least) * np.c_[(n + 0.5) / len(n), (n * _GOLDEN + 0.3) % 1]
+            return np.r_[[(0, 1)], np.c_[cuts[:, 0], 1 - cuts[:, 1]]].astype(np.float32)
+        kept = 1 - np.r_[0, np.linspace(*_CLIPPING_WITHOUT_BIAS[self.bits], TRIALS // 2 - 1)]
+        tops = np.r_[kept * self.highest / self.lowest, kept]  # the peak goes to either end
+        return np.c_[np.zeros(TRIALS), tops].astype(np.float32)

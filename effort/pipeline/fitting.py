@@ -17,7 +17,7 @@ from effort.families import companions
 from effort.io import files
 from effort.io.progress import Progress, time_text
 from effort.io.tensorfile import Digest
-from effort.pipeline import resume, sizes, standard, timing
+from effort.pipeline import fit_timing, resume, sizes, standard
 from effort.pipeline.bucket_fit import BucketFit
 from effort.pipeline.bucket_folder import TokenizerCheck
 from effort.pipeline.driver import Writer, drive
@@ -29,7 +29,7 @@ from effort.quantize.divergence import Verdict
 from effort.quantize.fit import Fit, Record, Result, Target
 from effort.text.tokenizer import load_tokenizer
 
-JUDGED_TOKENS = 768
+JUDGED_TOKENS = 576
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,9 @@ def run(
     writers = [writer(request, memory) for request, memory in zip(requests, rooms, strict=True)]
     label = calibration if isinstance(calibration, Path) else "your texts"
     label = "the built-in text" if calibration is None else label
-    method = Fitting(writers, model, windows, held_out, str(label), arithmetic_for(encoder.name))
+    method = Fitting(
+        writers, model, windows, held_out, str(label), arithmetic_for(encoder.name, encoder)
+    )
     return drive(checkpoint, method, progress, dry_run=dry_run)
 
 
@@ -140,7 +142,7 @@ class Fitting:
     def plan(self, progress: Progress) -> float:
         progress.say(f"calibration: {self.windows.size} tokens of {self.text_name}")
         targets, tokens = [w.target for w in self.writers], (self.windows, self.held_out)
-        self._times = timing.of_fit(
+        self._times = fit_timing.estimate(
             self.sizes, targets, *tokens, None if progress.quiet else self.arithmetic
         )
         return self._times.total

@@ -14,7 +14,7 @@ from effort.checkpoint import Checkpoint
 from effort.checkpoint.weights import Weight
 from effort.errors import EffortError
 from effort.families import layout
-from effort.families.config import FAMILIES, Config, is_generic
+from effort.families.config import FAMILIES, Config
 from effort.families.layout import Slot
 from effort.formats import Format
 from effort.io import tensorfile
@@ -115,7 +115,7 @@ class Output:
 
 
 def check_shapes(checkpoint: Checkpoint, target: Output) -> None:
-    if is_generic(target.config) and not target.format.any_family:
+    if target.config["model_type"] not in FAMILIES and not target.format.any_family:
         raise EffortError(
             f"a {target.config['model_type']} converts only with --planes: {target.format.name} is "
             f"for {', '.join(FAMILIES)}"

@@ -1,10 +1,9 @@
-"""The sizes that a model can be fitted to, and how long that takes, known from its config."""
+"""The sizes that a model can be fitted to, known from its config."""
 
 from __future__ import annotations
 
 import math
 import re
-import time
 from collections import Counter
 from dataclasses import dataclass
 
@@ -12,8 +11,7 @@ import numpy as np
 
 from effort.errors import EffortError
 from effort.families import layout
-from effort.families.config import Config, is_generic
-from effort.families.generic import manifest
+from effort.families.config import Config
 from effort.families.layout import Slot
 from effort.formats import Planes
 from effort.io.arrays import F16, Spec
@@ -88,43 +86,13 @@ class Sizes:
     @property
     def calibration_tokens(self) -> int:
         """Twice the inputs of the widest matrix, and the most where experts share them."""
-        wanted = MOST_TOKENS if self._experts > 1 else 2 * max(s.shape[1] for s in self.matrices)
+        wanted = MOST_TOKENS if self.experts > 1 else 2 * max(s.shape[1] for s in self.matrices)
         return min(max(wanted, FEWEST_TOKENS), MOST_TOKENS)
 
     @property
-    def _experts(self) -> int:
+    def experts(self) -> int:
         stacks = Counter(re.sub(r"\.experts\.\d+", "", slot.name) for slot in self.matrices)
         return max(stacks.values())
-
-    def seconds(self, tokens: int | None = None) -> float:
-        """Roughly how long a fit takes here: its arithmetic, at the rate of one trial product."""
-        tokens = tokens or self.calibration_tokens
-        settings = manifest.of(self.config)["arguments"] if is_generic(self.config) else self.config
-        chosen = settings.get("text_config", settings).get("num_experts_per_tok") or 2
-        passes = factors = 0.0
-        for slot in self.matrices:
-            outputs, inputs = slot.shape
-            share = min(chosen / self._experts, 1) if ".experts." in slot.name else 1
-            passes += share * (tokens + 5000) * inputs * (2 * outputs + inputs / 2)
-            factors += inputs * (inputs * outputs + inputs**2 / 3 + 2000 * outputs)
-        on_cpu, on_device = _rates()
-        return passes / on_device + factors / on_cpu
-
-
-def _rates() -> tuple[float, float]:
-    """Operations per second: of BLAS, and of the GPU if there is one."""
-    import mlx.core as mx
-
-    def rate(x: np.ndarray | mx.array) -> float:
-        times = []
-        for _ in range(3):
-            start = time.perf_counter()
-            np.asarray(x @ x)
-            times.append(time.perf_counter() - start)
-        return 2 * len(x) ** 3 / min(times)
-
-    on_cpu = rate(np.ones((768, 768), np.float32))
-    return on_cpu, rate(mx.ones((2048, 2048))) if mx.metal.is_available() else on_cpu
 
 
 def memory_here(config: Config, context: int) -> int:

@@ -117,7 +117,7 @@ class RunningBudget:
         shift = float(upgrades.savings.mean()) - self._expected[_role(first)][first].level
         self.settle(first, 0, shift)
         others = np.interp(upgrades.savings, _MULTIPLIERS, self._curve())
-        choice = upgrades.choice(np.count_nonzero(upgrades.spent + others <= self._left))
+        choice = upgrades.choice(int((upgrades.spent + others <= self._left).sum()))
         price = round(float(options.prices[choice].sum()))
         self._left -= price
         return choice, price, shift

@@ -25,7 +25,17 @@ def beside(x: Array, values: np.ndarray) -> Array:
 
 
 def in_mlx(x: Array) -> mx.array:
-    return mx.array(x) if library(x) is np else x
+    """The CPU's matmul writes into an array of MLX's, and the start of that is not copied."""
+    if library(x) is mx:
+        return x
+    whole = x.base if isinstance(x.base, np.ndarray) else x
+    owner = getattr(whole.base, "obj", None)
+    is_start = x.strides == whole.strides and x.ctypes.data == whole.ctypes.data
+    return (
+        owner[tuple(map(slice, x.shape))]
+        if isinstance(owner, mx.array) and is_start
+        else mx.array(x)
+    )
 
 
 def floats(band: np.ndarray) -> mx.array:

@@ -30,7 +30,7 @@ EVEN_SHARE = 0.5  # of the mean, added to each output's information, which is fr
 _MOST_OF_A_WINDOW = 2  # times the median window's information
 
 
-@dataclass
+@dataclass(eq=False)
 class Sensitivity:
     """A squared error in a weight costs its output's figure times its input's, in KL."""
 

@@ -26,7 +26,7 @@ from effort.quantize.codebooks import Codebook, Unit
 from effort.quantize.fisher import Sensitivity
 from effort.quantize.hessian import Hessians
 from effort.quantize.layers import Batch, Stack, Stages
-from effort.quantize.ldlq import Factor, ldlq, nested_order
+from effort.quantize.ldlq import Factor, nested_order
 from effort.quantize.weights import SourceMatrices, SourceMatrix
 
 BATCH_TOKENS = 2048
@@ -71,6 +71,14 @@ class Result(NamedTuple):
     tensors: Tensors
     error: float  # of its outputs on the calibration text, relative to their size
     record: Record
+
+
+class Recipe(NamedTuple):
+    """What a factor depends on, beside its inputs."""
+
+    order: tuple[int, ...]
+    ridge: float
+    own: Sensitivity | None  # of a projection with sinks, or that no gradient reached
 
 
 @contextlib.contextmanager
@@ -193,31 +201,29 @@ class Fit:
         powers: Mapping[Stack, float],
     ) -> Iterator[Result]:
         """Matrices with the same inputs. Each distinct factor is made once, and held alone."""
-        jobs: dict[tuple[object, ...], dict[tuple[Stack, Codebook], list[Target]]] = {}
-        recipes = {}
-        key: tuple[object, ...]
-        used: Factor | None
+        jobs: dict[Recipe, dict[tuple[Stack, Codebook], list[Target]]] = {}
         for stack in stacks:
-            slot, sinks = stack[expert], self._measured[stack].sinks
+            slot, measured = stack[expert], self._measured[stack]
+            squares = hessians.squares(expert, measured.sinks)
             for target in (target for target in self._targets if target.takes(slot)):
                 stored = self._matrix(target, stack, slot).stored
-                squares = hessians.squares(expert, sinks)[stored]
-                order, ridge = (
-                    stored[nested_order(squares, target.codebook.nesting)],
-                    self._ridge(target, stack),
+                order = tuple(stored[nested_order(squares[stored])].tolist())
+                is_shared = measured.sinks is None and measured.is_reached
+                recipe = Recipe(order, self._ridge(target, stack), None if is_shared else measured)
+                jobs.setdefault(recipe, defaultdict(list))[stack, target.codebook].append(target)
+        for (inputs, ridge, own), its in jobs.items():
+            if own and not own.is_reached:
+                factor = Factor(np.array(inputs), None, own.inputs[list(inputs)])
+            else:
+                factor = hessians.factor(
+                    expert, np.array(inputs), own.sinks if own else None, ridge
                 )
-                key = order.tobytes(), id(sinks), ridge, self._measured[stack].is_reached
-                jobs.setdefault(key, defaultdict(list))[stack, target.codebook].append(target)
-                recipes[key] = order, sinks, ridge
-        for key, its in jobs.items():
-            factor = hessians.factor(expert, *recipes[key]) if key[-1] else None
             for (stack, _), targets in its.items():
-                order, measured = recipes[key][0], self._measured[stack]
                 power = powers.get(stack, 0) / max(hessians.counts.sum(), 1)
-                share = hessians.share(expert) if factor else 1 / len(stack)
-                used = factor or Factor(order, None, measured.inputs[order])
-                yield from self._fit(targets, stack, stack[expert], used, share, power)
-            factor = used = None
+                yield from self._fit(
+                    targets, stack, stack[expert], factor, hessians.share(expert), power
+                )
+            del factor
 
     def _fit(
         self,
@@ -231,12 +237,6 @@ class Fit:
         """One matrix, for targets of one codebook."""
         codebook, matrix = targets[0].codebook, self._matrix(targets[0], stack, slot)
         costs = factor.costs[np.argsort(factor.order)] * share
-        places = np.argsort(matrix.stored)[factor.order]
-        columns = functools.lru_cache(maxsize=1)(
-            lambda start, stop: codebook.columns(
-                matrix, slice(start, stop), matrix.band(start, stop)
-            )
-        )
         for target in targets:
             if target.units is None:
                 options = _options(target, slot, codebook.losses(matrix, costs))
@@ -244,15 +244,7 @@ class Fit:
             else:
                 prices, name = codebook.prices(slot), target.types[target.unit_of[slot].name]
                 choice, size, shift = np.array([list(prices).index(name)]), int(prices[name]), 0.0
-            tensors: Tensors = {}
-            code, lost = functools.partial(codebook.code, matrix, choice), 0.0
-            for rows in matrix.band_rows():
-                given = columns(rows.start, rows.stop), rows, factor, codebook.block
-                fields, loss = ldlq(*given, code)
-                codebook.join(
-                    matrix, tensors, codebook.pack(matrix, choice, rows, fields, places), rows
-                )
-                lost += loss
+            tensors, lost = codebook.quantize(matrix, choice, factor)
             record = Record(size, shift, lost * share * float(matrix.fisher.mean()))
             yield Result(target, slot, tensors, math.sqrt(lost / power) if power else 0.0, record)
 

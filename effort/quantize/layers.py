@@ -64,6 +64,7 @@ class Gate:
         return getattr(self._layer, name)
 
     def __call__(self, *args: Any, **options: Any) -> Any:
+        args = args or (options.pop(next(iter(options))),)  # GPT-J names even the hidden states
         return self._through(self._layer, *args, **options)
 
 

@@ -14,6 +14,8 @@ import numpy as np
 
 from effort.quantize.arrays import Array, evaluated, library, take
 
+# Runs of neighbouring inputs may share a scale. One order, and so one factor, serves all.
+NESTING = (256, 128, 64, 32, 16)
 RUN_COLUMNS = 512  # BLAS is faster with a run of blocks than with each alone
 
 
@@ -71,10 +73,10 @@ def ldlq(
     return fields[::-1], float(np.asarray(lost))
 
 
-def nested_order(squares: np.ndarray, nesting: tuple[int, ...]) -> np.ndarray:
-    """The inputs, the quietest first, but with no run of a size in `nesting` split."""
+def nested_order(squares: np.ndarray) -> np.ndarray:
+    """The inputs, the quietest first, but with no run of a size in `NESTING` split."""
     keys = [squares]
-    for size in reversed([size for size in nesting if not len(squares) % size]):
+    for size in reversed([size for size in NESTING if not len(squares) % size]):
         keys += [
             np.arange(len(squares)) // size,
             squares.reshape(-1, size).sum(axis=1).repeat(size),

@@ -90,8 +90,8 @@ def _tried(
         if not grid.bf16:
             return values.astype(F16).astype(F32), values.astype(F16).view(U16)
         bits = values.view(np.uint32)
-        bits = bits + 0x7FFF + (bits >> 16 & 1) >> 16
-        return (bits << 16).view(F32), bits.astype(U16)
+        word = bits + 0x7FFF + (bits >> 16 & 1) >> 16
+        return (word << 16).view(F32), word.astype(U16)
 
     low, top = _ends(grid, aimed, trials)
     bias, bias_word = rounded(low, 1)

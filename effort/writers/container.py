@@ -17,8 +17,11 @@ class Container(Protocol):
     Making one reads no weights, and refuses a model that the format cannot hold.
     """
 
-    units: Sequence[Unit]  # of the matrices that the format can quantize
     fixed_bytes: int  # at most: all but the units' packed bytes, whichever types they get
+
+    @property
+    def units(self) -> Sequence[Unit]:
+        """Of the matrices that the format can quantize."""
 
     def create(self, folder: Path, types: Mapping[str, str]) -> Path:
         """Write all but the units into `folder`, and return what a runtime is pointed to.

@@ -24,7 +24,7 @@ OTHERS = [
     "gpt2", "gpt_neox", "gpt_oss", "granitemoe", "granitemoehybrid", "jamba", "lfm2", "lfm2_moe",
     "llama4", "longcat_flash", "mamba", "mamba2", "minimax_m2", "mistral3", "nemotron_h", "olmoe",
     "phi3", "phimoe", "qwen2_moe", "qwen3", "qwen3_5", "qwen3_moe", "qwen3_next",
-    "recurrent_gemma", "smollm3",
+    "recurrent_gemma", "smollm3", "gptj",
 ]  # fmt: skip
 
 

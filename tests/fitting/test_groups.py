@@ -27,7 +27,7 @@ def fitted(codebook, name, weights, x, arithmetic=CPU, feedback=True):
     """The weights as the format's own runtime decodes them, and the loss that the coder claims."""
     hessians = Hessians(arithmetic, 1, x.shape[1], 0)
     hessians.add(x, np.zeros(len(x), int))
-    factor = hessians.factor(0, nested_order(hessians.squares(0), codebook.nesting))
+    factor = hessians.factor(0, nested_order(hessians.squares(0)))
     matrix = SimpleNamespace(slot=SimpleNamespace(shape=weights.shape), arithmetic=arithmetic)
     choice, rows = np.array([list(codebook.types(x.shape[1])).index(name)]), slice(0, len(weights))
     used = factor if feedback else factor._replace(feedback=None)
@@ -85,7 +85,7 @@ def test_a_loud_inputs_large_weight_is_not_clipped(codebook, name, width):
 def test_no_run_of_inputs_is_split_and_the_loudest_comes_last():
     squares = np.random.default_rng(0).random(384)
     squares[200] = 100
-    order = nested_order(squares, (256, 128, 64, 32, 16))
+    order = nested_order(squares)
     assert order[-1] == 200 and sorted(order) == list(range(384))
     for size in (128, 64, 32, 16):
         assert not np.ptp(order.reshape(-1, size) // size, axis=1).any()

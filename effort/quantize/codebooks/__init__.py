@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import functools
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -11,7 +12,7 @@ import numpy as np
 from effort.families.layout import Slot
 from effort.io.arrays import Tensors
 from effort.quantize.arrays import Array
-from effort.quantize.ldlq import Block, Coded
+from effort.quantize.ldlq import Block, Coded, Factor, ldlq
 from effort.quantize.weights import SourceMatrix
 
 # Fisher information prices small errors. A large one also shrinks its column, and flips attention
@@ -42,8 +43,6 @@ class Codebook(abc.ABC):
     A `choice` holds each item's option. Codebooks that compare equal share their work on a matrix.
     """
 
-    # The sizes of the runs of neighbouring inputs that must be coded together, the largest first.
-    nesting: ClassVar[tuple[int, ...]] = ()
     block: ClassVar[int] = 128  # the columns that `code` takes at once
     takes_mlx: ClassVar[bool] = False  # arrays, as well as NumPy's. Otherwise it fits on the CPU
 
@@ -83,3 +82,20 @@ class Codebook(abc.ABC):
             if part not in whole:
                 whole[part] = np.empty((matrix.slot.shape[0], *array.shape[1:]), array.dtype)
             whole[part][rows] = array[: rows.stop - rows.start]
+
+    def quantize(
+        self, matrix: SourceMatrix, choice: np.ndarray, factor: Factor
+    ) -> tuple[Tensors, float]:
+        """The matrix's tensors, and the mean squared error of its output vectors."""
+        tensors: Tensors = {}
+        code, lost = functools.partial(self.code, matrix, choice), 0.0
+        places = np.argsort(matrix.stored)[factor.order]
+        for rows in matrix.band_rows():
+            if matrix.cache.get("rows") != rows:  # another size may just have needed them
+                matrix.cache["columns"] = None
+                columns = self.columns(matrix, rows, matrix.band(rows.start, rows.stop))
+                matrix.cache |= {"rows": rows, "columns": columns}
+            fields, loss = ldlq(matrix.cache["columns"], rows, factor, self.block, code)
+            self.join(matrix, tensors, self.pack(matrix, choice, rows, fields, places), rows)
+            lost += loss
+        return tensors, lost

@@ -46,7 +46,6 @@ class GroupType(NamedTuple):
 class Groups(Codebook):
     """Its one item is the matrix, and its options are types."""
 
-    nesting = (256, 128, 64, 32, 16)
     block = MOST_COLUMNS
     takes_mlx = True
 

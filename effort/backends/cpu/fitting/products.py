@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from effort.backends.cpu import dots, halves, native, simd
+from effort.backends.cpu.fitting.layers import new_array
 from effort.backends.cpu.flow import Pointer, Variable, loop, stack
 from effort.backends.cpu.native import Kernel, Task
 from effort.backends.cpu.planes.bits import BUCKET, turn_back
@@ -191,7 +192,7 @@ class BytesProduct:
             source = _whole_blocks(halves.as_source(x))
             narrowed = self._narrowed(source, self._sizes, are_weights=False)
             (panels, blocks, width), tokens = self._steps.shape, narrowed[0].shape[1]
-            y = np.empty((tokens, panels * width), np.float32)
+            _, y = new_array(tokens, panels * width)
             job = _multiply(self._panels, self._steps, y.shape[1], blocks, *narrowed, tokens, y)
             self._work.run([(job, panels * -(-tokens // _TASK_TOKENS))])
         return y[: len(x), : self._outputs]
