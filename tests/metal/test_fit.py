@@ -12,6 +12,8 @@ from effort.convert import convert
 from effort.errors import BackendError, NonFiniteError
 from effort.quantize import divergence, fisher, ldlq
 from effort.quantize.arithmetic import PlainArithmetic, arithmetic_for
+from effort.quantize.codebooks.buckets import Buckets
+from effort.quantize.fit import Fit, Target
 from effort.quantize.hessian import Hessians
 from effort.quantize.layers import Stages
 from effort.quantize.metal import MetalArithmetic
@@ -42,7 +44,7 @@ def test_the_coder_is_its_reference_in_every_grid(codebook, name, width):
 
 
 @pytest.mark.parametrize(("experts", "width"), [(1, ldlq.RUN_COLUMNS + 70), (3, 24)])
-def test_a_factor_is_lapacks(experts, width):
+def test_a_factor_and_its_feedback_are_numpys(experts, width):
     """With a token to cap, a silent input, sinks, and an expert that no token reaches."""
     x, order = correlated(2100, width), np.random.default_rng(0).permutation(width)
     x[:, 3], x[7] = 0, x[7] * 100
@@ -57,6 +59,13 @@ def test_a_factor_is_lapacks(experts, width):
             at = slice(start, end), slice(start, width)
             got, want = np.asarray(ours.feedback[at]), np.triu(twin.feedback[at])
             assert np.linalg.norm(got - want) < 1e-3 * np.linalg.norm(want)
+
+    def code(block):
+        return ldlq.Coded(block.weights + block.carried / 2, None, (block.carried**2).sum())
+
+    weights, rows = correlated(width, 64), slice(0, 64)
+    lost = ldlq.ldlq(mx.array(weights), rows, ours, 16, code)[1]
+    assert lost == pytest.approx(ldlq.ldlq(weights, rows, twin, 16, code)[1], rel=1e-3)
 
 
 @pytest.mark.parametrize("dtype", cases.DTYPES)
@@ -106,7 +115,7 @@ def test_fisher_information_and_predictions_are_numpys(family, tmp_path):
 WIDE = {"hidden_size": 256, "intermediate_size": 640, "head_dim": 64, "initializer_range": 0.04}
 # A token whose route changes has a large KL, so a mixture's mean needs many more windows.
 MODELS = {
-    "dense": ("mistral", {"num_hidden_layers": 1}, 4.5, 16),
+    "dense": ("mistral", {"num_hidden_layers": 1, "intermediate_size": 320}, 4.5, 64),
     "deeper": ("llama", {"tie_word_embeddings": True}, 3.3, 64),
     "experts": ("mixtral", {"num_hidden_layers": 1, "intermediate_size": 256}, 5.5, 512),
 }
@@ -121,6 +130,16 @@ def test_a_fit_has_the_cpus_kl(untested, tmp_path, family, changes, bits, judged
     opened = [divergence.open_model(path) for path in (source, *made[0], *made[1])]
     kls = np.reshape([v.kl for v in divergence.judge(opened[0], opened[1:], windows)], (2, -1))
     np.testing.assert_allclose(kls[0], kls[1], rtol=0.03)
+
+
+def test_a_codebook_that_knows_only_numpy_is_fitted_on_the_cpu(rig, saved_mistral, tmp_path):
+    class OnlyNumpy(Buckets):
+        takes_mlx = False
+
+    given = np.arange(64).reshape(2, 32), [Target(OnlyNumpy(), 60_000)], MetalArithmetic()
+    fit = Fit(divergence.open_model(saved_mistral), *given, tmp_path)
+    fit.allocate(lambda: None)
+    assert len(list(fit.stage(0))) == 7 and not rig.launches
 
 
 FAULTS = {
