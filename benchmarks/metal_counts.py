@@ -27,9 +27,9 @@ from mlx_lm.models import llama
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+from benchmarks.metal_trace import VIEWS, Operation, trace
 from benchmarks.metal_traffic import unfilled_product
 from effort.backends.metal.kernel import THREADS
-from effort.backends.metal.trace import VIEWS, Operation, trace
 from effort.families import config as configs
 from effort.families import layout
 from effort.formats import Fitted
@@ -46,7 +46,7 @@ HELD = 300  # tokens in each cache
 ROOM = 1024
 TOKENS, ROUNDS = 10, 15
 BATCH = 8
-PRODUCTS = ("QuantizedMatmul", "planesMul", "turnBack", "widenPlanes")
+MATMULS = ("QuantizedMatmul", "planesMul", "inverseRotation", "widenPlanes")
 
 Step = Callable[[mx.array], list[mx.array]]  # from tokens, a row for each sequence, to logits
 
@@ -117,7 +117,7 @@ class Ours:
         held = [
             (LayerCaches(filled_caches(self.model)), meter) for meter in self._meters[:sequences]
         ]
-        reply = self.model.route.reply
+        reply = self.model.route.decode
         return lambda tokens: reply([Feed(tokens, *each) for each in held], effort)
 
     def prompt(self) -> Step:
@@ -169,7 +169,7 @@ def activation_traffic(traced: list[Operation]) -> int:
             total += 2 * (op.output_bytes[0] if op.name == "Gather" else op.input_bytes[1])
         elif op.name == "QuantizedMatmul":
             total += op.input_bytes[0] + op.output_bytes[0]
-        elif op.name == "turnBack":  # the sums and the residual
+        elif op.name == "inverseRotation":  # the sums and the residual
             total += op.input_bytes[0] + op.input_bytes[-2] + op.output_bytes[0]
         elif op.name not in (*VIEWS, "widenPlanes"):
             total += sum(op.input_bytes) + sum(op.output_bytes)
@@ -233,7 +233,7 @@ def main() -> None:
         return [*(f"{count} ({count / counts[-1]:.2f}x)" for count in counts[:-1]), str(counts[-1])]
 
     print("| A token | Fitted, effort 1 | Fitted, effort 0.5 | mlx-lm, 4 bits |\n|---|---|---|---|")
-    row("Launches of products", *beside([launches(each, PRODUCTS) for each in tokens]))
+    row("Launches of products", *beside([launches(each, MATMULS) for each in tokens]))
     row("All launches", *beside([launches(each) for each in tokens]))
     ratios = [statistics.median(times[at] / times[-1] for times in rounds) for at in range(3)]
     row("Host time", *(f"{ratio:.2f}x" for ratio in ratios))

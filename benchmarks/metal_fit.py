@@ -26,8 +26,8 @@ from mlx.utils import tree_flatten
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from benchmarks.metal_counts import as_on_metal, launches, live_bytes, mistral
+from benchmarks.metal_trace import Operation, trace
 from effort.backends.metal import kernel
-from effort.backends.metal.trace import Operation, trace
 from effort.checkpoint import Checkpoint
 from effort.checkpoint.weights import Weight
 from effort.families import layout

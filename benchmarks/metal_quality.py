@@ -92,9 +92,9 @@ def main() -> None:
         if not on_gpu:
             kvcache.narrow(model)
         route = model.route
-        passes = {"a reply's kernels": lambda feed: route.reply([feed], args.effort)[0]}
+        passes = {"a reply's kernels": lambda feed: route.decode([feed], args.effort)[0]}
         if args.effort == 1:  # below that, a prompt takes a reply's kernels
-            passes["a prompt's kernels"] = lambda feed: route.read(feed, 1.0, logits=True)
+            passes["a prompt's kernels"] = lambda feed: route.prefill(feed, 1.0, logits=True)
         for name, run in passes.items():
             ours = np.array(nn.log_softmax(run(Feed(tokens, route.new_cache()))))
             kl = divergence(truth, ours)

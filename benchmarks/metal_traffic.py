@@ -19,15 +19,17 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from benchmarks.metal_trace import Operation, trace
 from effort.backends import PIPELINES
 from effort.backends.metal import kernel, stages
 from effort.backends.metal.kernel import ceil_div
 from effort.backends.metal.multiplier import MetalMultiplier
-from effort.backends.metal.ordered import OrderedProduct
+from effort.backends.metal.ordered import OrderedMatmul
 from effort.backends.metal.packed import ExpertLayout, PackedWords
-from effort.backends.metal.rotated import RotatedProduct
+from effort.backends.metal.rotated import RotatedMatmul
 from effort.backends.metal.table import KERNELS
-from effort.backends.metal.trace import Operation, trace
 from effort.formats import FP16, Q8, Fitted, Format, Planes
 from effort.io.arrays import BF16
 
@@ -47,7 +49,7 @@ INNER_LOOP = """
 #include "metal.h"
 #include "common.h"
 #include "planes.h"
-#include "resident.h"
+#include "packed.h"
 #include "columns.h"
 void loop(device float* y, device const uint* words, EfShare share, uint first, uint depth,
           float value, uint lane, uint one) {
@@ -95,20 +97,18 @@ def unfilled_product(fmt: Format, outputs: int, inputs: int, experts: int = 1) -
         deeper = [sum(share for depth, share in shares.items() if depth > bit) for bit in range(8)]
         counts = tuple(round(inputs * share) for share in deeper)
         units = (sum(counts), 1) if isinstance(fmt, Fitted) else (fmt.all_ranks * inputs, 2)
-        return RotatedProduct(
-            PackedWords([ExpertLayout(outputs, inputs, counts, *units)] * experts)
-        )
+        return RotatedMatmul(PackedWords([ExpertLayout(outputs, inputs, counts, *units)] * experts))
     count, pairs = fmt.size * inputs, fmt.outlier_count(outputs) if isinstance(fmt, Q8) else 0
     buckets, outliers = array(mx.uint32, count, ceil_div(outputs, 32)), array(mx.uint32, count, 8)
     means, ranges = array(mx.uint16, count), array(mx.uint32, count)
-    return OrderedProduct(buckets, means, ranges, outliers, fmt.size, outputs, inputs, pairs)
+    return OrderedMatmul(buckets, means, ranges, outliers, fmt.size, outputs, inputs, pairs)
 
 
 def product_operations(
     members: list[Any], inputs: int, vectors: int, effort: float, routed: bool = False
 ) -> list[Operation]:
     """Of products that share an input. Their arrays are traced too, so none is filled."""
-    held = [[m.packed.data] if isinstance(m, RotatedProduct) else m[:4] for m in members]
+    held = [[m.packed.data] if isinstance(m, RotatedMatmul) else m[:4] for m in members]
 
     def multiply(x: mx.array, experts: mx.array, *arrays: mx.array) -> list[mx.array]:
         size = len(held[0])
@@ -121,11 +121,11 @@ def product_operations(
 
 
 def _with_arrays(product: Any, arrays: Sequence[mx.array]) -> Any:
-    if not isinstance(product, RotatedProduct):
+    if not isinstance(product, RotatedMatmul):
         return type(product)(*arrays, *product[4:])
     matrices = copy.copy(product.packed)
     (matrices.data,) = arrays
-    return RotatedProduct(matrices)
+    return RotatedMatmul(matrices)
 
 
 def layer_launches(fmt: Format, effort: float) -> int:

@@ -1,4 +1,4 @@
-// The cutoff of a rotated matvec. Needs score.h, planes.h and resident.h.
+// The cutoff of a rotated matvec. Needs score.h, planes.h and packed.h.
 //
 // Every threadgroup finds it for itself, so that no launch goes to choosing and no core waits for
 // another. A table of all 4096 bins would take 16 KB, so the rows are counted into a window of

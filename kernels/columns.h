@@ -1,4 +1,4 @@
-// The inner loop of planesMul. Needs planes.h and resident.h.
+// The inner loop of planesMul. Needs planes.h and packed.h.
 //
 // A column's ranks are joined into codes first, so a weight costs the same at any depth. No integer
 // is converted to a float: a code is moved into the mantissa of 1.0, and one exact multiply-add

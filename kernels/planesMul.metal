@@ -9,7 +9,7 @@
 //   x                    float32 or float16 [T / fan, in]
 //   gains                float32 [in], of an RMS norm before the matmul
 //   experts              uint32 [T or more]
-//   tables               uint32 [members, E, 24]: see resident.h
+//   tables               uint32 [members, E, 24]: see packed.h
 //   data0, data1, data2  uint32 [lines, 32], likewise
 // Sizes
 //   inputs, expert_count, vectors, parts
@@ -27,7 +27,7 @@
 #include "tile.h"
 #include "members.h"
 #include "planes.h"
-#include "resident.h"
+#include "packed.h"
 #include "input.h"
 #include "choice.h"
 #include "columns.h"

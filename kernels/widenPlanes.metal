@@ -2,7 +2,7 @@
 // for each weight, and a step and a bias for each bucket. Nothing is rounded.
 //
 // Inputs
-//   tables               uint32 [members, E, 24]: see resident.h
+//   tables               uint32 [members, E, 24]: see packed.h
 //   data0, data1, data2  uint32 [lines, 32], likewise
 // Sizes
 //   inputs, expert_count
@@ -16,7 +16,7 @@
 #include "common.h"
 #include "members.h"
 #include "planes.h"
-#include "resident.h"
+#include "packed.h"
 
 constexpr uint bucket_words = EF_BUCKET / EF_FIELDS;
 const uint column = thread_position_in_grid.x / (count * bucket_words);

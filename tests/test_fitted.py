@@ -31,7 +31,7 @@ def test_each_loaded_bit_adds_its_half_step(ranks):
     codes, scales, _ = reference.planes.codes_of(weights)
     depths = np.minimum(whole.tensors["depths"], 2 * ranks)[:, None, None]
     rotated = sum(((codes >> (7 - p) & 1) - 0.5) / 2**p * (p < depths) for p in range(8))
-    want = reference.planes.turn_back(whole, rotated * SCALES[scales][..., None]).T
+    want = reference.planes.inverse_rotation(whole, rotated * SCALES[scales][..., None]).T
     cut = Matrix.whole(whole.first_ranks(ranks).tensors)
     assert (cut.ranks, cut.loaded_rows) == (ranks, depths.sum())
     np.testing.assert_allclose(reference.decode(cut), want, atol=1e-7)

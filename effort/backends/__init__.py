@@ -41,7 +41,7 @@ class Encoder(Protocol):
         """A dense tensor of any shape, rounded to fp16."""
 
 
-class Product(Protocol):
+class Matmul(Protocol):
     """The matmul with one projection's packed matrices, one for each expert."""
 
     def __call__(
@@ -53,7 +53,7 @@ class Product(Protocol):
         """
 
 
-class Products(Protocol):
+class Matmuls(Protocol):
     """Matmuls that take the same input, as q, k and v do: each one's result, in order."""
 
     def __call__(
@@ -61,7 +61,7 @@ class Products(Protocol):
     ) -> list[tuple[mx.array, mx.array]]: ...
 
 
-def one_by_one(products: Sequence[Product]) -> Products:
+def one_by_one(products: Sequence[Matmul]) -> Matmuls:
     return lambda x, experts, effort: [product(x, experts, effort) for product in products]
 
 
@@ -71,10 +71,10 @@ class Multiplier(Protocol):
     @property
     def name(self) -> str: ...
 
-    def place(self, matrices: Sequence[Matrix]) -> Product:
+    def place(self, matrices: Sequence[Matrix]) -> Matmul:
         """Pack matrices of one shape and format."""
 
-    def together(self, products: Sequence[Product]) -> Products:
+    def together(self, products: Sequence[Matmul]) -> Matmuls:
         """Share what work can be shared. Some of the matmuls may not be this multiplier's."""
 
 

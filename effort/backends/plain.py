@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from effort import reference
-from effort.backends import Product, one_by_one
+from effort.backends import Matmul, one_by_one
 from effort.formats import Format, Matrix
 from effort.io.arrays import Allocate, Tensors
 
@@ -30,7 +30,7 @@ class ReferenceMultiplier:
     name = "reference"
     together = staticmethod(one_by_one)
 
-    def place(self, matrices: Sequence[Matrix]) -> Product:
+    def place(self, matrices: Sequence[Matrix]) -> Matmul:
         import mlx.core as mx
 
         def product(

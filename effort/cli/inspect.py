@@ -45,7 +45,6 @@ def _listed(facts: dict[str, Any]) -> str:
 def _plot(folder: str, path: Path, model: str | None, ranks: int | None) -> None:
     from effort import store
     from effort.cli import plots
-    from effort.formats import Fitted
     from effort.quality import analysis
 
     plots.check_path(path)
@@ -54,7 +53,7 @@ def _plot(folder: str, path: Path, model: str | None, ranks: int | None) -> None
         errors = analysis.decoding_errors(opened, analysis.source_of(opened, model), ranks)
     else:
         errors = analysis.estimated_errors(opened, ranks)
-    is_fitted = any(isinstance(fmt, Fitted) for fmt in opened.formats.values())
+    is_fitted = any(fmt.calibrated for fmt in opened.formats.values())
     with plots.figure(path, 2 + is_fitted) as (left, right, *third):
         title = f"{opened.kind}: decoding error" + ("" if model else ", estimated")
         plots.lines(left, analysis.by_layer(errors), title, "layer", "relative error")

@@ -10,7 +10,7 @@ from effort.errors import EffortError, NonFiniteError
 from effort.exchange import streams
 from effort.families import layout
 from effort.families.layout import Slot
-from effort.formats import Fitted, Matrix
+from effort.formats import Matrix
 from effort.io.arrays import F32, cast
 from effort.io.folders import Folder
 from effort.io.progress import Progress
@@ -98,7 +98,7 @@ def open_model(folder: Folder, index: str | None, ranks: int | None, progress: P
         opened = store.open_index(folder, index)
         cut = f", up to {ranks} ranks" if ranks else ""
         progress.say(f"source: {folder.label}, its {opened.kind} buckets{cut}")
-        if any(isinstance(each, Fitted) for each in opened.formats.values()):
+        if any(each.calibrated for each in opened.formats.values()):
             progress.warn(
                 "quantizing an exported fit again is worse than quantizing its source: for a "
                 "small model in another runtime, use `effort convert --format mlx` or `gguf`"

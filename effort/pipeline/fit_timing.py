@@ -26,6 +26,7 @@ _TRIAL = 2048  # the most tokens, inputs and outputs that are timed
 # A token's pass over a matrix's inputs and outputs, in copies of them: norms, attention, and
 # rounding to bytes. These two were fitted to profiles of SmolLM2 on a CPU.
 _COPIES, _COPIES_WITH_GRADIENTS = 1.5, 8
+_SHARING = ("wk", "wv", "w3", "k_proj", "v_proj", "up_proj")  # the Hessian of q, or of the gate
 
 
 class FitTimes(NamedTuple):
@@ -68,7 +69,7 @@ def _measure(
     width: int, codebooks: set[Codebook], arithmetic: PlainArithmetic
 ) -> tuple[Rates, dict[Codebook, tuple[float, float]]]:
     """With each codebook's seconds to code a weight, and to price an input."""
-    values = np.random.default_rng(0).standard_normal((width, width), dtype=F32.type)  # type: ignore[call-overload]
+    values = np.random.default_rng(0).standard_normal((width, width), np.float32)
     weights, order = cut_to_bf16(values / 50), np.arange(width)
     x, multiply = arithmetic.array(mx.array(values)), arithmetic.hold(weights)
     blocks = [arithmetic.narrow(x[start : start + 512]) for start in range(0, width, 512)]
@@ -84,18 +85,16 @@ def _measure(
         hold=seconds(lambda: arithmetic.hold(weights)) / width**2,
     )
     factor = Factor(order, *arithmetic.factor(arithmetic.gram(blocks, order), diagonal))
-    some, coding = weights[: 8 * ROWS], {}
-    for codebook in codebooks:
-        pricing = seconds(
-            lambda c=codebook: c.losses(Trial(some[:ROWS], arithmetic), factor.costs), 1
-        )  # type: ignore[misc]
-        items, options = codebook.losses(Trial(some[:ROWS], arithmetic), factor.costs).shape
+
+    def coding(codebook: Codebook) -> tuple[float, float]:
+        few, some = weights[:ROWS], weights[: 8 * ROWS]
+        items, options = codebook.losses(Trial(few, arithmetic), factor.costs).shape
+        pricing = seconds(lambda: codebook.losses(Trial(few, arithmetic), factor.costs), 1)
         choice = np.full(items, options // 2)
-        took = seconds(
-            lambda c=codebook, n=choice: c.quantize(Trial(some, arithmetic), n, factor), 1
-        )  # type: ignore[misc]
-        coding[codebook] = max(took / some.size - rates.fp32 * width / 2, 0), pricing / width
-    return rates, coding
+        took = seconds(lambda: codebook.quantize(Trial(some, arithmetic), choice, factor), 2)
+        return max(took / some.size - rates.fp32 * width / 2, 0), pricing / width
+
+    return rates, {codebook: coding(codebook) for codebook in codebooks}
 
 
 def estimate(
@@ -133,6 +132,3 @@ def estimate(
         judged = held_out.size * (share * weights * rates.fp32 + _COPIES * copies)
         judging += (1 + len(targets)) * (judged + weights * rates.hold)
     return FitTimes(first_pass, stages.tolist(), replays.tolist(), judging)
-
-
-_SHARING = ("wk", "wv", "w3", "k_proj", "v_proj", "up_proj")  # the Hessian of q, or of the gate

@@ -108,8 +108,10 @@ def run(
     writers = [writer(request, memory) for request, memory in zip(requests, rooms, strict=True)]
     label = calibration if isinstance(calibration, Path) else "your texts"
     label = "the built-in text" if calibration is None else label
+    on_gpu = all(writer.target.codebook.takes_mlx for writer in writers)
+    backend = "cpu" if encoder.name.startswith("metal") and not on_gpu else encoder.name
     method = Fitting(
-        writers, model, windows, held_out, str(label), arithmetic_for(encoder.name, encoder)
+        writers, model, windows, held_out, str(label), arithmetic_for(backend, encoder)
     )
     return drive(checkpoint, method, progress, dry_run=dry_run)
 
@@ -195,7 +197,7 @@ class Fitting:
         steps = (1 + len(models)) * (checkpoint.config["num_hidden_layers"] + 1)
         with progress.working(steps, "layer"):
             given = self.held_out, self.writers[0].folder, lambda: progress.advance(1)
-            verdicts = divergence.judge(checkpoint, models, *given)
+            verdicts = divergence.judge(checkpoint, models, *given, self.arithmetic.device)
         tokens = f"{self.held_out.size} tokens of effort's held-out prose, code and chat"
         method = (
             f"Measured on {tokens}, which the fit did not see, with the weights decoded to fp32."

@@ -276,7 +276,7 @@ def log_probabilities(model: Any, window: np.ndarray, meter: Meter | None = None
     """A loaded model's predictions `[tokens, vocabulary]` of each token after the first."""
     with device.generating(model):
         feed = Feed(mx.array(window[None, :-1].tolist()), model.route.new_cache(), meter)
-        return log_softmax(np.array(model.route.read(feed, model.effort, logits=True)))
+        return log_softmax(np.array(model.route.prefill(feed, model.effort, logits=True)))
 
 
 def decode_speed(model: Any, window: np.ndarray) -> float:

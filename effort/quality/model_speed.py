@@ -57,8 +57,8 @@ def check_route(model: Any) -> float:
     tokens, route = mx.array([_prompt(model.config)[:CHECKED_TOKENS]]), model.route
     with device.generating(model), model.dial.turned(1.0):
         cache = route.new_cache()
-        route.read(Feed(tokens[:, :-1], cache), 1.0)
-        (logits,) = route.reply([Feed(tokens[:, -1:], cache)], 1.0)
+        route.prefill(Feed(tokens[:, :-1], cache), 1.0)
+        (logits,) = route.decode([Feed(tokens[:, -1:], cache)], 1.0)
         got = nn.log_softmax(mx.array(logits)[-1])
         expected = nn.log_softmax(model.logits(tokens, None)[0, -1])
         kl = float((mx.exp(expected) * (expected - got)).sum())

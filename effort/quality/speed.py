@@ -8,7 +8,7 @@ from functools import partial
 import mlx.core as mx
 import numpy as np
 
-from effort.backends import Product, choose_encoder, choose_multiplier
+from effort.backends import Matmul, choose_encoder, choose_multiplier
 from effort.backends.metal.table import KERNELS
 from effort.errors import BackendError
 from effort.formats import FP16, Q8, Format, Matrix, Planes
@@ -28,7 +28,7 @@ def _seconds(job: Callable[[], object]) -> float:
     return min(timeit.repeat(job, number=1, repeat=RUNS))
 
 
-def _step(matvec: Product, effort: float) -> Step:
+def _step(matvec: Matmul, effort: float) -> Step:
     return lambda x: matvec(x, None, effort)[0]
 
 
@@ -40,7 +40,7 @@ class Bench:
         self.weights = cut_to_bf16(rng.standard_normal((side, side), np.float32) / side**0.5)
         self.x = rng.standard_normal((1, side), np.float32)
         self.copies = copies
-        self._placed: dict[tuple[str, Format], list[Product]] = {}
+        self._placed: dict[tuple[str, Format], list[Matmul]] = {}
 
     def converting(self, backend: str, pipeline: str = "fused") -> str:
         encoder = choose_encoder(backend, pipeline, warn)

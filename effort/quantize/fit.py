@@ -20,7 +20,7 @@ from effort.families.layout import Slot
 from effort.io.arrays import Tensors
 from effort.quantize import fisher
 from effort.quantize.allocate import Options, RunningBudget, allocate
-from effort.quantize.arithmetic import CpuArithmetic, PlainArithmetic
+from effort.quantize.arithmetic import PlainArithmetic
 from effort.quantize.capture import Capture
 from effort.quantize.codebooks import Codebook, Unit
 from effort.quantize.fisher import Sensitivity
@@ -104,8 +104,6 @@ class Fit:
         arithmetic: PlainArithmetic,
         scratch: Path,
     ) -> None:
-        if arithmetic.device != mx.cpu and not all(t.codebook.takes_mlx for t in targets):
-            arithmetic = CpuArithmetic()
         self._checkpoint, self._windows, self._targets = checkpoint, windows, targets
         self._source, self._scratch = SourceMatrices(checkpoint, arithmetic), scratch
         self._stages = Stages(checkpoint, arithmetic.device, scratch)
@@ -256,7 +254,7 @@ def _options(target: Target, slot: Slot, losses: np.ndarray) -> Options:
 def _choose_types(target: Target, losses: Mapping[tuple[Codebook, Slot], np.ndarray]) -> None:
     def summed(slots: Iterable[Slot]) -> Options:
         each = [_options(target, slot, losses[target.codebook, slot]) for slot in slots]
-        return Options(*map(sum, zip(*each, strict=True)))
+        return Options(*(np.sum(part, axis=0) for part in zip(*each, strict=True)))
 
     units = target.units or ()
     chosen = allocate([summed(unit.slots) for unit in units], target.budget)

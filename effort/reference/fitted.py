@@ -37,7 +37,7 @@ def decode_rows(matrix: Matrix, rows: np.ndarray) -> np.ndarray:
     scales = np.zeros((len(rows), matrix.tensors["scales"].shape[1]))
     scales[places < len(order)] = SCALES[matrix.tensors["scales"][places[places < len(order)]]]
     buckets = rotated.reshape(*scales.shape, matrix.format.size)
-    return planes.turn_back(matrix, buckets * scales[..., None])
+    return planes.inverse_rotation(matrix, buckets * scales[..., None])
 
 
 def _bits(rows: np.ndarray) -> np.ndarray:

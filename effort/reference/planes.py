@@ -58,10 +58,10 @@ def decode_rows(matrix: Matrix, rows: np.ndarray) -> np.ndarray:
     fields = matrix.tensors["planes"][rows][..., None] >> _FIELD_SHIFTS & 3
     steps = SCALES[matrix.tensors["scales"][columns]] / (2 * 4.0**ranks)[:, None]
     rotated = (fields.reshape(*steps.shape, Planes.size) - 1.5) * steps[..., None]
-    return turn_back(matrix, rotated)
+    return inverse_rotation(matrix, rotated)
 
 
-def turn_back(matrix: Matrix, rotated: np.ndarray) -> np.ndarray:
+def inverse_rotation(matrix: Matrix, rotated: np.ndarray) -> np.ndarray:
     """The inverse rotation and levelling: from buckets `[rows, n, 64]` to `[rows, out]`."""
     levelled = (hadamard(rotated) * SIGNS).reshape(len(rotated), -1)[:, : matrix.outputs]
     return (levelled * planes.OUTPUT_FACTORS[matrix.tensors["gains"]]).astype(np.float32)

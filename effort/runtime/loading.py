@@ -10,12 +10,12 @@ import mlx.core as mx
 import numpy as np
 
 from effort import store
-from effort.backends import Multiplier, Product, choose_multiplier
+from effort.backends import Matmul, Multiplier, choose_multiplier
 from effort.backends.cpu.workspace import Workspace
 from effort.checkpoint import open_checkpoint
 from effort.errors import EffortError
 from effort.families.layout import Slot
-from effort.formats import Fitted, Matrix, selection
+from effort.formats import Matrix, selection
 from effort.formats.base import check_count
 from effort.io import sources
 from effort.io.folders import PathLike
@@ -120,7 +120,7 @@ def project(
     cost = Cost._make([*np.mean(list(map(_sizes, alike)), axis=0).tolist(), is_head])
     shape = (len(slots), *slots[0].shape) if len(slots) > 1 else slots[0].shape
     bonus = fmt.head_effort_bonus if is_head else 0.0
-    return Projection(product, cost, bonus, shape, isinstance(fmt, Fitted))
+    return Projection(product, cost, bonus, shape, fmt.calibrated)
 
 
 def _sizes(matrix: Matrix) -> tuple[int, ...]:
@@ -130,7 +130,7 @@ def _sizes(matrix: Matrix) -> tuple[int, ...]:
     return matrix.inputs * matrix.outputs, matrix.all_rows, per_row, fixed, loaded
 
 
-def _across_formats(multiplier: Multiplier, matrices: Sequence[Matrix]) -> Product:
+def _across_formats(multiplier: Multiplier, matrices: Sequence[Matrix]) -> Matmul:
     """The matmul of experts that a merge left in several formats. Each takes every vector."""
     placed = []
     for fmt in dict.fromkeys(matrix.format for matrix in matrices):

@@ -12,7 +12,6 @@ from effort.backends.metal.products import DECODED_BYTES
 from effort.errors import EffortError
 from effort.families import layout
 from effort.families.config import Config, architecture
-from effort.formats import Fitted
 from effort.formats.registry import most_ranks
 from effort.io.arrays import F16
 from effort.io.files import size_text
@@ -33,7 +32,7 @@ PROMPT_CACHE_SHARE = 1 / 8  # of the memory, at most, unless the user sets a siz
 def stays_on_disk(store: Store, slot: layout.Slot) -> bool:
     """Whether a table is memory-mapped. A token reads one row of it, and memory is short."""
     if slot.name == layout.EMBEDDINGS:
-        wanted = store.head is not None and isinstance(store.format(store.head), Fitted)
+        wanted = store.head is not None and store.format(store.head).calibrated
     else:
         wanted = slot.name.endswith(layout.PER_LAYER_TABLE)
     return wanted and slot.dtype == F16

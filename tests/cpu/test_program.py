@@ -189,9 +189,9 @@ def test_a_window_keeps_a_ring_of_bounded_size(folder_of):
     model, _ = effort.load(folder_of("window"), backend="cpu")
     route, want = model.route, models.logits_of(folder_of("window"), TOKENS)[0]
     cache = route.new_cache()
-    got = route.read(Feed(mx.array(TOKENS[:, :690]), cache), 1.0, logits=True)
+    got = route.prefill(Feed(mx.array(TOKENS[:, :690]), cache), 1.0, logits=True)
     assert cache.nbytes == route.cache_bytes(690) == route.cache_bytes(10**6)
-    (last,) = route.reply([Feed(mx.array(TOKENS[:, 690:]), cache.copy())], 1.0)
+    (last,) = route.decode([Feed(mx.array(TOKENS[:, 690:]), cache.copy())], 1.0)
     assert max(map(models.kl, want, np.vstack([got, last]))) < 0.004
 
 
@@ -203,12 +203,12 @@ def test_a_sequence_gets_the_same_logits_in_any_company(folder_of, out, kind, sh
     feeds = []
     for start, length in enumerate([1, 1, 3, 1, 5, 1, 1, 1, 1, 4, 1]):
         cache = route.new_cache()
-        route.read(Feed(mx.array(TOKENS[:, start : 3 * start + 1]), cache), 1.0)
+        route.prefill(Feed(mx.array(TOKENS[:, start : 3 * start + 1]), cache), 1.0)
         feeds.append(Feed(mx.array(TOKENS[:, 50 + start :][:, :length]), cache, Meter()))
     alone = [feed._replace(cache=feed.cache.copy(), meter=Meter()) for feed in feeds]
-    for got, feed, twin in zip(route.reply(feeds, share), feeds, alone, strict=True):
+    for got, feed, twin in zip(route.decode(feeds, share), feeds, alone, strict=True):
         one_by_one = [
-            route.reply([twin._replace(tokens=t)], share)[0] for t in twin.tokens.T[:, None]
+            route.decode([twin._replace(tokens=t)], share)[0] for t in twin.tokens.T[:, None]
         ]
         np.testing.assert_array_equal(got, np.vstack(one_by_one))
         assert feed.meter.share == pytest.approx(twin.meter.share)

@@ -63,7 +63,7 @@ def test_matmuls_that_run_side_by_side_keep_out_of_each_others_scratch(fmt, vect
 def test_a_matmul_is_the_same_whichever_threads_and_callers_take_part(fmt, monkeypatch):
     matrix = Matrix.whole(reference.encode(cases.weights("random", (256, 1100)), fmt))
     xs = np.random.default_rng(0).normal(size=(12, 1, 1100)).astype(np.float32)
-    alone, shared = (CpuMultiplier(n).place([matrix]).resident for n in (1, 5))
+    alone, shared = (CpuMultiplier(n).place([matrix]).packed for n in (1, 5))
     with ThreadPoolExecutor(4) as callers:
         got = list(callers.map(lambda x: shared(x, None, 0.5)[0], xs))
     np.testing.assert_allclose(got, [alone(x, None, 0.5)[0] for x in xs], atol=2e-5)

@@ -47,7 +47,7 @@ from tests.metal.sweeps import sweep
 pytestmark = pytest.mark.metal
 each_kernel = pytest.mark.parametrize("name", kernel.names())
 # Each of these checks compiles a kernel several times, so FP16's and Q8's wait for the slow sweep.
-PLANES_KERNELS = ["encodePlanes", "findGains", "planesMul", "turnBack", "widenPlanes"]
+PLANES_KERNELS = ["encodePlanes", "findGains", "planesMul", "inverseRotation", "widenPlanes"]
 planes_first = sweep("name", kernel.names(), PLANES_KERNELS)
 
 EXPERTS = 64
@@ -152,7 +152,7 @@ def launch_planes(outputs, inputs):
             [products.zeros(), tables, *shared.data],
         )
         sums, _ = shared.planes_mul(vectors, 64, together)([x, fusion.norm, *common])
-    shared.turn_back(8, 64, True)([sums, *common, fusion.bias, mx.zeros((8, outputs))])
+    shared.inverse_rotation(8, 64, True)([sums, *common, fusion.bias, mx.zeros((8, outputs))])
 
 
 @each_kernel
@@ -332,11 +332,11 @@ CAUGHT = {
         "heap-buffer-overflow",
     ),
     "a shuffle by half the lanes": (
-        "turnBack",
+        "inverseRotation",
         "  high = fma",
         "  if (lane < 16u) high = fma",
         "diverge",
-        "turn.h",
+        "rotation.h",
     ),
     "rows past the inputs left out": (
         "widenPlanes",
@@ -379,7 +379,7 @@ def test_the_sanitizers_catch(rig, plant, fault):
     [
         ("bucketMul", "first_row * words", "uint(first_row) * words"),
         ("planesMul", "ulong(table[EF_FIRST_LINE])", "table[EF_FIRST_LINE]"),
-        ("turnBack", "ulong(table[EF_FIRST_LINE])", "table[EF_FIRST_LINE]"),
+        ("inverseRotation", "ulong(table[EF_FIRST_LINE])", "table[EF_FIRST_LINE]"),
         ("widenPlanes", "ulong(table[EF_FIRST_LINE])", "table[EF_FIRST_LINE]"),
     ],
 )

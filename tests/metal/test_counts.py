@@ -10,8 +10,8 @@ import pytest
 
 from benchmarks import metal_counts as counts
 from benchmarks import metal_fit
+from benchmarks.metal_trace import trace
 from effort.backends.metal import kernel
-from effort.backends.metal.trace import trace
 from effort.families import layout
 from effort.runtime import memory
 from effort.runtime.engine.prompts import LONGEST_CHUNK
@@ -29,9 +29,10 @@ def ours():
 def test_launches_a_token(ours, effort):
     traced, peer = (counts.operations(s) for s in (ours.step(effort), counts.Peer(CONFIG).step()))
     assert Counter(op.name for op in traced if op.name not in counts.VIEWS) == {
-        "planesMul": 9, "turnBack": 9, "Negative": 4, "SliceUpdate": 4, "Gather": 1, "AsType": 1
+        "planesMul": 9, "inverseRotation": 9, "Negative": 4, "SliceUpdate": 4, "Gather": 1,
+        "AsType": 1,
     }  # fmt: skip
-    assert counts.launches(traced, counts.PRODUCTS) <= 1.2 * counts.launches(peer, counts.PRODUCTS)
+    assert counts.launches(traced, counts.MATMULS) <= 1.2 * counts.launches(peer, counts.MATMULS)
     assert counts.launches(traced) < counts.launches(peer)
 
 
@@ -61,7 +62,7 @@ def test_a_later_token_replays_the_launches_of_the_first(monkeypatch):
 
 def test_a_batch_shares_the_launches_and_unpacks_each_weight_once(ours):
     traced = counts.operations(ours.step(1.0, sequences=8))
-    assert (counts.launches(traced, counts.PRODUCTS), counts.unpackings(traced)) == (18, 1)
+    assert (counts.launches(traced, counts.MATMULS), counts.unpackings(traced)) == (18, 1)
 
 
 def test_a_prompt_s_traffic_and_scratch(ours):

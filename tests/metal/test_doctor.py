@@ -85,7 +85,7 @@ def test_doctor_times_a_model_beside_mlx_lm(model_lines):
 
 @pytest.mark.slow
 def test_doctor_finds_a_route_that_answers_wrongly(model_lines, plant):
-    plant("turnBack.metal", "residual[start + at] + results[k]", "results[k]")
+    plant("inverseRotation.metal", "residual[start + at] + results[k]", "results[k]")
     code, _, lines = model_lines("--backend", "metal")
     assert (code, lines["KL from mlx-lm's graph"][:4]) == (1, "FAIL")
 

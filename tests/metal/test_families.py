@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import effort
+from benchmarks.metal_trace import trace
 from effort import store
 from effort.backends.metal import selftest
-from effort.backends.metal.trace import trace
 from effort.convert import convert
 from effort.families.config import FAMILIES
 from effort.runtime import memory
@@ -91,9 +91,9 @@ def assert_as_the_graph(folder):
     for backend in ("metal", "reference"):
         route, meter = effort.load(folder, backend=backend)[0].route, Meter()
         caches, tokens = [route.new_cache() for _ in range(2)], mx.array(TOKENS)
-        prompt = route.read(Feed(tokens[:, :34], caches[0]), 1.0, logits=True)
+        prompt = route.prefill(Feed(tokens[:, :34], caches[0]), 1.0, logits=True)
         feeds = [Feed(tokens[:, 34:35], caches[0], meter), Feed(tokens[:, :2], caches[1])]
-        results.append((route, np.vstack([prompt, *route.reply(feeds, 1.0)]), meter))
+        results.append((route, np.vstack([prompt, *route.decode(feeds, 1.0)]), meter))
     (route, got, meter), (_, expected, expected_meter) = results
     assert type(route) is MetalRoute, route.describe()
     np.testing.assert_allclose(got, expected, atol=1e-4 * np.abs(expected).max())
@@ -125,7 +125,7 @@ def test_a_family_s_steps_compile(tmp_path, monkeypatch, family):
     route, token = effort.load(folder, backend="metal")[0].route, mx.array([[5]])
 
     def step(traced):
-        results = route.reply([Feed(token, route.new_cache()) for _ in range(2)], 0.5)
+        results = route.decode([Feed(token, route.new_cache()) for _ in range(2)], 0.5)
         assert [each.shape for each in results] == [(1, 320)] * 2
         return traced
 

@@ -172,21 +172,21 @@ ORDERED_FAULTS = {
     "prompt": ("decodeBuckets.metal", "t < ranks * pairs", "t < pairs"),
 }
 PLANES_FAULTS = {
-    "compile": ("turn.h", "low = 0.0f", "low = nothing"),
+    "compile": ("rotation.h", "low = 0.0f", "low = nothing"),
     "a later turn": ("choice.h", "first += EF_AT_ONCE * EF_THREADS", "first += stored"),
     "a later run": ("planesMul.metal", "first += simds * run", "first += stored"),
-    "a later part": ("turn.h", "part < parts; part", "part < 1u; part"),
+    "a later part": ("rotation.h", "part < parts; part", "part < 1u; part"),
     "the third matrix": ("planesMul.metal", "n0, n0 + n1);", "n0, n0);"),
     "one depth": ("planesMul.metal", "ef_add_columns<3u,", "ef_add_columns<9u - 8u,"),
-    "half rows": ("resident.h", "bits << (word % 2u)", "bits << (1u - word % 2u)"),
+    "half rows": ("packed.h", "bits << (word % 2u)", "bits << (1u - word % 2u)"),
     "a low cutoff": ("choice.h", "!enough && origin > 1u", "!enough && origin == 0u"),
     "a high cutoff": ("choice.h", "slot == EF_SLOTS - 1u", "slot == EF_SLOTS"),
     "eight vectors": ("columns.h", "fields >> share.skip", "fields"),
     "a long norm": ("input.h", "first += EF_AT_ONCE * EF_THREADS", "first += inputs"),
     "epsilon": ("input.h", "float(inputs), epsilon)", "float(inputs), 0.0f * epsilon)"),
     "one input for two experts": ("planesMul.metal", "1u) / fan * inputs", "1u) % fan * inputs"),
-    "the second bias": ("turnBack.metal", "before + twin * outputs0 + at", "before + at"),
-    "the residual": ("turnBack.metal", "residual[start + at]", "residual[at]"),
+    "the second bias": ("inverseRotation.metal", "before + twin * outputs0 + at", "before + at"),
+    "the residual": ("inverseRotation.metal", "residual[start + at]", "residual[at]"),
     "prompt": ("widenPlanes.metal", "- 128.0f", "- 127.0f"),
 }
 

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 from benchmarks import metal_traffic
+from benchmarks.metal_trace import VIEWS, trace
 from benchmarks.metal_traffic import traffic, unfilled_product
 from effort import reference
 from effort.backends.metal import encoder, kernel, products, rotated, stages
 from effort.backends.metal.multiplier import MetalMultiplier
 from effort.backends.metal.selftest import Case, sample
 from effort.backends.metal.table import KERNELS
-from effort.backends.metal.trace import VIEWS, trace
 from effort.formats import FP16, Q8, Fitted, Planes
 from tests import cases
 
@@ -69,8 +69,8 @@ def test_fused_moves_little_more_than_it_must():
     [
         (Q8(), 0.25, ["scoreRows", "bucketMul", "sumParts"]),
         (Q8(), 1.0, ["bucketMul", "sumParts"]),
-        (Planes(), 0.25, ["planesMul", "turnBack"]),
-        (Fitted(), 1.0, ["planesMul", "turnBack"]),
+        (Planes(), 0.25, ["planesMul", "inverseRotation"]),
+        (Fitted(), 1.0, ["planesMul", "inverseRotation"]),
     ],
 )
 def test_launches_a_product(fmt, effort, names):
@@ -136,7 +136,7 @@ def test_a_fitted_prompt_is_widened_to_bytes_a_piece_at_a_time(routed, matmul):
     assert max(codes) <= rotated.WIDENED_BYTES
     assert sum(codes) == 14336 * 4096 * (8 if routed else 1)
     steps = [each.name for each in operations if each.name in (matmul, *kernel.names())]
-    assert steps == ["widenPlanes", matmul] * len(codes) + ["turnBack"]
+    assert steps == ["widenPlanes", matmul] * len(codes) + ["inverseRotation"]
 
 
 @each_format

@@ -115,11 +115,11 @@ def test_a_sequence_s_result_does_not_depend_on_its_company(load, name, share):
             Feed(mx.array([TOKENS[held : held + new]]), caches[held].copy(), Meter())
             for held, new in sequences
         ]
-        logits = [np.array(each).tobytes() for each in route.reply(feeds, share)]
+        logits = [np.array(each).tobytes() for each in route.decode(feeds, share)]
         return list(zip(logits, [feed.meter.totals() for feed in feeds], strict=True))
 
     caches = {0: route.new_cache(), 34: route.new_cache()}
-    route.read(Feed(mx.array([TOKENS[:34]]), caches[34]), 1.0)
+    route.prefill(Feed(mx.array([TOKENS[:34]]), caches[34]), 1.0)
     sequences = (34, 1), (0, 3)
     assert replies((0, 5), *sequences)[1:] == [replies(each)[0] for each in sequences]
 
@@ -166,7 +166,7 @@ def test_embeddings_on_the_disk_are_read_after_the_graph_is_built(load, monkeypa
     route._embeds_late, route._embed.weight, route._costs = True, table, []
     monkeypatch.setattr(route, "_graph", lambda segments, rows, h: (h * 2, []))
     feeds = [Feed(mx.array([tokens]) + 1, route.new_cache()) for tokens in ([4, 8], [6])]
-    first, second = route.reply(feeds, 1.0)
+    first, second = route.decode(feeds, 1.0)
     np.testing.assert_array_equal(np.vstack([first, second]), 2 * table[[5, 9, 7]])
 
 

@@ -17,9 +17,9 @@ if TYPE_CHECKING:
     import mlx.core as mx
 
 
-class CpuProduct:
+class CpuMatmul:
     def __init__(self, packed: Packed) -> None:
-        self.resident = packed
+        self.packed = packed
 
     def __call__(
         self, x: mx.array, experts: mx.array | None, effort: float
@@ -27,7 +27,7 @@ class CpuProduct:
         import mlx.core as mx
 
         chosen = None if experts is None else np.asarray(experts)
-        y, counts = self.resident(np.asarray(x), chosen, effort)
+        y, counts = self.packed(np.asarray(x), chosen, effort)
         return mx.array(y), mx.array(counts)
 
 
@@ -38,10 +38,10 @@ class CpuMultiplier:
     def __init__(self, threads: int | None = None) -> None:
         self.work = Workspace(threads)
 
-    def place(self, matrices: Sequence[Matrix]) -> CpuProduct:
-        return CpuProduct(KERNELS[matrices[0].format].pack(self.work, matrices))
+    def place(self, matrices: Sequence[Matrix]) -> CpuMatmul:
+        return CpuMatmul(KERNELS[matrices[0].format].pack(self.work, matrices))
 
 
-def dense_product(table: np.ndarray, x: np.ndarray, threads: int | None = None) -> np.ndarray:
+def dense_matmul(table: np.ndarray, x: np.ndarray, threads: int | None = None) -> np.ndarray:
     """`x @ table.T` in fp32. MLX's fp16 matmul on a CPU is very slow."""
     return dense.multiply(Workspace(threads), table, x)

@@ -4,14 +4,12 @@ import mlx.core as mx
 import numpy as np
 
 from effort import reference
-from effort.backends.metal import ordered, stages
+from effort.backends.metal import stages
 from effort.backends.metal.compare import expect_same, spread
 from effort.formats import Format, probe_coordinates
 from effort.io.arrays import Tensors
 
 CHECKED_COLUMNS = 4
-
-place = ordered.place
 
 
 def graph(weights: stages.Weights, fmt: Format, pipeline: str) -> dict[str, mx.array]:

@@ -14,13 +14,13 @@ from effort.backends.metal.checks import fitting
 from effort.backends.metal.compare import expect_same, spread
 from effort.backends.metal.encoder import MetalEncoder
 from effort.backends.metal.multiplier import MetalMultiplier
-from effort.backends.metal.table import KERNELS, PRODUCTS
+from effort.backends.metal.table import KERNELS, MATMULS
 from effort.errors import BackendError, NonFiniteError
 from effort.formats import FP16, Q8, Format, Matrix
 from effort.io.arrays import Tensors
 
 if TYPE_CHECKING:
-    from effort.backends import Encoder, Multiplier, Product, Products, Warn
+    from effort.backends import Encoder, Matmul, Matmuls, Multiplier, Warn
     from effort.io.arrays import Allocate
 
 T = TypeVar("T")
@@ -163,7 +163,7 @@ class GuardedMultiplier:
     def _test(self, fmt: Format) -> Multiplier:
         stand_in = None
         try:
-            stand_in = PRODUCTS[fmt].stand_in
+            stand_in = MATMULS[fmt].stand_in
             selftest.check_kernels(type(fmt)())
             return self._metal
         except Exception as error:
@@ -172,10 +172,10 @@ class GuardedMultiplier:
                 return stand_in
             return _give_way(error, self._fallback, self._warn)
 
-    def place(self, matrices: Sequence[Matrix]) -> Product:
+    def place(self, matrices: Sequence[Matrix]) -> Matmul:
         return self.choose(matrices[0].format).place(matrices)
 
-    def together(self, products: Sequence[Product]) -> Products:
+    def together(self, products: Sequence[Matmul]) -> Matmuls:
         return self._metal.together(products)
 
 

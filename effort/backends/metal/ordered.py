@@ -18,7 +18,7 @@ BLOCK_VECTORS, BLOCK_OUTPUTS = 64, 128  # what a threadgroup of batchMul takes
 BLOCK_COST = 16
 
 
-class OrderedProduct(NamedTuple):
+class OrderedMatmul(NamedTuple):
     """The experts of one projection, stacked as bucketMul.metal reads them."""
 
     buckets: mx.array
@@ -106,7 +106,7 @@ class OrderedProduct(NamedTuple):
 class SharedOrdered(Shared):
     """The launches of one to three FP16 or Q8 projections."""
 
-    def __init__(self, members: Sequence[OrderedProduct]) -> None:
+    def __init__(self, members: Sequence[OrderedMatmul]) -> None:
         super().__init__(members)
         self.members, form = members, members[0].form
         self._size, self._rows = form.bucket_size, form.rows
@@ -189,7 +189,7 @@ def sum_parts(parts: mx.array, counts: mx.array) -> list[mx.array]:
     )  # fmt: skip
 
 
-def place(matrices: Sequence[Matrix], groups: int) -> OrderedProduct:
+def place(matrices: Sequence[Matrix], groups: int) -> OrderedMatmul:
     first, tensors = matrices[0], [each.tensors for each in matrices]
 
     def stack(part: str, columns: slice, dtype: mx.Dtype, *width: int) -> mx.array:
@@ -198,7 +198,7 @@ def place(matrices: Sequence[Matrix], groups: int) -> OrderedProduct:
 
     is_q8, everything = "outliers" in first.tensors, slice(None)
     pairs = first.tensors["outliers"].shape[1] // 2 if is_q8 else 0
-    return OrderedProduct(
+    return OrderedMatmul(
         stack("buckets", everything, mx.uint32, ceil_div(first.outputs, WORD_OUTPUTS)),
         stack("bucket.stats", slice(3, 4), mx.uint16),
         stack("bucket.stats", slice(0, 2), mx.uint32) if is_q8 else zeros(),

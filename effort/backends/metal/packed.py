@@ -1,4 +1,4 @@
-"""Rotated matrices, packed as the kernels read them. `kernels/resident.h` has the layout."""
+"""Rotated matrices, packed as the kernels read them. `kernels/packed.h` has the layout."""
 
 from __future__ import annotations
 

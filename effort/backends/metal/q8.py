@@ -4,12 +4,10 @@ import mlx.core as mx
 import numpy as np
 
 from effort import reference
-from effort.backends.metal import fp16, ordered, stages
+from effort.backends.metal import fp16, stages
 from effort.backends.metal.compare import expect_same
 from effort.formats import Q8
 from effort.io.arrays import Tensors
-
-place = ordered.place
 
 
 def graph(weights: stages.Weights, fmt: Q8, pipeline: str) -> dict[str, mx.array]:

@@ -1,6 +1,6 @@
 """The matmul of the rotated formats: two launches for all the matrices that share an input.
 
-`planesMul` sums the rotated rows, and `turnBack` applies the inverse rotation. The two can
+`planesMul` sums the rotated rows, and `inverseRotation` applies the inverse rotation. The two can
 also do the norm before, and the bias, SwiGLU and residual after. In prefill the sums come from
 MLX's `quantized_matmul` instead, which reaches the GPU's matrix units.
 """
@@ -45,7 +45,7 @@ class Fusion(NamedTuple):
     dtype: mx.Dtype = mx.float32
 
 
-class RotatedProduct:
+class RotatedMatmul:
     """One packed projection. `groups` is how many threadgroups its launches aim for."""
 
     def __init__(self, matrices: PackedWords, groups: int = products.GROUPS) -> None:
@@ -60,8 +60,8 @@ class RotatedProduct:
         return self._alone(x, experts, effort)[0]
 
 
-def place(matrices: Sequence[Matrix], groups: int) -> RotatedProduct:
-    return RotatedProduct(packed.load(matrices), groups)
+def place(matrices: Sequence[Matrix], groups: int) -> RotatedMatmul:
+    return RotatedMatmul(packed.load(matrices), groups)
 
 
 # A matmul with its launches prepared: from x, the experts and the residual to the result and the
@@ -72,7 +72,7 @@ Plan = Callable[[mx.array, mx.array | None, mx.array | None], list[mx.array]]
 class SharedRotated(Shared):
     """The launches of one to three rotated projections, with the steps that `fusion` names."""
 
-    def __init__(self, members: Sequence[RotatedProduct], fusion: Fusion | None = None) -> None:
+    def __init__(self, members: Sequence[RotatedMatmul], fusion: Fusion | None = None) -> None:
         super().__init__(members)
         self.members, self.fusion = [each.packed for each in members], fusion or Fusion()
         self.buckets, self.data = self.tiles(BUCKET), of_three([m.data for m in self.members])
@@ -125,14 +125,16 @@ class SharedRotated(Shared):
     ) -> Plan:
         tables, choosing = mx.array(self.tables(effort)), not self.reads_all(effort)
         if not few and not choosing:
-            return partial(self._launches, tables, None, self.turn_back(vectors, 1, added))
+            return partial(self._launches, tables, None, self.inverse_rotation(vectors, 1, added))
         # Each threadgroup finds the cutoff again, and a token has several experts to fill the GPU.
         groups = ceil_div(self.groups, 2 if choosing or routed else 1)
         parts = ceil_div(groups, self.tiles(TILE) * (1 if few else vectors))
         parts = min(parts, ceil_div(self.inputs, LEAST_TURNS * SIMDS))
         together = min((size for size in TILES if size >= vectors), default=max(TILES))
         multiply = self.planes_mul(vectors, parts, 1 if choosing or routed else together, fan)
-        plan = partial(self._launches, tables, multiply, self.turn_back(vectors, parts, added))
+        plan = partial(
+            self._launches, tables, multiply, self.inverse_rotation(vectors, parts, added)
+        )
         # MLX writes a kernel's whole source anew for each launch, unless it replays a graph.
         return mx.compile(plan) if few else plan
 
@@ -140,7 +142,7 @@ class SharedRotated(Shared):
         self,
         tables: mx.array,
         multiply: Launch | None,
-        turn_back: Launch,
+        inverse_rotation: Launch,
         x: mx.array,
         experts: mx.array | None,
         residual: mx.array | None,
@@ -155,7 +157,7 @@ class SharedRotated(Shared):
         else:
             sums, rows_read = self._through_mlx(x, experts, tables)
         extra = [self._bias, self._unread if residual is None else residual]
-        return [turn_back([sums, routes, tables, *self.data, *extra])[0], rows_read]
+        return [inverse_rotation([sums, routes, tables, *self.data, *extra])[0], rows_read]
 
     def planes_mul(self, vectors: int, parts: int, together: int, fan: int = 1) -> Launch:
         return prepare(
@@ -171,10 +173,10 @@ class SharedRotated(Shared):
             epsilon=int(np.float32(self.fusion.epsilon).view(np.uint32)), **self._sizes,
         )  # fmt: skip
 
-    def turn_back(self, vectors: int, parts: int, added: bool = False) -> Launch:
+    def inverse_rotation(self, vectors: int, parts: int, added: bool = False) -> Launch:
         fusion, share = self.fusion, 2 if self.fusion.gated else 1
         return prepare(
-            "turnBack",
+            "inverseRotation",
             [((vectors, sum(self.outputs) // share), fusion.dtype)],
             (self.buckets // share, vectors),
             LANES,

@@ -22,7 +22,7 @@ from effort.backends.metal.compare import (
     expect_same,
 )
 from effort.backends.metal.multiplier import MetalMultiplier
-from effort.backends.metal.rotated import BATCH_VECTORS, Fusion, RotatedProduct, SharedRotated
+from effort.backends.metal.rotated import BATCH_VECTORS, Fusion, RotatedMatmul, SharedRotated
 from effort.formats import Fitted, Format, Matrix
 from effort.io.arrays import BF16, cut_to_bf16
 from effort.reference.fitted import at_depths
@@ -161,7 +161,7 @@ class FusedCase:
 
         placed = [MetalMultiplier().place(each) for each in self.members]
         fusion = Fusion(mx.array(self.gains), self.EPSILON, mx.array(self.bias), gated, dtype)
-        shared = SharedRotated(cast(list[RotatedProduct], placed), fusion)
+        shared = SharedRotated(cast(list[RotatedMatmul], placed), fusion)
         routes = mx.array(experts) if fan else None
         y, _ = shared.run(mx.array(given), routes, effort, mx.array(residual))
         exact = dtype == mx.float32 and len(x) < PROMPT

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from effort.backends import Products
+from effort.backends import Matmuls
 from effort.backends.metal.kernel import ceil_div
 from effort.backends.metal.products import Result
 from effort.formats import MAX_WEIGHTS
@@ -21,7 +21,7 @@ LEAST_INPUTS = 8
 class Form(NamedTuple):
     """What the members of a launch must have in common."""
 
-    sharing: Callable[[Any], Products]
+    sharing: Callable[[Any], Matmuls]
     bucket_size: int
     expert_count: int
     inputs: int

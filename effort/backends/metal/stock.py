@@ -11,7 +11,7 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from effort.backends import Product, one_by_one
+from effort.backends import Matmul, one_by_one
 from effort.backends.metal import packed
 from effort.backends.metal.packed import BUCKET, ExpertLayout, PackedWords
 from effort.backends.metal.products import Result
@@ -92,5 +92,5 @@ class StockMultiplier:
     name = "metal (MLX's quantized_matmul)"
     together = staticmethod(one_by_one)
 
-    def place(self, matrices: Sequence[Matrix]) -> Product:
+    def place(self, matrices: Sequence[Matrix]) -> Matmul:
         return StockMatmul(packed.load(matrices))

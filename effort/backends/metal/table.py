@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from effort.backends import Multiplier, Product
+from effort.backends import Matmul, Multiplier
 from effort.backends.metal import fp16, ordered, planes, q8, rotated
 from effort.backends.metal.stages import Weights
 from effort.backends.metal.stock import StockMultiplier
@@ -25,7 +25,7 @@ class MetalKernels(NamedTuple):
 
 class MetalMatmul(NamedTuple):
     # Packs a projection's experts, for launches of about so many threadgroups.
-    place: Callable[[Sequence[Matrix], int], Product]
+    place: Callable[[Sequence[Matrix], int], Matmul]
     # A matmul that stays on the GPU if ours fails there.
     stand_in: Multiplier | None = None
 
@@ -38,7 +38,7 @@ KERNELS = ByFormat(
         Planes: MetalKernels(planes.graph, planes.spot_check, planes.on_host),
     },
 )
-PRODUCTS = ByFormat(
+MATMULS = ByFormat(
     "the Metal back end",
     {Ordered: MetalMatmul(ordered.place), Rotated: MetalMatmul(rotated.place, StockMultiplier())},
 )

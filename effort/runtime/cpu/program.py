@@ -18,7 +18,7 @@ import numpy as np
 from effort.backends.cpu.flow import Rows
 from effort.backends.cpu.layers import attention, experts, functions, rows
 from effort.backends.cpu.matmul import DECODE_TOKENS, Assignment, Operands, PhasedMatrices, results
-from effort.backends.cpu.multiplier import CpuProduct
+from effort.backends.cpu.multiplier import CpuMatmul
 from effort.backends.cpu.native import Launch
 from effort.backends.cpu.pool import Phase, Program
 from effort.backends.cpu.workspace import Workspace
@@ -32,7 +32,7 @@ _NO_WINDOW = 1 << 40
 
 def _phased(linear: Linear) -> PhasedMatrices | None:
     product = linear.weights.product if isinstance(linear.weights, Projection) else None
-    packed = product.resident if isinstance(product, CpuProduct) else None
+    packed = product.packed if isinstance(product, CpuMatmul) else None
     return packed if isinstance(packed, PhasedMatrices) else None
 
 

@@ -55,11 +55,11 @@ class ProgramRoute:
     def cache_bytes(self, length: int) -> int:
         return self.new_cache().bytes_at(length)
 
-    def read(self, feed: Feed, effort: float, logits: bool = False) -> Logits | None:
+    def prefill(self, feed: Feed, effort: float, logits: bool = False) -> Logits | None:
         normed = self._alone(np.asarray(feed.tokens)[0], feed.cache, feed.meter, effort)
         return self._logits(normed, effort, feed.meter) if logits else None
 
-    def reply(self, feeds: Sequence[Feed], effort: float) -> list[Logits]:
+    def decode(self, feeds: Sequence[Feed], effort: float) -> list[Logits]:
         """Decode in passes of few tokens, so that no result depends on how many share one."""
         runs = []
         for feed in feeds:
@@ -94,7 +94,7 @@ class ProgramRoute:
     def warm_up(self) -> None:
         with self._work.lock:
             self._new_pass(DECODE_TOKENS + 1, 1.0)
-        self.reply([Feed(mx.array([[0]]), self.new_cache())], self._model.effort)
+        self.decode([Feed(mx.array([[0]]), self.new_cache())], self._model.effort)
 
     def _alone(
         self,

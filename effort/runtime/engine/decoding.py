@@ -50,7 +50,7 @@ def _draft_size(sequence: Sequence, draft_effort: float) -> int:
 def _draft(route: Route, sequence: Sequence, effort: float, size: int) -> list[mx.array]:
     tokens = [sequence.last]
     for position in range(sequence.position, sequence.position + size):
-        (logits,) = route.reply([Feed(tokens[-1], sequence.cache)], effort)
+        (logits,) = route.decode([Feed(tokens[-1], sequence.cache)], effort)
         tokens.append(sequence.sampler.pick(logits[0], tokens[-1], position)[0])
     sequence.cache.rewind(sequence.position)
     return tokens[1:]
@@ -66,7 +66,7 @@ def _pass(
             Feed(_joined(each.last, drafts.get(each, [])), each.cache, each.meter)
             for each in sequences
         ]
-        results = route.reply(feeds, sequences[0].settings.effort)
+        results = route.decode(feeds, sequences[0].settings.effort)
         for sequence, logits in zip(sequences, results, strict=True):
             with guard(sequence):
                 if sequence in drafts:

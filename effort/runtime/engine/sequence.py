@@ -78,12 +78,12 @@ class Sequence:
         chunk = self.chunks[self.prefilled]
         if self.settings.score_prompt:
             feed = Feed(mx.array([chunk]), self.cache, self.meter)
-            logits = np.asarray(route.read(feed, self.settings.effort, logits=True))
+            logits = np.asarray(route.prefill(feed, self.settings.effort, logits=True))
             top, count = self.settings.top_logprobs or 0, self.sampler.token_count
             for row, token in zip(logits, self.prompt[start + 1 :], strict=False):
                 self._prompt_logprobs.append(score(row, token, top, count))
         else:
-            route.read(Feed(mx.array([chunk]), self.cache), prompt_effort)
+            route.prefill(Feed(mx.array([chunk]), self.cache), prompt_effort)
         self.prefilled += 1
         self.events.append(Prefilled(start + len(chunk), len(self.prompt) - 1))
         self._after_prefill()

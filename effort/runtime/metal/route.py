@@ -53,7 +53,7 @@ class MetalRoute(GraphRoute):
             f"knows the layers of {self.model.model_type}, and takes their format"
         )
 
-    def reply(self, feeds: Sequence[Feed], effort: float) -> list[Logits]:
+    def decode(self, feeds: Sequence[Feed], effort: float) -> list[Logits]:
         segments = [Segment(feed.tokens, feed.cache.layers, feed.meter) for feed in feeds]
         return self._run(segments, effort, batch_invariant=True)
 

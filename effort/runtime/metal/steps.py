@@ -15,7 +15,7 @@ import mlx.nn as nn
 import numpy as np
 from mlx_lm.models.base import scaled_dot_product_attention
 
-from effort.backends.metal.rotated import Fusion, RotatedProduct, SharedRotated
+from effort.backends.metal.rotated import Fusion, RotatedMatmul, SharedRotated
 from effort.backends.metal.shared import can_share
 from effort.runtime.decoder import Attention, Branch, FeedForward, Mixture, Norm, no_step
 from effort.runtime.model.layers import BucketLinear
@@ -107,7 +107,7 @@ class FusedMatmul:
             raise Unsupported(_NOT_BUCKETS)
         projections = [each.projection for each in linears]
         members = [each.product for each in projections]
-        if not all(isinstance(each, RotatedProduct) for each in members):
+        if not all(isinstance(each, RotatedMatmul) for each in members):
             raise Unsupported("only effort's own kernels for Planes and Fitted take a whole step")
         if not can_share(members):
             raise Unsupported("its matrices are too small or too large to share a launch")
@@ -150,7 +150,7 @@ class UnfusedHead:
 
 def head(linear: Any, norm: Norm) -> FusedMatmul | UnfusedHead:
     plain = isinstance(linear, BucketLinear) and "bias" not in linear
-    if plain and not isinstance(linear.projection.product, RotatedProduct):
+    if plain and not isinstance(linear.projection.product, RotatedMatmul):
         return UnfusedHead(linear, RmsNorm.of(norm))
     return FusedMatmul([linear], RmsNorm.of(norm))
 

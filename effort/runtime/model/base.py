@@ -10,7 +10,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.cache import make_prompt_cache
 
-from effort.backends.cpu.multiplier import CpuProduct
+from effort.backends.cpu.multiplier import CpuMatmul
 from effort.backends.cpu.native import announcing
 from effort.families.config import Config, architecture
 from effort.families.generic import classes
@@ -113,6 +113,6 @@ class Model(nn.Module):
         with announcing(say):
             for module in self.modules():
                 product = module.projection.product if isinstance(module, BucketLinear) else None
-                if isinstance(product, CpuProduct):
-                    product.resident.compile()
+                if isinstance(product, CpuMatmul):
+                    product.packed.compile()
             self.route.warm_up()

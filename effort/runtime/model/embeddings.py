@@ -47,9 +47,9 @@ class Embeddings(nn.Module):
             # Some models' activations pass fp16's range, so each vector is scaled to at most 1.
             peak = mx.maximum(mx.abs(x).max(axis=-1, keepdims=True), 1).astype(mx.float32)
             return ((x / peak).astype(mx.float16) @ self.weight.T) * peak
-        from effort.backends.cpu.multiplier import dense_product
+        from effort.backends.cpu.multiplier import dense_matmul
 
-        y = dense_product(self.weight, np.asarray(x).reshape(-1, x.shape[-1]), self.threads)
+        y = dense_matmul(self.weight, np.asarray(x).reshape(-1, x.shape[-1]), self.threads)
         return mx.array(y).reshape(*x.shape[:-1], -1)
 
 

@@ -81,7 +81,7 @@ class GraphRoute:
     def cache_bytes(self, length: int) -> int:
         return self._cache_size.bytes_at(length)
 
-    def read(self, feed: Feed, effort: float, logits: bool = False) -> Logits | None:
+    def prefill(self, feed: Feed, effort: float, logits: bool = False) -> Logits | None:
         result = None
         with device.within_working_set(self.model):
             if logits:
@@ -92,7 +92,7 @@ class GraphRoute:
         mx.clear_cache()
         return result
 
-    def reply(self, feeds: Sequence[Feed], effort: float) -> list[Logits]:
+    def decode(self, feeds: Sequence[Feed], effort: float) -> list[Logits]:
         return [self._alone(feed, effort) for feed in feeds]
 
     def _alone(self, feed: Feed, effort: float) -> mx.array:

@@ -13,7 +13,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from effort.backends import Multiplier, Product, Products
+from effort.backends import Matmul, Matmuls, Multiplier
 from effort.formats import selection
 from effort.runtime.model import lora
 from effort.runtime.model.meter import Cost, Meter
@@ -49,7 +49,7 @@ class Dial:
 class Projection:
     """The matmul of one matrix, or of a stack of experts, and what it costs."""
 
-    product: Product
+    product: Matmul
     cost: Cost
     effort_bonus: float = 0.0  # the head is more sensitive than the layers
     shape: tuple[int, ...] = ()  # [out, in], or [experts, out, in]
@@ -113,7 +113,7 @@ class Siblings:
 
     NAMES = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
-    def __init__(self, projections: Sequence[Projection], products: Products) -> None:
+    def __init__(self, projections: Sequence[Projection], products: Matmuls) -> None:
         self._keys, self._products = [id(each) for each in projections], products
         self._given: tuple[Any, ...] = ()
         self._effort = 0.0

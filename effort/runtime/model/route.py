@@ -52,10 +52,10 @@ class Route(Protocol):
     def cache_bytes(self, length: int) -> int:
         """The memory that a cache of so many tokens takes."""
 
-    def read(self, feed: Feed, effort: float, logits: bool = False) -> Logits | None:
+    def prefill(self, feed: Feed, effort: float, logits: bool = False) -> Logits | None:
         """Prefill a chunk of a prompt. The head takes part only if `logits` are wanted."""
 
-    def reply(self, feeds: Sequence[Feed], effort: float) -> list[Logits]:
+    def decode(self, feeds: Sequence[Feed], effort: float) -> list[Logits]:
         """Decode a few tokens of each sequence. No result depends on the other feeds."""
 
     def with_layer_caches(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from effort.backends.metal.trace import trace
+from benchmarks.metal_trace import trace
 
 
 class KernelFault(RuntimeError):

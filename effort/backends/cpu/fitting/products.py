@@ -15,7 +15,7 @@ from effort.backends.cpu import dots, halves, native, simd
 from effort.backends.cpu.fitting.layers import new_array
 from effort.backends.cpu.flow import Pointer, Variable, loop, stack
 from effort.backends.cpu.native import Kernel, Task
-from effort.backends.cpu.planes.bits import BUCKET, turn_back
+from effort.backends.cpu.planes.bits import BUCKET, inverse_rotation
 from effort.backends.cpu.simd import Vec
 from effort.backends.cpu.workspace import Workspace, aligned
 from effort.errors import NonFiniteError
@@ -91,7 +91,9 @@ def _narrow(
     for row in loop(simd.minimum(first + _TASK_ROWS, rows), start=first):
         for i in loop(inputs, tiling.block):
             parts = [
-                turn_back(_load(source + row * inputs + j, BUCKET) * (factors + j).load(BUCKET))
+                inverse_rotation(
+                    _load(source + row * inputs + j, BUCKET) * (factors + j).load(BUCKET)
+                )
                 for j in (i + k for k in range(0, tiling.block, BUCKET))
             ]
             block, at = simd.concatenate(parts), i // tiling.block * room + row

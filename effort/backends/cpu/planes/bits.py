@@ -40,7 +40,7 @@ def butterflies(vectors: Sequence[Vec]) -> list[Vec]:
     return values
 
 
-def turn_back(rotated: Vec) -> Vec:
+def inverse_rotation(rotated: Vec) -> Vec:
     """The inverse rotation: from a bucket's 64 rotated values to its outputs."""
     lanes = np.arange(BUCKET)
     for stride in (1, 2, 4, 8, 16, 32):
@@ -51,7 +51,7 @@ def turn_back(rotated: Vec) -> Vec:
 
 def store_bucket(y: Pointer, at: Vec, rotated: Vec, factors: Pointer) -> None:
     """Write the outputs from `at`: a bucket's rotated values, with rotation and gains undone."""
-    (y + at).store(turn_back(rotated) * (factors + at).load(BUCKET))
+    (y + at).store(inverse_rotation(rotated) * (factors + at).load(BUCKET))
 
 
 def transpose_fields(vectors: Sequence[Vec]) -> list[Vec]:

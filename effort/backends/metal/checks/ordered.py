@@ -6,7 +6,7 @@ import mlx.core as mx
 import numpy as np
 
 from effort import reference
-from effort.backends.metal import fp16, ordered, q8
+from effort.backends.metal import ordered
 from effort.backends.metal.compare import expect, expect_close
 from effort.backends.metal.products import GROUPS
 from effort.backends.metal.selftest import Case
@@ -30,7 +30,7 @@ def _reached(case: Case) -> np.ndarray:
     return np.cumsum(counts[:, ::-1], 1, np.uint32)[:, ::-1].copy()
 
 
-def _wanted(product: ordered.OrderedProduct) -> int:
+def _wanted(product: ordered.OrderedMatmul) -> int:
     return selection.rows_wanted(EFFORT, product.bucket_size * product.inputs)
 
 
@@ -48,11 +48,11 @@ class OrderedChecks:
             "decodeBuckets": self._decode_buckets,
         }
 
-    def _cases(self) -> Iterator[tuple[Case, ordered.OrderedProduct]]:
-        for fmt, place in ((Q8(), q8.place), (FP16(), fp16.place)):
+    def _cases(self) -> Iterator[tuple[Case, ordered.OrderedMatmul]]:
+        for fmt in (Q8(), FP16()):
             if self.shape[0] % fmt.size == 0:
                 case = Case(fmt, self.shape, 2)
-                yield case, place(case.matrices, GROUPS)
+                yield case, ordered.place(case.matrices, GROUPS)
 
     def _score_rows(self) -> None:
         for case, product in self._cases():

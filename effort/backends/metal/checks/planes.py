@@ -38,7 +38,7 @@ class PlanesChecks:
     def checks(self) -> dict[str, Callable[[], None]]:
         return {
             "planesMul": self._planes_mul,
-            "turnBack": self._turn_back,
+            "inverseRotation": self._inverse_rotation,
             "widenPlanes": self._widen_planes,
         }
 
@@ -73,11 +73,11 @@ class PlanesChecks:
             expect([rows_read], rows_read=counts.T.ravel().astype(np.int32))
             expect_close(parts.sum(axis=1), self._each(_sums, *settings))
 
-    def _turn_back(self) -> None:
+    def _inverse_rotation(self) -> None:
         shares = np.array([0.5, 1, -1, 0.25, 0.125, 0.125])[:, None]
         parts = mx.array((self._each(_sums, EFFORT, True)[:, None] * shares).astype(np.float32))
         unread = [products.zeros(np.float32)] * 2
-        launch = self._shared.turn_back(VECTORS, len(shares))
+        launch = self._shared.inverse_rotation(VECTORS, len(shares))
         (y,) = launch([parts, *self._common_inputs(EFFORT, True), *unread])
         expect_close(y, self._each(reference.bucket_mul, EFFORT, True))
 

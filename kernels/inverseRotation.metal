@@ -5,7 +5,7 @@
 // Inputs
 //   partial              float32 [T, parts, the members' buckets * 64]
 //   experts              uint32 [T or more]
-//   tables               uint32 [members, E, 24]: see resident.h
+//   tables               uint32 [members, E, 24]: see packed.h
 //   data0, data1, data2  uint32 [lines, 32], likewise
 //   bias                 float32 [outputs0 + outputs1 + outputs2]
 //   residual             float32, as y
@@ -19,8 +19,8 @@
 #include "common.h"
 #include "members.h"
 #include "planes.h"
-#include "resident.h"
-#include "turn.h"
+#include "packed.h"
+#include "rotation.h"
 
 const uint lane = thread_index_in_simdgroup;
 const uint bucket = threadgroup_position_in_grid.x, token = threadgroup_position_in_grid.y;
