@@ -65,6 +65,7 @@ def kept(name: str, command) -> Path:
     """`command` takes the path to write."""
     path, partial = folder / name, folder / f"partial {name}"
     if not path.exists() or (args.time and path not in fresh):
+        shutil.rmtree(partial, ignore_errors=True)
         timed(name, *command(partial))
         shutil.rmtree(path, ignore_errors=True)
         fresh.add(partial.rename(path))
@@ -142,6 +143,7 @@ def compare(pairs: list[str]) -> None:
         for r in requests.values()
         if not any(r.out.glob("[!.]*.json")) and not any(r.out.glob("*.gguf"))
     ]:
+        fitting.JUDGED_TOKENS = 48  # they are measured below
         fitting.run(
             source,
             unmade,
