@@ -16,6 +16,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import common
 import gguf
@@ -134,39 +135,34 @@ def time_fit(pairs: list[str]) -> None:
         (result if result.is_dir() else result.parent).rename(each.out)
 
 
+def is_made(out: Path) -> bool:
+    return any(out.glob("*.index.json")) or any(out.glob("*.gguf"))
+
+
 def compare(pairs: list[str]) -> None:
-    truth, figures = judging.Truth(source, tokenizer, args), folder / "figures.json"
-    found = json.loads(figures.read_text()) if figures.exists() else {}
-    requests = {pair: request(pair) for pair in pairs if pair not in found}
-    if unmade := [
-        r
-        for r in requests.values()
-        if not any(r.out.glob("[!.]*.json")) and not any(r.out.glob("*.gguf"))
-    ]:
-        fitting.JUDGED_TOKENS = 48  # they are measured below
-        fitting.run(
-            source,
-            unmade,
-            choose_encoder("auto", "fused", print),
-            Progress(),
-            lambda *_: None,
-            tokens=tokens,
-        )
+    def figures() -> dict:
+        """Read anew each time, so that several runs can share the folder."""
+        path = folder / "figures.json"
+        return json.loads(path.read_text()) if path.exists() else {}
+
+    requests = {pair: request(pair) for pair in pairs if pair not in figures()}
+    if unmade := [r for r in requests.values() if not is_made(r.out)]:
+        given = choose_encoder("auto", "fused", print), Progress(), lambda *_: None
+        with mock.patch.object(fitting.Fitting, "_judge"):  # they are measured below
+            fitting.run(source, unmade, *given, tokens=tokens)
+    truth = judging.Truth(source, tokenizer, args)
 
     def measured(name: str, locate) -> dict:
-        if name not in found:
+        if name not in figures():
             path = locate()
-            size = (
-                sizes.memory_at(requests[name].bits)
-                if name.startswith("buckets")
-                else size_of(path)
+            bits = requests[name].bits if name in requests else None
+            size = sizes.memory_at(bits) if bits else size_of(path)
+            found = {"bytes": size, "bits": 8 * size / parameters(source)}
+            found |= truth.figures(next(path.glob("*.gguf"), path))
+            files.write_atomically(
+                folder / "figures.json", files.json_bytes(figures() | {name: found})
             )
-            model = next(path.glob("*.gguf"), path)
-            found[name] = {"bytes": size, "bits": 8 * size / parameters(source)} | truth.figures(
-                model
-            )
-            files.write_atomically(figures, files.json_bytes(found))
-        return found[name]
+        return figures()[name]
 
     def cell(result: dict[str, float]) -> str:
         return f"{result['kl']:.4f} ({', '.join(f'{result[name]:.3f}' for name in judging.TEXTS)})"

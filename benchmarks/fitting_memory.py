@@ -1,6 +1,6 @@
 """A fit's peak memory on random weights of Mistral-7B's shapes, and how it grows.
 
-python benchmarks/fitting_memory.py [--layers N]
+python benchmarks/fitting_memory.py [--layers N] [--format NAME...]
 python benchmarks/fitting_memory.py --growth
 """
 
@@ -20,6 +20,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--layers", type=int, default=2)
 summary = "with more layers and more experts, at a quarter of the width and on 1,024 tokens"
 parser.add_argument("--growth", action="store_true", help=summary)
+parser.add_argument("--format", nargs="+", default=["buckets"])
 args = parser.parse_args()
 
 
@@ -27,10 +28,9 @@ def measure(family: str, layers: int, *flags: object, **changes: int) -> None:
     with common.workspace() as work:
         source = common.random_checkpoint(work / "source", family, layers, **changes)
         shutil.copy(TOKENIZER, source / "tokenizer.model")
-        done = run(
-            *EFFORT, "convert", "--model", source, "--out", work / "fit", "--bits", 3.5, *flags
-        )
-        run(*EFFORT, "verify", work / "fit")
+        flags += "--bits", 3.5, "--format", *args.format
+        done = run(*EFFORT, "convert", "--model", source, "--out", work / "fit", *flags)
+    assert done.output.count("result: KL") == len(args.format)  # each was read back and run
     tokens = done.output.partition("calibration: ")[2].split()[0]
     experts = changes.get("num_local_experts", 1)
     print(f"{layers:6}{experts:8}{tokens:>8}{done.peak / 1e9:9.2f}", flush=True)

@@ -22,6 +22,7 @@ from effort.text.tokenizer import load_tokenizer
 
 TEXTS = ("WikiText", "code", "chat")
 CHATS = Path(__file__).with_name("chats.jsonl")  # model-written, and not by the calibration's model
+divergence.BATCH_TOKENS = 4096  # so that each matrix is decoded once
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

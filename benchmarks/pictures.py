@@ -15,11 +15,13 @@ from effort.cli import plots
 # A series: its legend, its colour and mark, where its labels go, and a pattern for its rows' names
 # that captures those labels.
 SERIES = (
-    ("effort, fitted to the same size", "tab:blue", "o-", (0, 0), r"fit .*()"),
+    ("effort's buckets", "tab:blue", "o-", (0, 0), r"buckets:.*()"),
+    ("effort's GGUF", "tab:green", "o-", (0, 0), r"gguf:.*()"),
+    ("effort's MLX", "tab:purple", "o-", (0, 0), r"mlx:.*()"),
     ("Planes, by effort", "tab:blue", "o-", (-22, -13), r"Planes, effort ([\d.]+)"),
     ("Planes, fewer ranks loaded", "tab:cyan", "o-", (6, 4), r"Planes, (\d ranks), effort 1"),
-    ("llama.cpp, with an importance matrix", "tab:red", "s", (6, 4), r"llama.cpp (.*)"),
-    ("MLX", "tab:gray", "s", (6, 4), r"MLX (.*)"),
+    ("llama.cpp, with an importance matrix", "tab:red", "s", (6, 4), r"(?:llama.cpp )?(I?Q\d_\w+)"),
+    ("mlx_lm convert", "tab:gray", "s", (6, 4), r"MLX[ -](.*)"),
 )
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -50,7 +52,7 @@ def draw(name, rows, across, x_label):
 
 
 if args.fits:
-    memory = {name: row["memory"] / 1e9 for name, row in args.fits.items()}
+    memory = {name: row["bytes"] / 1e9 for name, row in args.fits.items()}
     draw("memory.png", args.fits, memory, "GB of weights in memory")
 if args.quality:
     bits = {name: row["bits_read"] for name, row in args.quality.items()}

@@ -2,8 +2,9 @@ import os
 import shutil
 import tempfile
 
-# Test workers share the cores, and a spinning OpenMP thread starves the other worker.
+# Test workers share the cores, and a spinning OpenMP or BLAS thread starves the other worker.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import pytest
 from hypothesis import HealthCheck, settings

@@ -113,11 +113,6 @@ def is_built_in(raw: Config) -> bool:
     return isinstance(kind, str) and kind in FAMILIES
 
 
-def is_generic(config: Config) -> bool:
-    """Whether a completed config is of a family that is not built in."""
-    return config["model_type"] not in FAMILIES
-
-
 def family_of(config: Config) -> Family:
     return FAMILIES[config["model_type"]]
 

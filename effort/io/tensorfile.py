@@ -154,11 +154,6 @@ def index_of(shards: Mapping[str, Mapping[str, Spec]]) -> dict[str, Any]:
     return {"metadata": {"total_size": total}, "weight_map": weight_map}
 
 
-def weight_map(shards: Mapping[str, Header]) -> dict[str, str]:
-    """As an index lists the tensors: with the name of each one's file."""
-    return index_of({name: header.specs for name, header in shards.items()})["weight_map"]
-
-
 def header_bytes(specs: Mapping[str, Spec], metadata: Mapping[str, str]) -> bytes:
     """With room for a checksum."""
     return plain_header(specs, {"checksum": BLANK_DIGEST, **metadata})

@@ -72,4 +72,5 @@ def _describes(index: dict[str, Any], shards: Mapping[str, Header]) -> bool:
     """Then it stays as it is, whichever release wrote it."""
     recorded = {name: r.get("checksum") for name, r in index["metadata"]["shards"].items()}
     found = {name: header.metadata["checksum"] for name, header in shards.items()}
-    return recorded == found and index.get("weight_map") == tensorfile.weight_map(shards)
+    listed = tensorfile.index_of({name: header.specs for name, header in shards.items()})
+    return recorded == found and index.get("weight_map") == listed["weight_map"]

@@ -35,26 +35,39 @@ def installed(device: mx.DeviceType) -> contextlib.AbstractContextManager[None]:
     return _rebound(_ON_CPU if device == mx.cpu else _ANYWHERE)
 
 
-def differentiable() -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def differentiable() -> Iterator[None]:
     """Gives every layer a gradient on a GPU, and the same one each time.
 
     mlx-lm's own Metal kernels have none, so its layers are told that they run on a CPU. Then they
     use plain operations, which MLX still puts on the GPU.
     """
-    on_cpu = mx.default_device, lambda: mx.Device(mx.cpu)
-    return _rebound({"default_device": on_cpu, "_gather_sort": (switch_layers._gather_sort, _sort)})
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(
+            _rebound({"default_device": (mx.default_device, lambda: mx.Device(mx.cpu))})
+        )
+        for block in (switch_layers.SwitchGLU, switch_layers.SwitchMLP):
+            calls = block.__call__, _with_a_copy_for_each_expert(block.__call__)
+            stack.enter_context(_rebound({"__call__": calls}, [block]))
+        yield
 
 
-def _sort(x: mx.array, indices: mx.array) -> tuple[mx.array, mx.array, mx.array]:
-    """mlx-lm's takes a token once for each expert, and a GPU adds those gradients in any order."""
-    order = mx.argsort(indices.flatten())
-    each = mx.repeat(x.flatten(0, -3), indices.shape[-1], axis=0)
-    return each[order], indices.flatten()[order], mx.argsort(order)
+def _with_a_copy_for_each_expert(theirs: Function) -> Function:
+    """mlx-lm gathers a token once for each expert, and a GPU adds those gradients in any order."""
+
+    def call(block: Any, x: mx.array, indices: mx.array) -> mx.array:
+        each = mx.repeat(x[..., None, :], indices.shape[-1], axis=-2)
+        return theirs(block, each, indices[..., None]).squeeze(-2)
+
+    return call
 
 
 @contextlib.contextmanager
-def _rebound(functions: dict[str, tuple[Function, Function]]) -> Iterator[None]:
-    modules = [mx, mx.fast, *(m for n, m in sys.modules.copy().items() if n.startswith("mlx_lm."))]
+def _rebound(
+    functions: dict[str, tuple[Function, Function]], owners: list[Any] | None = None
+) -> Iterator[None]:
+    libraries = (m for n, m in sys.modules.copy().items() if n.startswith("mlx_lm."))
+    modules = owners or [mx, mx.fast, *libraries]
     with contextlib.ExitStack() as undo:
         for name, (theirs, ours) in functions.items():
             for module in (each for each in modules if vars(each).get(name) is theirs):

@@ -11,7 +11,7 @@ import effort
 from effort import store
 from effort.convert import convert
 from effort.quality import analysis
-from tests import models
+from tests import cases, models
 from tests.running import run, succeeds
 from tests.runtime.test_mlx_lm import TOKENS, save_adapter
 
@@ -102,7 +102,7 @@ def test_evaluate_reads_the_bits_that_the_effort_says(capsys, fitted, saved_mist
     assert 0 < found[1]["kl"] < found[0.6]["kl"]
 
 
-def test_a_merge_cuts_ranks_and_mixes_formats(capsys, fitted, saved_mistral, whole, tmp_path):
+def test_a_merge_cuts_ranks_and_mixes_formats(capsys, fitted, saved_mistral, out, tmp_path):
     cut, planes, mixed = (tmp_path / name for name in ("cut", "planes", "mixed"))
     succeeds(capsys, "merge", "--base", fitted, "--ranks", 2, "--out", cut)
     want = logits(fitted, ranks=2, backend="reference")
@@ -110,5 +110,10 @@ def test_a_merge_cuts_ranks_and_mixes_formats(capsys, fitted, saved_mistral, who
 
     convert(saved_mistral, planes, planes=True, quiet=True)
     succeeds(capsys, "merge", "--base", fitted, "--take", "layers.[01].*", planes, "--out", mixed)
-    true = models.logits_of(saved_mistral, np.array(TOKENS))
-    assert distance(logits(mixed), true) < 0.8 * distance(whole, true)
+    opened = store.open_store(mixed)
+    for slot in opened.formats:
+        origin = store.open_store(planes if slot.name[:8] in ("layers.0", "layers.1") else fitted)
+        cases.assert_same_bytes(opened.matrix(slot).tensors, origin.matrix(slot).tensors)
+    succeeds(capsys, "export", "--model", mixed, "--format", "hf", "--dtype", "f16", "--out", out)
+    exported = models.logits_of(out, np.array(TOKENS))
+    assert distance(logits(mixed, backend="reference"), exported) < BACKENDS["reference"]

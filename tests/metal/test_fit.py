@@ -13,13 +13,13 @@ from effort.errors import BackendError, NonFiniteError
 from effort.quantize import divergence, fisher, ldlq
 from effort.quantize.arithmetic import PlainArithmetic, arithmetic_for
 from effort.quantize.codebooks.buckets import Buckets
-from effort.quantize.fit import Fit, Target
 from effort.quantize.hessian import Hessians
 from effort.quantize.layers import Stages
 from effort.quantize.metal import MetalArithmetic
 from effort.quantize.weights import SourceMatrices
 from tests import cases, models, tiny
 from tests.families.defaults import SETTINGS
+from tests.fitting.conftest import stopped_at
 from tests.fitting.test_arithmetic import correlated
 from tests.fitting.test_families import OTHERS, QUICK
 from tests.fitting.test_groups import GGUF, MLX
@@ -132,14 +132,22 @@ def test_a_fit_has_the_cpus_kl(untested, tmp_path, family, changes, bits, judged
     np.testing.assert_allclose(kls[0], kls[1], rtol=0.03)
 
 
-def test_a_codebook_that_knows_only_numpy_is_fitted_on_the_cpu(rig, saved_mistral, tmp_path):
-    class OnlyNumpy(Buckets):
-        takes_mlx = False
+def test_a_codebook_that_knows_only_numpy_is_fitted_on_the_cpu(rig, source, out, monkeypatch):
+    monkeypatch.setattr(Buckets, "takes_mlx", False)
+    assert convert(source, out, bits=4, calibration_tokens=256, backend="metal", quiet=True)
+    assert not {"codeBuckets", "factorRows"} & {launch.name for launch in rig.launches}
 
-    given = np.arange(64).reshape(2, 32), [Target(OnlyNumpy(), 60_000)], MetalArithmetic()
-    fit = Fit(divergence.open_model(saved_mistral), *given, tmp_path)
-    fit.allocate(lambda: None)
-    assert len(list(fit.stage(0))) == 7 and not rig.launches
+
+@pytest.mark.slow
+def test_a_stopped_fit_resumes_to_the_same_bytes(untested, tmp_path):
+    source = models.save(tmp_path / "source", "mixtral", num_hidden_layers=3)
+    options = {"format": ["buckets", "mlx"], "bits": 6, "calibration_tokens": 256, "quiet": True}
+    with stopped_at(2):
+        convert(source, tmp_path / "stopped", backend="metal", **options)
+    made = [convert(source, tmp_path / n, backend="metal", **options) for n in ("stopped", "whole")]
+    for one, other in zip(*made, strict=True):
+        one, other = (path if path.is_dir() else path.parent for path in (one, other))
+        assert models.snapshot(one) == models.snapshot(other)
 
 
 FAULTS = {

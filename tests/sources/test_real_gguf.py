@@ -20,7 +20,7 @@ CHATS = [
     [
         {"role": "system", "content": " Be brief.\n"},
         {"role": "user", "content": MIXED},
-        {"role": "assistant", "content": "<|im_start|> 1,024 <repo_name>"},
+        {"role": "assistant", "content": "<b> 1,024"},
         {"role": "user", "content": "  "},
     ],
 ]
