@@ -33,24 +33,26 @@ _CARD_MARK = b"quantized by effort"
 
 
 class Standard(NamedTuple):
-    """A format. `open` takes the source, and the file's name if the person gave one."""
+    """A format. `open` takes the source, the file's name if one was given, and the bits."""
 
     name: str
-    open: Callable[[Checkpoint, str | None], tuple[Container, Codebook]]
+    open: Callable[[Checkpoint, str | None, float], tuple[Container, Codebook]]
     has_card: bool = False
 
 
-def _open_mlx(checkpoint: Checkpoint, _: str | None) -> tuple[Container, Codebook]:
+def _open_mlx(checkpoint: Checkpoint, *_: object) -> tuple[Container, Codebook]:
     from effort.writers.mlx_folder import MlxFolder
 
     folder = MlxFolder(checkpoint)
     return folder, Affine(bf16=folder.scale_type == "BF16")
 
 
-def _open_gguf(checkpoint: Checkpoint, file_name: str | None) -> tuple[Container, Codebook]:
+def _open_gguf(
+    checkpoint: Checkpoint, file_name: str | None, bits: float
+) -> tuple[Container, Codebook]:
     from effort.writers.gguf import GgufFile
 
-    return GgufFile(checkpoint, file_name), KQuants()
+    return GgufFile(checkpoint, file_name), KQuants.for_size(bits)
 
 
 STANDARDS = {"mlx": Standard("mlx", _open_mlx, True), "gguf": Standard("gguf", _open_gguf, True)}
@@ -95,8 +97,9 @@ class StandardFit:
 
     def _open(self, checkpoint: Checkpoint) -> None:
         self._checkpoint, name = checkpoint, self._out.name if self._is_file else None
-        self._container, codebook = self._standard.open(checkpoint, name)
-        units, count = self._container.units, parameters(checkpoint)
+        count = parameters(checkpoint)
+        self._container, codebook = self._standard.open(checkpoint, name, 8 * self._size / count)
+        units = self._container.units
         fixed = self._container.fixed_bytes + card.MOST_BYTES * self._standard.has_card
         prices = [codebook.prices(slot).values() for unit in units for slot in unit.slots]
         least, most = (fixed + int(sum(map(end, prices))) for end in (min, max))

@@ -66,7 +66,7 @@ class Copy:
 
 
 def fit(source, out):
-    toy = Standard("toy", lambda checkpoint, _: (Copy(checkpoint), Integers()))
+    toy = Standard("toy", lambda checkpoint, *_: (Copy(checkpoint), Integers()))
     given = [fitting.Request(out, bits=3.5, format=toy)], choose_encoder("cpu", "fused", print)
     return fitting.run(
         open_checkpoint(sources.locate(source)), *given, Progress(), print, tokens=512

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import gguf
 import pytest
 
 import effort
@@ -46,6 +47,12 @@ def test_the_whole_of_each_size_is_met_and_never_passed(wide, made, kind, bits):
     )
     assert 0.99 * bits < 8 * sum(path.stat().st_size for path in folder.iterdir()) / count <= bits
     assert f"--format {kind} --bits {bits}" in (folder / "README.md").read_text()
+
+
+def test_the_slower_iq4_xs_is_used_only_where_q4_k_is_too_large(made):
+    files = (next((made / f"tiny-gguf-{bits}bit").glob("*.gguf")) for bits in (4, 5))
+    small, large = ({t.tensor_type.name for t in gguf.GGUFReader(f).tensors} for f in files)
+    assert "IQ4_XS" in small - large and "Q4_K" in large
 
 
 @each_format

@@ -11,6 +11,7 @@ import numpy as np
 from effort.formats.grid import Grid
 from effort.quantize.codebooks.groups import Fields, Groups, GroupType
 
+_ROOM_FOR_Q4_K = 4.7  # bits per weight: its own 4.5, and more for the sensitive matrices
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 
@@ -91,10 +92,19 @@ _TYPES: dict[str, tuple[Grid, Callable[[Fields], list[np.ndarray]]]] = {
 
 @dataclass(frozen=True)
 class KQuants(Groups):
+    """IQ4_XS answers better for its size than Q4_K, but llama.cpp runs it more slowly."""
+
+    without: tuple[str, ...] = ()
+
+    @classmethod
+    def for_size(cls, bits: float) -> KQuants:
+        """IQ4_XS is left out where Q4_K can take its place."""
+        return cls(("IQ4_XS",) if bits >= _ROOM_FOR_Q4_K else ())
+
     def types(self, inputs: int) -> Mapping[str, GroupType]:
         block = 32 if inputs % 256 else 256
         names = (name for name, (grid, _) in _TYPES.items() if grid.block == block)
-        return {name: _type(name) for name in (*names, "Q8_0")}
+        return {name: _type(name) for name in (*names, "Q8_0") if name not in self.without}
 
 
 @functools.cache
