@@ -126,7 +126,8 @@ class Size(NamedTuple):
     @property
     def suffix(self) -> str:
         if isinstance(self.memory, int):
-            return f"-{self.format}-{self.memory / 1e9:g}GB"
+            size = f"{self.memory / 1e9:g}GB" if self.memory >= 1e9 else f"{self.memory / 1e6:g}MB"
+            return f"-{self.format}-{size}"
         return f"-{self.format}-{self.memory or f'{self.bits:g}bit'}"
 
 
