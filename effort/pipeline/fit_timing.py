@@ -24,7 +24,7 @@ from effort.quantize.weights import ROWS, SourceMatrix
 
 _TRIAL = 2048  # the most tokens, inputs and outputs that are timed
 # A token's pass over a matrix's inputs and outputs, in copies of them: norms, attention, and
-# rounding to bytes. These two were fitted to profiles of SmolLM2 on a CPU.
+# rounding to bytes. Both are rough estimates.
 _COPIES, _COPIES_WITH_GRADIENTS = 1.5, 8
 _SHARING = ("wk", "wv", "w3", "k_proj", "v_proj", "up_proj")  # the Hessian of q, or of the gate
 

@@ -56,9 +56,6 @@ class Sizes:
     def memory_at(self, bits: float) -> int:
         return self.dense + int(bits * self.weights / 8)
 
-    def bits_in(self, memory: int) -> float:
-        return 8 * (memory - self.dense) / self.weights
-
     @property
     def smallest(self) -> int:
         return self.memory_at(LEAST_BITS)
