@@ -2,14 +2,17 @@
 //
 // A SIMD group takes one bucket through up to 128 columns, the last first. A lane owns two outputs,
 // and has their targets for eight columns in registers, so each error that it loads serves eight
-// sums. To choose a scale, a lane tries one scale on half of the bucket.
+// sums. To choose a scale, a lane tries one scale on half of the bucket. With feedback across a
+// bucket, two lanes take a scale through its 64 values, and each keeps every other value's error.
 //
 // Inputs
 //   weights, carried  float32 [columns, 64 * buckets]
 //   feedback  float32 [columns, columns], transposed: row i has what column i passes on
 //   depths    uint8 [columns]
+//   across    float32 [buckets, 64, 64], read only if is_across
 // Sizes
 //   columns, buckets
+//   is_across
 // Outputs
 //   errors  float32 [columns, 64 * buckets]
 //   codes   uint8 [columns, 64 * buckets]
@@ -22,7 +25,8 @@
 
 constexpr uint most_columns = 128u, at_once = 8u, scales_tried = 12u;
 // Columns use its halves in turn, so each needs only one barrier.
-threadgroup float magnitudes[2u * EF_BUCKET];
+threadgroup float values[2u * EF_BUCKET];
+threadgroup float best_errors[EF_BUCKET];
 
 const uint lane = thread_index_in_simdgroup;
 const uint bucket = threadgroup_position_in_grid.x;
@@ -49,13 +53,12 @@ for (uint top = columns; top > 0u; top -= min(top, at_once)) {
 
   for (uint done = 0u; done < min(top, at_once); done++) {
     const uint j = top - 1u - done, depth = depths[j];
-    threadgroup float* seen = magnitudes + j % 2u * EF_BUCKET;
+    threadgroup float* seen = values + j % 2u * EF_BUCKET;
     uint peak = 0u;
     EF_UNROLL
     for (uint h = 0u; h < 2u; h++) {
-      const uint bits = as_type<uint>(targets[0][h]) & EF_FLOAT_MAGNITUDE;
-      seen[2u * lane + h] = as_type<float>(bits);
-      peak = max(peak, bits);
+      seen[lane + h * EF_LANES] = targets[0][h];
+      peak = max(peak, as_type<uint>(targets[0][h]) & EF_FLOAT_MAGNITUDE);
     }
     peak = simd_max(peak);
     threadgroup_barrier(mem_flags::mem_threadgroup);
@@ -69,14 +72,42 @@ for (uint top = columns; top > 0u; top -= min(top, at_once)) {
     const float levels = float(1u << depth) * 0.5f;
     const float its_width = is_stored ? ef_scale(tried) / levels : 0.0f;
     const float its_inverse = ef_inverse(its_width);
-    float loss = 0.0f;
-    for (uint k = lane % 2u; k < EF_BUCKET; k += 2u) {
-      const float cell = fmin(floor(seen[k] * its_inverse), levels - 1.0f);
-      const float miss = seen[k] - (cell + 0.5f) * its_width;
-      loss = fma(miss, miss, loss);
+    float loss = 0.0f, cost = 0.0f, its_errors[EF_LANES];
+    if (is_across) {
+      for (uint left = EF_BUCKET; left > 0u; left--) {
+        const uint k = left - 1u, row = (bucket * EF_BUCKET + k) * EF_BUCKET;
+        float aim = 0.0f;
+        for (uint m = left + (left + lane) % 2u; m < EF_BUCKET; m += 2u) {
+          aim = fma(across[row + m], its_errors[m / 2u], aim);
+        }
+        aim = aim + simd_shuffle_xor(aim, 1) + seen[k];
+        const float decoded = (ef_whole(aim * its_inverse, -levels, levels - 1.0f) + 0.5f) * its_width;
+        cost = fma((aim - decoded) * (aim - decoded), across[row + k], cost);
+        if (k % 2u == lane % 2u) {
+          its_errors[k / 2u] = seen[k] - decoded;
+          loss = fma(seen[k] - decoded, seen[k] - decoded, loss);
+        }
+      }
+    } else {
+      for (uint k = lane % 2u; k < EF_BUCKET; k += 2u) {
+        const float cell = ef_whole(seen[k] * its_inverse, -levels, levels - 1.0f);
+        const float miss = seen[k] - (cell + 0.5f) * its_width;
+        loss = fma(miss, miss, loss);
+      }
     }
     loss += simd_shuffle_xor(loss, 1);
-    const uint best = ef_best_lane(loss, lane);
+    const uint best = ef_best_lane(is_across ? cost : loss, lane);
+    if (is_across) {
+      if (lane / 2u == best / 2u) {
+        for (uint k = lane % 2u; k < EF_BUCKET; k += 2u) {
+          best_errors[k] = its_errors[k / 2u];
+        }
+      }
+      threadgroup_barrier(mem_flags::mem_threadgroup);
+      // Each target moves to the middle of the cell that was chosen for it.
+      targets[0][0] -= best_errors[lane];
+      targets[0][1] -= best_errors[lane + EF_LANES];
+    }
     if (lane == best) {
       scales[j * buckets + bucket] = uchar(is_stored ? tried : 0u);
       losses[j * buckets + bucket] = loss;

@@ -59,7 +59,7 @@ class Trial(SourceMatrix):
     def __init__(self, weights: np.ndarray, arithmetic: PlainArithmetic) -> None:
         self.slot, self.arithmetic = Slot("", "", "", weights.shape, 0), arithmetic
         self.fisher, self.stored = np.ones(len(weights)), np.arange(weights.shape[1])
-        self.cache, self._weights = {}, weights
+        self.coupling, self.cache, self._weights = None, {}, weights
 
     def band(self, start: int, stop: int) -> np.ndarray:
         return self._weights[start:stop]

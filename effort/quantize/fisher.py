@@ -19,8 +19,9 @@ import numpy as np
 
 from effort.errors import EffortError
 from effort.families import layout
-from effort.quantize import hessian, substitutes
+from effort.quantize import coupling, hessian, substitutes
 from effort.quantize.arrays import Array, beside, detached, in_mlx, joined, library, sums_of_squares
+from effort.quantize.coupling import Coupling
 from effort.quantize.layers import Batch, Stack, Stages, by_expert
 from effort.quantize.sinks import Candidates
 from effort.quantize.weights import SourceMatrices, SourceMatrix
@@ -37,6 +38,7 @@ class Sensitivity:
     outputs: np.ndarray  # Fisher information, its experts pooled
     inputs: np.ndarray  # an estimate of `Factor.costs`
     sinks: np.ndarray | None = None  # their inputs, whose share `outputs` leaves out
+    coupling: np.ndarray | None = None  # see `Coupling.blocks`
     is_reached: bool = True  # by a gradient
     as_embeddings: float = 0.0  # what a tied head's second role adds to each input's cost
 
@@ -53,6 +55,8 @@ class Gradients:
     def __init__(self, stack: Stack, windows: int) -> None:
         self._squares = np.zeros((windows, stack[0].shape[0]))
         self._candidates = Candidates() if len(stack) == 1 else None
+        is_coupled = len(stack) == 1 and coupling.may_have(stack[0])
+        self.coupling = Coupling(stack[0].shape[0]) if is_coupled else None
         self.inputs: list[Array] = []
 
     def add(self, window: int, inputs: Array, gradients: Array) -> None:
@@ -62,6 +66,8 @@ class Gradients:
         self.inputs.append(detached(inputs))
         if self._candidates:
             self._candidates.add(window, inputs, gradients)
+        if self.coupling:
+            self.coupling.add(window, gradients)
 
     def summed(self) -> tuple[np.ndarray, np.ndarray | None]:
         """Each output's squares, and the inputs of the sinks that those leave out.
@@ -172,7 +178,10 @@ def _backpropagate(
                     )
                     x = hessian.capped(joined(its.inputs))
                     tokens = calibration.size * len(x) / windows.size / len(stack)
-                    found[stack] = Sensitivity(outputs, hessian.estimated_costs(x, tokens), sinks)
+                    blocks = its.coupling.blocks() if its.coupling else None
+                    found[stack] = Sensitivity(
+                        outputs, hessian.estimated_costs(x, tokens), sinks, blocks
+                    )
             source.release()
             advanced()
     each = [

@@ -184,7 +184,8 @@ class Fit:
 
     def _matrix(self, target: Target, stack: Stack, slot: Slot) -> SourceMatrix:
         columns = target.unit_of[slot].columns if target.units else None
-        return SourceMatrix(self._source, slot, self._measured[stack].outputs, columns)
+        measured = self._measured[stack]
+        return SourceMatrix(self._source, slot, measured.outputs, columns, measured.coupling)
 
     def _ridge(self, target: Target, stack: Stack) -> float:
         """With units there is no copy of tied embeddings, so their errors count in the head's."""

@@ -74,7 +74,8 @@ class SourceMatrices:
 class SourceMatrix:
     """One matrix, with the KL that a squared error costs in each output: its `fisher` information.
 
-    `stored` has the input at each place of a file's row. `cache` is for its codebook.
+    `stored` has the input at each place of a file's row. `coupling` is as in `Sensitivity`, and
+    `cache` is for its codebook.
     """
 
     def __init__(
@@ -83,10 +84,12 @@ class SourceMatrix:
         slot: Slot,
         fisher: np.ndarray | None = None,
         stored: np.ndarray | None = None,
+        coupling: np.ndarray | None = None,
     ) -> None:
         self.slot, self.arithmetic, self._weight = slot, source.arithmetic, source.weight(slot)
         self.fisher = np.ones(slot.shape[0]) if fisher is None else fisher
         self.stored = np.arange(slot.shape[1]) if stored is None else stored
+        self.coupling = coupling
         self.cache: dict[object, Any] = {}
 
     def band_rows(self) -> list[slice]:

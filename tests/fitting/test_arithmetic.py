@@ -101,17 +101,20 @@ def test_products_hide_nothing_that_is_not_finite(kernel, bad):
         CpuArithmetic().hold(weights)
 
 
-def coded(arithmetic, weights, feedback, depths):
-    return arithmetic.code_buckets(weights.copy(), weights / 16, feedback, depths)
+def coded(arithmetic, weights, *given):
+    return arithmetic.code_buckets(weights.copy(), weights / 16, *given)
 
 
-def test_the_coding_kernel_is_its_twin():
+@pytest.mark.parametrize("is_across", [False, True])
+def test_the_coding_kernel_is_its_twin(is_across):
     rng = np.random.default_rng(0)
     weights = rng.normal(0, 0.03, (27, 640)).astype("f4")
     weights[-1, :64] = 0
     feedback = rng.normal(0, 0.1, (40, 40)).astype("f4")[:27, :27]
     depths = np.arange(27, dtype="u1") % 9
-    got, want = (coded(a, weights, feedback, depths) for a in (CpuArithmetic(), PLAIN))
+    across = (rng.normal(0, 0.05, (10, 64, 64)) + np.diag(0.3 + rng.random(64))).astype("f4")
+    given = feedback, depths, across if is_across else None
+    got, want = (coded(a, weights, *given) for a in (CpuArithmetic(), PLAIN))
     for ours, twin in zip(got, want, strict=True):
         np.testing.assert_allclose(ours, twin, rtol=1e-3, atol=1e-6)
 

@@ -152,6 +152,7 @@ def test_a_stopped_fit_resumes_to_the_same_bytes(untested, tmp_path):
 
 FAULTS = {
     "bucket feedback": ("codeBuckets.metal", "fma(share, passed[i][1]", "fma(share, passed[i][0]"),
+    "feedback across": ("codeBuckets.metal", "(left + lane) % 2u; m", "lane % 2u; m"),
     "subnormal scales": ("grid.h", "size < EF_SMALLEST_NORMAL ? subnormal", "size < 1024u ? 0.0f"),
     "the worst trial": ("coding.h", "simd_min(bits)", "simd_max(bits)"),
     "no damping": ("factorRows.metal", "? added[row] :", "? 0.0f :"),

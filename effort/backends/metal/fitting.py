@@ -17,7 +17,11 @@ _BUCKET_COLUMNS = 128
 
 
 def code_buckets(
-    weights: mx.array, carried: mx.array, feedback: mx.array | None, depths: np.ndarray
+    weights: mx.array,
+    carried: mx.array,
+    feedback: mx.array | None,
+    depths: np.ndarray,
+    across: np.ndarray | None = None,
 ) -> list[mx.array]:
     """As `reference.fitting.code_buckets`."""
     columns, buckets = len(weights), weights.shape[1] // Fitted.size
@@ -25,9 +29,15 @@ def code_buckets(
     passed = mx.zeros((columns, columns)) if feedback is None else feedback.T
     outputs = [(weights.shape, mx.float32), (weights.shape, mx.uint8)]
     outputs += [((columns, buckets), mx.uint8), ((columns, buckets), mx.float32)]
-    given = weights, carried, passed, mx.array(depths)
     return launch(
-        "codeBuckets", given, outputs, (buckets,), LANES, columns=columns, buckets=buckets
+        "codeBuckets",
+        [weights, carried, passed, mx.array(depths), weights if across is None else mx.array(across)],
+        outputs,
+        (buckets,),
+        LANES,
+        columns=columns,
+        buckets=buckets,
+        is_across=across is not None,
     )
 
 

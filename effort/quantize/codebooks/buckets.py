@@ -11,7 +11,8 @@ import numpy as np
 from effort.families.layout import Slot
 from effort.formats import Fitted, planes
 from effort.formats.fitted import ERROR_AT_DEPTH, HALF_ROW_BYTES, MAX_DEPTH
-from effort.io.arrays import U8, Tensors
+from effort.io.arrays import F32, U8, Tensors
+from effort.quantize.arithmetic import ROTATION
 from effort.quantize.arrays import Array, beside, joined, take
 from effort.quantize.codebooks import Codebook, priced
 from effort.quantize.ldlq import Block, Coded
@@ -23,6 +24,8 @@ BUCKET = Fitted.size
 class Levelling(NamedTuple):
     gains: np.ndarray
     energies: np.ndarray  # by column: the KL of losing it, for an input of mean square 1
+    across: np.ndarray | None  # the feedback among each bucket's values, as `code_buckets` has it
+    left: float  # the share of a small error's KL that this feedback leaves
 
 
 @dataclass(frozen=True)
@@ -40,17 +43,21 @@ class Buckets(Codebook):
         }
 
     def losses(self, matrix: SourceMatrix, costs: np.ndarray) -> np.ndarray:
-        return np.outer(_levelling(matrix).energies * costs, priced(ERROR_AT_DEPTH))
+        _, energies, _, left = _levelling(matrix)
+        return np.outer(energies * costs, priced(ERROR_AT_DEPTH) - (1 - left) * ERROR_AT_DEPTH)
 
     def columns(self, matrix: SourceMatrix, rows: slice, band: np.ndarray) -> Array:
         gains = _levelling(matrix).gains[rows]
         return matrix.arithmetic.rotated(band, planes.SCALES[gains] / planes.HEADROOM)
 
     def code(self, matrix: SourceMatrix, choice: np.ndarray, block: Block) -> Coded:
+        gains, _, across, _ = _levelling(matrix)
+        if across is not None:
+            across = across[block.rows.start // BUCKET : -(-block.rows.stop // BUCKET)]
         errors, codes, scales, losses = matrix.arithmetic.code_buckets(
-            block.weights, block.carried, block.feedback, choice[block.inputs].astype(U8)
+            block.weights, block.carried, block.feedback, choice[block.inputs].astype(U8), across
         )
-        factors = planes.OUTPUT_FACTORS[_levelling(matrix).gains[block.rows]]
+        factors = planes.OUTPUT_FACTORS[gains[block.rows]]
         spread = _bucket_means(np.square(factors, dtype=np.float64))
         lost = beside(losses, block.costs) @ losses @ beside(losses, spread)
         return Coded(errors, (codes, scales), lost)
@@ -100,7 +107,23 @@ def level(matrix: SourceMatrix) -> Levelling:
         )
         peak = weighing.max() or 1  # keeps the sums within fp32
         energies += peak * matrix.arithmetic.column_energies(band, weighing / peak)
-    return Levelling(gains, energies)
+    if matrix.coupling is None:
+        return Levelling(gains, energies, None, 1.0)
+    return Levelling(gains, energies, *_factored(matrix.coupling, gains))
+
+
+def _factored(coupling: np.ndarray, gains: np.ndarray) -> tuple[np.ndarray, float]:
+    """The LDL factors of the buckets' Fisher matrices, levelled and rotated as their values are."""
+    factors = planes.OUTPUT_FACTORS[gains].astype(np.float64).reshape(-1, BUCKET, 1)
+    turn = factors / (factors.max() or 1) * ROTATION
+    rotated = turn.swapaxes(1, 2) @ coupling @ turn
+    sizes = np.einsum("nii->n", rotated)[:, None, None] / BUCKET
+    floor = np.where(sizes > 0, 1e-4 * sizes, 1e-30)  # an output of zeros has no gain
+    root = np.linalg.cholesky(rotated + floor * np.eye(BUCKET)).swapaxes(1, 2)
+    pivots = root.diagonal(axis1=1, axis2=2)[..., None]
+    costs = np.square(pivots)
+    across = np.triu(root / pivots, 1) + np.eye(BUCKET) * costs / costs.max(axis=1, keepdims=True)
+    return across.astype(F32, order="C"), min(float(costs.mean() / (sizes.mean() or 1)), 1)
 
 
 def _bucket_means(values: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ import numpy as np
 
 from effort.backends.cpu import dots, halves, native, simd
 from effort.backends.cpu.fitting.layers import new_array
-from effort.backends.cpu.flow import Pointer, Variable, loop, stack
+from effort.backends.cpu.flow import LINE, Pointer, Variable, loop, stack
 from effort.backends.cpu.native import Kernel, Task
 from effort.backends.cpu.planes.bits import BUCKET, inverse_rotation
 from effort.backends.cpu.simd import Vec
@@ -131,11 +131,15 @@ def _multiply(
     first, places = first * _TASK_TOKENS, range(0, width, lanes)
     count, results = simd.minimum(tokens - first, _TASK_TOKENS), stack(_TASK_TOKENS * width, "f4")
     results.clear(count * width)
+    ahead = -(-tiling.words * width // _TASK_TOKENS)
     for block in loop(blocks):
         weights = panels + (panel * blocks + block) * (tiling.words * width)
         units = weight_steps + (panel * blocks + block) * width
         for t in loop(count, _TOKENS):
             at = block * tokens + first + t
+            # The next block's weights come from memory, a share with each run of tokens.
+            for line in range(0, _TOKENS * ahead, LINE // 4):
+                (weights + tiling.words * width + t * ahead + line).prefetch()
             for r, its in enumerate(_totals(weights, words + at * tiling.words, sums + at)):
                 for k, total in zip(places, its, strict=True):
                     place = results + (t + r) * width + k

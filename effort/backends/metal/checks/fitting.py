@@ -69,13 +69,16 @@ def _code_groups() -> None:
 
 
 def _code_buckets() -> None:
-    for columns in (27, 3):
+    rng = np.random.default_rng(9)
+    coupled = (rng.normal(0, 0.05, (_OUTPUTS, 64, 64)) + np.diag(0.3 + rng.random(64))).astype(F32)
+    for columns, across in ((27, None), (3, None), (10, coupled)):
         weights, carried, feedback = _block(columns, 64 * _OUTPUTS)
         depths = np.arange(columns, dtype=U8) * 4 % 9
         actual = fitting.code_buckets(
-            mx.array(weights), mx.array(carried), mx.array(feedback), depths
+            mx.array(weights), mx.array(carried), mx.array(feedback), depths, across
         )
-        _, codes, scales, _ = expected = reference.code_buckets(weights, carried, feedback, depths)
+        expected = reference.code_buckets(weights, carried, feedback, depths, across)
+        _, codes, scales, _ = expected
         _expect_coded(actual, expected, _OUTPUTS)
         planes = fitted.pack(codes, scales, depths, gains=np.empty(0))["planes"]
         expect([fitting.pack_planes(mx.array(codes), depths)], planes=planes)
