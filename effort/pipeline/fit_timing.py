@@ -72,7 +72,8 @@ def _measure(
     values = np.random.default_rng(0).standard_normal((width, width), np.float32)
     weights, order = cut_to_bf16(values / 50), np.arange(width)
     x, multiply = arithmetic.array(mx.array(values)), arithmetic.hold(weights)
-    blocks = [arithmetic.narrow(x[start : start + 512]) for start in range(0, width, 512)]
+    pieces = [x[start : start + 512] for start in range(0, width, 512)]
+    blocks = [arithmetic.narrow(piece, np.ones(len(piece))) for piece in pieces]
     diagonal = np.full(width, 2.0 * width, F32)
     gram = seconds(lambda: arithmetic.gram(blocks, order).diagonal(), 2)
     both = seconds(lambda: arithmetic.factor(arithmetic.gram(blocks, order), diagonal), 2)

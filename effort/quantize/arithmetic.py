@@ -11,13 +11,14 @@ from scipy.linalg import blas, hadamard, lapack
 
 from effort.backends import Encoder
 from effort.backends.cpu.encoder import CpuEncoder
-from effort.backends.cpu.fitting import code, gram, groups, products
+from effort.backends.cpu.fitting import bands, code, gram, groups, products
 from effort.backends.cpu.multiplier import CpuMultiplier
 from effort.backends.cpu.workspace import Workspace
 from effort.formats import Fitted, Matrix, Planes, fitted
+from effort.formats.fitted import stored_order
 from effort.formats.planes import SIGNS
 from effort.io.arrays import F32, Tensors, to_float32
-from effort.quantize.arrays import Array
+from effort.quantize.arrays import Array, sums_of_squares
 from effort.reference import fitting as reference
 from effort.reference import groups as reference_groups
 
@@ -35,6 +36,7 @@ class Narrowed(NamedTuple):
 
     values: Array  # int8 `[tokens / 4, in, 4]`: four tokens lie together, padded with zeros
     steps: Array  # `[in]`: what a value of 1 stands for
+    squares: Array  # `[in]`: the sums over the tokens, before rounding
 
     def widened(self, order: np.ndarray) -> np.ndarray:
         by_token = self.values[:, order].swapaxes(1, 2).reshape(-1, len(order))
@@ -57,21 +59,18 @@ class PlainArithmetic:
         return lambda x: x @ matrix.T
 
     def hold_transposed(self, weights: np.ndarray) -> Multiply:
-        """For `x @ W`. The copy goes in strips that fit the cache, which NumPy's own does not."""
-        words = weights.view(f"u{weights.itemsize}")
-        out = np.empty(weights.shape[::-1], words.dtype)
-        for start in range(0, len(weights), 32):
-            out[:, start : start + 32] = words[start : start + 32].T
-        multiply = self.hold(out.view(weights.dtype))
+        """For `x @ W`."""
+        multiply = self.hold(self.transposed(weights)[:, : len(weights)])
         return lambda x: multiply(np.ascontiguousarray(x))
 
-    def narrow(self, x: np.ndarray) -> Narrowed:
+    def narrow(self, x: np.ndarray, shares: np.ndarray) -> Narrowed:
+        """Of `x[tokens, in]`, with each token times its share."""
+        x = x * shares[:, None].astype(F32)
         steps = np.abs(x).max(axis=0) / np.float32(127)
         values = np.rint(np.divide(x, steps, out=np.zeros_like(x), where=steps > 1e-30))
         values = np.pad(values.astype(np.int8), ((0, -len(x) % 4), (0, 0)))
-        return Narrowed(
-            np.ascontiguousarray(values.reshape(-1, 4, x.shape[1]).swapaxes(1, 2)), steps
-        )
+        words = np.ascontiguousarray(values.reshape(-1, 4, x.shape[1]).swapaxes(1, 2))
+        return Narrowed(words, steps, sums_of_squares(x, 0))
 
     def gram(self, blocks: Sequence[Narrowed], order: np.ndarray) -> Array:
         """`X.T @ X` for the inputs in `order`. Only its upper triangle counts."""
@@ -161,16 +160,38 @@ class CpuArithmetic(PlainArithmetic):
         )
         return lambda x: np.asarray(product(mx.array(x), None, 1.0)[0])
 
-    def narrow(self, x: np.ndarray) -> Narrowed:
-        return Narrowed(*gram.narrow(self._work, x))
+    def narrow(self, x: np.ndarray, shares: np.ndarray) -> Narrowed:
+        return Narrowed(*gram.narrow(self._work, x, shares))
 
     def gram(self, blocks: Sequence[Narrowed], order: np.ndarray) -> np.ndarray:
         if gram.has_dot_products():
             return gram.gram(self._work, blocks, order)
         return super().gram(blocks, order)
 
+    def row_sizes(self, band: np.ndarray) -> tuple[np.ndarray, float]:
+        return bands.row_sizes(self._work, band) if bands.takes(band) else super().row_sizes(band)
+
+    def column_energies(self, band: np.ndarray, weighing: np.ndarray) -> np.ndarray:
+        if bands.takes(band):
+            return bands.column_energies(self._work, band, weighing)
+        return super().column_energies(band, weighing)
+
+    def transposed(self, band: np.ndarray) -> Array:
+        return bands.columns(self._work, band) if bands.takes(band) else super().transposed(band)
+
+    def rotated(self, band: np.ndarray, levels: np.ndarray) -> Array:
+        if bands.takes(band):
+            return bands.columns(self._work, band, levels)
+        return super().rotated(band, levels)
+
     def code_buckets(self, *block: Any) -> Sequence[Array]:
         return code.code_buckets(self._work, *block)
+
+    def pack_buckets(
+        self, codes: Array, scales: Array, depths: np.ndarray, gains: np.ndarray
+    ) -> Tensors:
+        planes, scales = bands.pack_planes(self._work, codes, depths), scales[stored_order(depths)]
+        return {"planes": planes, "depths": depths, "scales": scales, "gains": gains}
 
     def code_groups(self, *block: Any) -> Sequence[Array]:
         return groups.code_groups(self._work, *block)

@@ -35,11 +35,12 @@ def attend(
     @mx.custom_function
     def mix(*arrays: mx.array) -> mx.array:
         q, k, v, bias = map(np.asarray, arrays)
-        return layers.attend(Workspace(), q, k, v, bias, sunk, causal)
+        return layers.attend(Workspace(), q, k, v, bias, scale, sunk, causal)
 
     @mix.vjp
     def _(arrays: tuple[mx.array, ...], cotangent: mx.array, _: mx.array) -> tuple[mx.array, ...]:
         q, k, v, bias, d_out = map(np.asarray, (*arrays, cotangent))
+        q = q * np.float32(scale)
         d_q, d_k, d_v, d_bias = found = [np.zeros(a.shape, np.float32) for a in (q, k, v, bias)]
         for n, rows, keys in spans():
             weights, sums = _weights(q[n, :, rows], k[n, :, keys], bias[n, :, rows, keys], sunk)
@@ -47,12 +48,12 @@ def attend(
             d_scores = _by_group(d_out[n, :, rows], v[n, :, keys].swapaxes(1, 2))
             d_scores = weights * (d_scores - (weights * d_scores).sum(axis=2, keepdims=True))
             d_bias[n, :, rows, keys] = d_scores
-            d_q[n, :, rows] = _by_group(d_scores, k[n, :, keys])
+            d_q[n, :, rows] = _by_group(d_scores, k[n, :, keys]) * scale
             d_k[n, :, keys] += _over_group(d_scores, q[n, :, rows], k.shape[1])
             d_v[n, :, keys] += _over_group(weights, d_out[n, :, rows], v.shape[1])
         return tuple(map(mx.array, found))
 
-    return mix(*(a.astype(mx.float32) for a in (q * scale, k, v)), bias)  # type: ignore[return-value]
+    return mix(*(a.astype(mx.float32) for a in (q, k, v)), bias)  # type: ignore[return-value]
 
 
 def _weights(

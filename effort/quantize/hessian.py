@@ -15,9 +15,10 @@ from effort.quantize.ldlq import Factor
 BLOCK_TOKENS = 512
 
 # Chance correlations grow with the inputs per token, and feedback that trusts them does harm on
-# other text. So each input's own square counts for more, by this share.
-DAMPING, DAMPING_PER_INPUT = 0.02, 0.4
-QUIET_INPUTS = 0.05  # of the median square, added to each: other text may wake a silent input
+# other text. So the correlations are divided by one plus this damping.
+DAMPING, DAMPING_PER_INPUT = 0.03, 1.6
+_SINKS_DAMPING = 0.05  # their inputs vary little between texts
+QUIET_INPUTS = 0.12  # of the median square, added to each: other text may wake a silent input
 PRIOR_TOKENS = 256  # an expert's inputs are eked out with so many of its whole layer's
 # Times the median token's length. A massive activation would swamp the Hessian, and call for
 # corrections that no code can hold. The norm after it makes only its relative error count.
@@ -25,19 +26,22 @@ LONGEST_TOKEN = 4
 _DIRECTIONS = 64  # that `estimated_costs` finds
 
 
-def capped(x: Array) -> Array:
-    """`x[tokens, in]`, with no token longer than `LONGEST_TOKEN` allows."""
+def _caps(x: Array) -> np.ndarray:
+    """The share of each token of `x[tokens, in]` that `LONGEST_TOKEN` allows."""
     squares = sums_of_squares(x, 1)
     if not np.isfinite(squares).all():
         raise EffortError("the model's activations are not finite on the calibration text")
-    most = LONGEST_TOKEN**2 * np.median(squares[squares > 0]) if squares.any() else 0
-    if squares.max() <= most:
-        return x
-    return x * beside(x, np.sqrt(most / np.maximum(squares, most))[:, None])
+    most = LONGEST_TOKEN**2 * np.median(squares[squares > 0]) if squares.any() else 1
+    return np.sqrt(most / np.maximum(squares, most))
+
+
+def capped(x: Array) -> Array:
+    shares = _caps(x)
+    return x * beside(x, shares[:, None]) if shares.min() < 1 else x
 
 
 def _damping(width: int, tokens: float) -> float:
-    return DAMPING + DAMPING_PER_INPUT * min(width / max(tokens, 1), 2)
+    return DAMPING + DAMPING_PER_INPUT * min(width / max(tokens, 1), 1)
 
 
 def _quiet(squares: np.ndarray) -> float:
@@ -63,7 +67,8 @@ def estimated_costs(x: Array, tokens: float) -> np.ndarray:
             sums_of_squares(each, 0) + 1e-9 for each in (unseen - unseen @ basis @ basis.T, unseen)
         )
         left = np.minimum(rest / whole / (1 - count / width), 1)
-    return squares * (left + _damping(width, tokens)) + quiet
+    damping = _damping(width, tokens)
+    return (squares * (left + damping) + quiet) / (1 + damping)
 
 
 class Hessians:
@@ -80,14 +85,16 @@ class Hessians:
         self.counts = np.zeros(experts, int)
 
     def add(self, x: Array, experts: np.ndarray) -> None:
-        x = capped(x)
+        shares = _caps(x)
         for expert in np.unique(experts):
-            its = x if len(self.counts) == 1 else take(x, np.flatnonzero(experts == expert))
-            self._squares[expert] += sums_of_squares(its, 0)
+            tokens = np.flatnonzero(experts == expert)
+            its = x if len(self.counts) == 1 else take(x, tokens)
             self.counts[expert] += len(its)
             for start in range(0, len(its), BLOCK_TOKENS):
-                block = self._arithmetic.narrow(its[start : start + BLOCK_TOKENS])
+                some = slice(start, start + BLOCK_TOKENS)
+                block = self._arithmetic.narrow(its[some], shares[tokens[some]])
                 self._blocks[expert].append(block)
+                self._squares[expert] += np.asarray(block.squares)
 
     def share(self, expert: int) -> float:
         """Of the vectors, but halfway to an even share: other text may favour other experts."""
@@ -104,16 +111,19 @@ class Hessians:
     ) -> Factor:
         """Of the mean of `x x.T`, plus the outer products of `sinks`, plus `ridge` times `I`."""
         count, blocks = self.counts[expert], self._blocks[expert]
-        squares, tokens = self.squares(expert, sinks), max(count + self._prior, 1)
+        squares, tokens = self.squares(expert), max(count + self._prior, 1)
+        damping = _damping(self._width, tokens)
+        added = damping * squares + _quiet(squares) + (1 + damping) * ridge * tokens
         if sinks is not None:
-            blocks = [*blocks, self._arithmetic.narrow(sinks * math.sqrt(count))]
+            shares = np.full(len(sinks), math.sqrt(count * (1 + damping)))
+            blocks = [*blocks, self._arithmetic.narrow(sinks, shares)]
+            added += _SINKS_DAMPING * np.asarray(blocks[-1].squares)
         hessian = self._arithmetic.gram(blocks, order)
         if self._prior and self._is_shared:
             hessian += take(take(self._prior * self._pooled, order), order, axis=1)
-        diagonal = np.maximum(hessian.diagonal(), squares[order])
-        diagonal = diagonal * (1 + _damping(self._width, tokens)) + _quiet(squares)
-        feedback, pivots = self._arithmetic.factor(hessian, diagonal + ridge * tokens)
-        return Factor(order, feedback, pivots / tokens)
+        diagonal = np.maximum(hessian.diagonal(), squares[order]) + added[order]
+        feedback, pivots = self._arithmetic.factor(hessian, diagonal.astype(np.float32))
+        return Factor(order, feedback, pivots / tokens / (1 + damping))
 
     @functools.cached_property
     def _pooled(self) -> Array:

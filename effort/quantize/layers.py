@@ -22,9 +22,9 @@ from effort.checkpoint import Checkpoint
 from effort.errors import NonFiniteError
 from effort.families import layout
 from effort.families.layout import Slot
-from effort.io.arrays import F16, to_float32
+from effort.io.arrays import F16
 from effort.quantize import recurrences, substitutes
-from effort.quantize.arrays import Array, joined, library, take
+from effort.quantize.arrays import Array, floats, joined, library, take
 from effort.runtime.model import graphs
 from effort.runtime.model.layers import Projection
 from effort.runtime.model.meter import Cost
@@ -184,9 +184,9 @@ class Stages:
 
 
 def _halves(values: np.ndarray, name: str) -> np.ndarray:
-    with np.errstate(over="ignore"):
-        halves = to_float32(values).astype(F16)
-    if not np.isfinite(halves).all():
+    with mx.stream(mx.cpu):
+        halves = np.array(floats(values).astype(mx.float16))
+    if (halves.view("u2") & 0x7FFF).max(initial=0) >= 0x7C00:
         raise NonFiniteError(name)
     return halves
 

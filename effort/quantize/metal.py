@@ -72,18 +72,18 @@ class MetalArithmetic(PlainArithmetic):
         matrix = _held(weights)
         return lambda x: x @ matrix.astype(mx.float32)
 
-    def narrow(self, x: Array) -> Narrowed:
+    def narrow(self, x: Array, shares: np.ndarray) -> Narrowed:
         """Its values are `[tokens, in]`."""
-        x = in_mlx(x)
+        x = in_mlx(x) * mx.array(shares[:, None], mx.float32)
         steps = x.abs().max(axis=0) / 127
         values = (x * mx.where(steps > 1e-30, 1 / steps, 0)).round().astype(mx.int8)
-        return Narrowed(*evaluated([values, steps]))
+        return Narrowed(*evaluated([values, steps, x.square().sum(axis=0)]))
 
     def gram(self, blocks: Sequence[Narrowed], order: np.ndarray) -> Triangle:
         gram, places = Triangle(len(order)), mx.array(order)
         for first in range(0, len(blocks), _BLOCKS_AT_ONCE):
             some: Sequence[Any] = blocks[first : first + _BLOCKS_AT_ONCE]
-            x = mx.concatenate([values[:, places] * steps[places] for values, steps in some])
+            x = mx.concatenate([values[:, places] * steps[places] for values, steps, _ in some])
             for start, panel in gram.panels.items():
                 gram.panels[start] = mx.addmm(
                     panel, x[:, start : start + len(panel)].T, x[:, start:]

@@ -1,4 +1,4 @@
-"""Puts the fit's attention, SwiGLU and recurrences in place of MLX's while a layer runs.
+"""Puts the fit's attention, RoPE, SwiGLU and recurrences in place of MLX's while a layer runs.
 
 The runtime's CPU kernels cannot serve here: they have no gradient. mlx-lm's families call these
 functions by their global names and take no others, so the names are rebound, only for as long as
@@ -16,7 +16,7 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models import activations, bailing_moe_linear, gated_delta, switch_layers
 
-from effort.quantize import attention, recurrences, swiglu
+from effort.quantize import attention, recurrences, rope, swiglu
 
 Function = Callable[..., Any]
 
@@ -27,6 +27,7 @@ _ANYWHERE: dict[str, tuple[Function, Function]] = {
 }
 _ON_CPU: dict[str, tuple[Function, Function]] = _ANYWHERE | {
     "scaled_dot_product_attention": (mx.fast.scaled_dot_product_attention, attention.attend),
+    "rope": (rope.THEIRS, rope.rope),
     "swiglu": (activations.swiglu, swiglu.swiglu),
 }
 

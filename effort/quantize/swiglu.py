@@ -9,10 +9,6 @@ from effort.backends.cpu.fitting import layers
 from effort.backends.cpu.workspace import Workspace
 
 
-def _sigmoid(values: np.ndarray) -> np.ndarray:
-    return 1 / (1 + np.exp(np.minimum(-values, 60)))  # denormal results would slow what follows
-
-
 @mx.custom_function
 def _gated(gate: mx.array, x: mx.array) -> mx.array:
     return layers.swiglu(Workspace(), np.asarray(gate), np.asarray(x))
@@ -20,10 +16,8 @@ def _gated(gate: mx.array, x: mx.array) -> mx.array:
 
 @_gated.vjp
 def _(arrays: tuple[mx.array, ...], cotangent: mx.array, _: mx.array) -> tuple[mx.array, ...]:
-    gate, x, d_out = map(np.asarray, (*arrays, cotangent))
-    passed = _sigmoid(gate)
-    d_gate = d_out * x * passed * (1 + gate * (1 - passed))
-    return mx.array(d_gate), mx.array(d_out * gate * passed)
+    both = layers.swiglu_gradients(Workspace(), *map(np.asarray, (*arrays, cotangent)))
+    return both[0], both[1]
 
 
 def swiglu(gate: mx.array, x: mx.array) -> mx.array:

@@ -32,8 +32,8 @@ def test_hessians_are_those_of_the_inputs(inputs):
     x[:, 3] = 0
     order = np.random.default_rng(0).permutation(inputs)
     pieces = np.split(x, [1, 67])
-    got = arithmetic.gram([arithmetic.narrow(piece) for piece in pieces], order)
-    twin = PLAIN.gram([PLAIN.narrow(piece) for piece in pieces], order)
+    got = arithmetic.gram([arithmetic.narrow(p, np.ones(len(p))) for p in pieces], order)
+    twin = PLAIN.gram([PLAIN.narrow(p, np.ones(len(p))) for p in pieces], order)
     true = x[:, order].T @ x[:, order]
     scale = np.sqrt(np.outer(true.diagonal(), true.diagonal())) + 1e-9
     assert np.abs(np.triu((got - twin) / scale)).max() < 5e-4  # a tie may round the other way

@@ -61,3 +61,14 @@ def load_weights(source: Pointer, lanes: int) -> Vec:
     if source.dtype == "i2":
         return values.view("u2")
     return narrow((values.to("u4") << 16).view("f4") if source.dtype == "u2" else values)
+
+
+def load_floats(source: Pointer, lanes: int) -> Vec:
+    """Source weights as fp32, where what is not finite stays so."""
+    values = source.load(lanes)
+    if source.dtype == "u2":
+        return (values.to("u4") << 16).view("f4")
+    if source.dtype == "f4":
+        return values
+    wide = widen(values.view("u2"))
+    return wide if _in_hardware() else simd.where(abs(wide) < 65536.0, wide, np.inf)

@@ -13,8 +13,11 @@ from effort.backends.cpu.planes import bits
 from effort.backends.cpu.planes.bits import BUCKET
 from effort.backends.cpu.planes.decode import output_factors
 from effort.backends.cpu.simd import Vec
+from effort.backends.cpu.workspace import Workspace
 from effort.formats import Matrix, Rotated
 from effort.formats.fitted import HALF_ROW_BYTES
+
+_TASK_COLUMNS = 64
 
 
 class StoredColumns(NamedTuple):
@@ -55,7 +58,7 @@ class StoredColumns(NamedTuple):
 
 @Kernel
 def _decode(
-    _: Task,
+    task: Task,
     source: StoredColumns,
     scales: Pointer,
     stored: Any,  # `Columns`
@@ -63,8 +66,8 @@ def _decode(
     factors: Pointer,
     columns: Pointer,
 ) -> None:
-    buckets = source.buckets
-    for column in loop(count):
+    buckets, first = source.buckets, task.number * _TASK_COLUMNS
+    for column in loop(simd.minimum(first + _TASK_COLUMNS, count), start=first):
         middle = (column.like(256) >> stored.depths[column]).to("f4") * 0.5 - 128.0
         for bucket in loop(buckets):
             step = bits.scale_of(scales[column * buckets + bucket]) / 128.0
@@ -77,5 +80,6 @@ def decode_fitted(matrix: Matrix) -> np.ndarray:
     scales = np.require(matrix.tensors["scales"], None, "C")
     columns = np.zeros((matrix.inputs, scales.shape[1] * BUCKET), np.float32)
     factors = output_factors(matrix, columns.shape[1])
-    _decode(StoredColumns.of(matrix), scales, matrix.columns, len(scales), factors, columns).run()
+    job = _decode(StoredColumns.of(matrix), scales, matrix.columns, len(scales), factors, columns)
+    Workspace().run([(job, len(scales) // _TASK_COLUMNS + 1)])
     return columns[:, : matrix.outputs]

@@ -1,58 +1,25 @@
 """A matrix's inputs as bytes, and the sum of their outer products.
 
-Four tokens' bytes of one input make a word, which is what an integer dot product takes. AVX2 has
-none for bytes that cannot saturate, so there a word is two tokens, widened.
+Four tokens' bytes of one input make a word, which is what an integer dot product takes. Without
+VNNI its sums have 16 bits, so there the values keep to 6, and eight words are added at a time.
 """
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from effort.backends.cpu import native, simd
-from effort.backends.cpu.flow import Pointer, Variable, loop, stack, when
+from effort.backends.cpu import dots, native, simd
+from effort.backends.cpu.flow import LINE, Pointer, Variable, loop, stack, when
 from effort.backends.cpu.native import Kernel, Task
 from effort.backends.cpu.simd import Vec
 from effort.backends.cpu.workspace import Workspace, aligned
 
 LANES = 16
 TILE = 256  # a task's square of the result
-_WORDS_AT_ONCE = 1024  # of each input; bounds the memory of the panels
+_RUN = 8  # words: 16 products of 63 and 31 fit 16 bits
+_WORDS_AT_ONCE = 2048  # of each input; bounds the memory of the panels
 
-
-@Kernel
-def _narrow(
-    task: Task, x: Pointer, tokens: Vec, inputs: Vec, words: Pointer, steps: Pointer
-) -> None:
-    first = task.number * TILE
-    width = simd.minimum(inputs - first, TILE)
-    peaks, factors = stack(TILE, "f4"), stack(TILE, "f4")
-    peaks.clear(TILE)
-    for token in loop(tokens):
-        for i in loop(width, LANES):
-            size = abs((x + token * inputs + first + i).load(LANES))
-            (peaks + i).store(simd.maximum(size, (peaks + i).load(LANES)))
-    for i in loop(width, LANES):
-        step = (peaks + i).load(LANES) / 127.0
-        (steps + first + i).store(step)
-        (factors + i).store(simd.where(step > 1e-30, step.like(1.0) / step, 0.0))
-    for token in loop(tokens, 4):
-        for i in loop(width, LANES):
-            word, factor = simd.full(LANES, 0, "i4"), (factors + i).load(LANES)
-            for k in range(4):
-                values = (x + (token + k) * inputs + first + i).load(LANES)
-                word = word | (simd.nearest(values, factor) & 0xFF) << 8 * k
-            (words + token // 4 * inputs + first + i).store(word)
-
-
-def narrow(work: Workspace, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For fp32 `x[tokens, in]`: int8 `[ceil(tokens / 4), in, 4]`, and each input's step."""
-    inputs = x.shape[1]
-    if len(x) % 4 or inputs % LANES:
-        x = np.pad(x, ((0, -len(x) % 4), (0, -inputs % LANES)))
-    x = np.ascontiguousarray(x, np.float32)
-    words, steps = np.empty((len(x) // 4, x.shape[1]), "i4"), np.empty(x.shape[1], "f4")
-    work.run([(_narrow(x, *x.shape, words, steps), -(-x.shape[1] // TILE))])
-    return words.view("i1").reshape(*words.shape, 4)[:, :inputs], steps[:inputs]
+Block = tuple[np.ndarray, ...]  # what `narrow` gives
 
 
 def has_dot_products() -> bool:
@@ -60,63 +27,119 @@ def has_dot_products() -> bool:
     return native.target().has("avx2")
 
 
-def _in_bytes() -> bool:
-    return native.target().has_vnni
+def largest() -> int:
+    """Of a narrowed value. One more than this, added, makes it unsigned."""
+    return 31 if has_dot_products() and not native.target().has_vnni else 127
+
+
+def _dots() -> dots.Dots:
+    return dots.VNNI if native.target().has_vnni else dots.PAIRS
 
 
 def _panel() -> int:
     """Inputs whose words lie together, two registers of them: a block's fit the first cache."""
-    return 32 if _in_bytes() else 16
-
-
-def _dot(total: Vec, left: Vec, right: Vec) -> Vec:
-    """Of bytes, the left ones are unsigned."""
-    if _in_bytes():
-        operands = left.view("u1"), right.view("i1")
-        return simd.intrinsic("llvm.x86.avx512.vpdpbusd.512", total, *operands)
-    pairs = left.view("i2"), right.view("i2")
-    return total + simd.intrinsic("llvm.x86.avx2.pmadd.wd", *pairs, like=total)
+    return 8 * _dots().ways
 
 
 @Kernel
-def _add_sums(
-    task: Task, panels: Pointer, length: Vec, ends: Pointer, blocks: Vec, sums: Pointer
+def _narrow(
+    task: Task,
+    x: Pointer,
+    shares: Pointer,
+    tokens: Vec,
+    inputs: Vec,
+    words: Pointer,
+    steps: Pointer,
+    squares: Pointer,
 ) -> None:
-    """Each input's bytes in each block, times the -128 that undoes making the others unsigned."""
-    size = _panel()
-    panel, ones = panels + task.number * length * size, simd.full(LANES, 0x01010101, "i4")
-    for block in loop(blocks):
-        for half in (0, LANES):
-            total = Variable(simd.full(LANES, 0, "i4"))
-            for word in loop(ends[block + 1], start=ends[block]):
-                total.value = _dot(total.value, ones, (panel + word * size + half).load(LANES))
-            (sums + (task.number * blocks + block) * size + half).store(total.value * -128)
+    first = task.number * TILE
+    width = simd.minimum(inputs - first, TILE)
+    peaks, sums, factors = (stack(TILE, "f4") for _ in range(3))
+    peaks.clear(TILE)
+    sums.clear(TILE)
+    for token in loop(tokens):
+        for i in loop(width, LANES):
+            (x + (token + 4) * inputs + first + i).prefetch()
+            size = abs((x + token * inputs + first + i).load(LANES)) * shares[token]
+            (peaks + i).store(simd.maximum(size, (peaks + i).load(LANES)))
+            (sums + i).add(size * size)
+    for i in loop(width, LANES):
+        step = (peaks + i).load(LANES) / float(largest())
+        (steps + first + i).store(step)
+        (squares + first + i).store((sums + i).load(LANES))
+        (factors + i).store(simd.where(step > 1e-30, step.like(1.0) / step, 0.0))
+    for token in loop(tokens, 4):
+        for i in loop(width, LANES):
+            word, factor = simd.full(LANES, 0, "i4"), (factors + i).load(LANES)
+            for k in range(4):
+                values = (x + (token + k) * inputs + first + i).load(LANES) * shares[token + k]
+                word = word | (simd.nearest(values, factor) & 0xFF) << 8 * k
+            (words + token // 4 * inputs + first + i).store(word)
 
 
-def _tile_rows(
-    rows: Pointer, columns: Pointer, start: Vec, stop: Vec, sums: Pointer
-) -> list[list[Vec]]:
-    """The integer products of a quarter of a panel's inputs with another's, over one block."""
-    size, lanes = _panel(), _panel() // 2
-    totals = [
-        [Variable(simd.full(lanes, (sums + r).load(), "i4")) for _ in range(2)]
-        for r in range(size // 4)
-    ]
-    for word in loop(stop * size, size, start * size):
-        vectors = [(columns + word + half).load(lanes) for half in (0, lanes)]
-        vectors = [vector ^ -0x7F7F7F80 for vector in vectors] if _in_bytes() else vectors
-        for r, pair in enumerate(totals):
-            row = simd.full(lanes, (rows + word + r).load(), "i4")
-            for total, vector in zip(pair, vectors, strict=True):
-                total.value = _dot(total.value, vector, row)
-    return [[total.value for total in pair] for pair in totals]
+def narrow(work: Workspace, x: np.ndarray, shares: np.ndarray) -> Block:
+    """As `PlainArithmetic.narrow`, but to values of at most `largest`."""
+    inputs = x.shape[1]
+    if len(x) % 4 or inputs % LANES:
+        x, shares = np.pad(x, ((0, -len(x) % 4), (0, -inputs % LANES))), np.pad(shares, (0, 3))
+    x, shares = (np.ascontiguousarray(each, np.float32) for each in (x, shares))
+    words = np.empty((len(x) // 4, x.shape[1]), "i4")
+    steps, squares = np.empty((2, x.shape[1]), "f4")
+    work.run([(_narrow(x, shares, *x.shape, words, steps, squares), -(-x.shape[1] // TILE))])
+    return words.view("i1").reshape(*words.shape, 4)[:, :inputs], steps[:inputs], squares[:inputs]
+
+
+@Kernel
+def _gather(
+    task: Task, words: Pointer, count: Vec, stride: Vec, order: Pointer, size: Vec, panels: Pointer
+) -> None:
+    """A run of a block's words, as `[panels, words, inputs of a panel]`. Added words are zeros."""
+    across, first, length = _panel(), task.number * _RUN, count + (_RUN - 1) & -_RUN
+    for i in loop(size, across):
+        for word in loop(first + _RUN, start=first):
+            place = panels + i * length + word * across
+            place.store(simd.full(across, 0, "i4"))
+            with when(word < count):
+                for k in range(across):
+                    (place + k).store((words + word * stride + order[i + k]).load())
+
+
+@Kernel
+def _add_sums(task: Task, panels: Pointer, length: Vec, sums: Pointer) -> None:
+    """Each input's bytes, times the number that undoes making the others unsigned."""
+    across = _panel()
+    panel, total = panels + task.number * length * across, Variable(simd.full(across, 0, "i4"))
+    for word in loop(length):
+        words = (panel + word * across).load(across)
+        for shift in (0, 8, 16, 24):
+            total.value += words << shift >> 24
+    (sums + task.number * across).store(total.value * -(largest() + 1))
+
+
+def _tile_rows(rows: Pointer, columns: Pointer, length: Vec, sums: Pointer) -> list[Vec]:
+    """The integer products of a quarter of a panel's inputs with the halves of another panel."""
+    kind, across = _dots(), _panel()
+    lanes, places = across // 2, [(r, half) for r in range(across // 4) for half in (0, 1)]
+    totals = [Variable(simd.full(lanes, (sums + r).load(), "i4")) for r, _ in places]
+    is_wide, run = kind.ways == 4, 1 if kind.ways == 4 else _RUN
+    for first in loop(length * across, run * across):
+        parts = [t.value if is_wide else simd.full(2 * lanes, 0, "i2") for t in totals]
+        for word in range(0, run * across, across):
+            halves = [(columns + first + word + half * lanes).load(lanes) for half in (0, 1)]
+            unsigned = [half.view("u1") + (largest() + 1) for half in halves]
+            for n, (r, half) in enumerate(places):
+                row = simd.full(lanes, (rows + first + word + r).load(), "i4").view("i1")
+                parts[n] = kind.add(parts[n], unsigned[half], row)
+                parts[n] = parts[n] if is_wide else simd.in_order(parts[n])
+        for total, part in zip(totals, parts, strict=True):
+            total.value = part if is_wide else total.value + dots.pair_products(part, part.like(1))
+    return [total.value for total in totals]
 
 
 @Kernel
 def _add_tile(
     task: Task,
     panels: Pointer,
-    length: Vec,
     ends: Pointer,
     blocks: Vec,
     sums: Pointer,
@@ -130,54 +153,45 @@ def _add_tile(
     tile, across, lanes = stack(TILE * TILE, "f4"), _panel(), _panel() // 2
     tile.clear(TILE * TILE)
     for block in loop(blocks):
-        step = steps + block * size
+        step, length = steps + block * size, ends[block + 1] - ends[block]
+        its, following = (panels + ends[block + n] * size for n in (0, 1))
+        share = length * (across * across // 4) // TILE  # of the next block's, for each run of rows
         for j in loop(width, across):
-            columns = panels + (left + j) * length
             for i in loop(height, across // 4):
-                panel, within = (top + i) // across, (top + i) % across
+                ahead = following + j * length + i // (across // 4) * share
+                for line in loop(share, LINE // 4):
+                    for corner in (top, left):
+                        (ahead + corner * length + line).prefetch()
                 with when(top + i < left + j + across):
-                    rows = panels + panel * length * across + within
-                    its_sums = sums + (panel * blocks + block) * across + within
-                    totals = _tile_rows(rows, columns, ends[block], ends[block + 1], its_sums)
-                    for r, pair in enumerate(totals):
-                        for half, total in zip((0, lanes), pair, strict=True):
-                            factor = (step + left + j + half).load(lanes) * step[top + i + r]
-                            (tile + (i + r) * TILE + j + half).add(total.to("f4") * factor)
+                    rows = its + (top + i & -across) * length + i % across
+                    columns, undoing = its + (left + j) * length, sums + block * size + top + i
+                    for n, total in enumerate(_tile_rows(rows, columns, length, undoing)):
+                        row, column = i + n // 2, j + n % 2 * lanes
+                        factor = (step + left + column).load(lanes) * step[top + row]
+                        (tile + j * TILE + row * across + n % 2 * lanes).add(total.to("f4") * factor)
     for i in loop(height):
-        for j in loop(width, LANES):
-            (out + (top + i) * size + left + j).add((tile + i * TILE + j).load(LANES))
+        for j in loop(width, across):
+            (out + (top + i) * size + left + j).add((tile + j * TILE + i * across).load(across))
 
 
-def _words(values: np.ndarray, order: np.ndarray) -> np.ndarray:
-    """A block as `[panels, words, inputs of a panel]`."""
-    words = values.view("i4")[..., 0].take(order, axis=1)
-    if _in_bytes():
-        return words.reshape(len(words), -1, _panel()).swapaxes(0, 1)
-    halves = words.view("i2")  # each of two tokens: shifts widen one of them, with its sign
-    pairs = np.stack([(halves << 8 >> 8).view("i4"), (halves >> 8).view("i4")], axis=1)
-    return pairs.reshape(2 * len(words), -1, _panel()).swapaxes(0, 1)
-
-
-def gram(
-    work: Workspace, blocks: Sequence[tuple[np.ndarray, np.ndarray]], order: np.ndarray
-) -> np.ndarray:
+def gram(work: Workspace, blocks: Sequence[Block], order: np.ndarray) -> np.ndarray:
     """`X.T @ X` for the inputs in `order`, of blocks from `narrow`. Only its upper triangle."""
-    padded, across = np.pad(order, (0, -len(order) % _panel())), _panel()
+    padded = np.pad(order, (0, -len(order) % _panel())).astype("i8")
     size = len(padded)
     out = np.zeros((size, size), np.float32)
     corners = np.array([(i, j) for i in range(0, size, TILE) for j in range(i, size, TILE)], "i8")
-    lengths = np.array([len(values) * (1 if _in_bytes() else 2) for values, _ in blocks], "i8")
-    groups = np.cumsum(lengths) // _WORDS_AT_ONCE
+    lengths = np.array([len(block[0]) + -len(block[0]) % _RUN for block in blocks], "i8")
+    groups = (np.cumsum(lengths) - 1) // _WORDS_AT_ONCE
+    room = aligned((int(np.bincount(groups, lengths, 1).max()), size), "i4")
     for group in np.unique(groups):
         some = [blocks[n] for n in np.flatnonzero(groups == group)]
         ends = np.cumsum([0, *lengths[groups == group]], dtype="i8")
-        panels = aligned((size // across, int(ends[-1]), across), "i4")
-        for (values, _), start, stop in zip(some, ends, ends[1:], strict=False):
-            panels[:, start:stop] = _words(values, padded)
-        steps = np.stack([step[padded] for _, step in some])
-        sums = np.zeros((len(panels), len(some), across), "i4")
-        given = panels, int(ends[-1]), ends, len(some), sums
-        if _in_bytes():
-            work.run([(_add_sums(*given), len(panels))])
-        work.run([(_add_tile(*given, steps, corners, size, out), len(corners))])
+        steps = np.stack([block[1][padded] for block in some])
+        sums, gathers, adds = np.empty(steps.shape, "i4"), [], []
+        for (values, *_), its, start, stop in zip(some, sums, ends, ends[1:], strict=False):
+            given, length = (values.view("i4"), len(values), values.strides[0] // 4), stop - start
+            gathers.append((_gather(*given, padded, size, room[start:]), length // _RUN))
+            adds.append((_add_sums(room[start:], length, its), size // _panel()))
+        tiles = _add_tile(room, ends, len(some), sums, steps, corners, size, out)
+        work.run(gathers, adds, [(tiles, len(corners))])
     return np.ascontiguousarray(out[: len(order), : len(order)])

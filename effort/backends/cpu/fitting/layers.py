@@ -1,4 +1,6 @@
-"""Attention and SwiGLU for a calibration's windows, on every core and into MLX's memory."""
+"""Attention, RoPE and SwiGLU for a calibration's windows, on every core and into MLX's memory."""
+
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -12,6 +14,7 @@ from effort.backends.cpu.workspace import Workspace
 
 _ROWS = 4  # of a product, whose sums are in registers together
 _STRIP = 1 << 14  # values for a task
+TURNED = 16  # pairs that `turn` takes at once
 
 
 def new_array(*shape: int) -> tuple[mx.array, np.ndarray]:
@@ -22,6 +25,11 @@ def new_array(*shape: int) -> tuple[mx.array, np.ndarray]:
 
 def _lanes() -> int:
     return 64 if target().has("avx512bw") else 16
+
+
+def _whole_and_rest(start: Any, stop: Vec) -> list[tuple[int, Any, Vec]]:
+    """The lanes, start and end of two loops. `start` is a multiple of 16."""
+    return [(16, start, stop & -16), (1, stop & -16, stop)]
 
 
 def _product(
@@ -47,6 +55,7 @@ def _attend(
     k: Pointer,
     v: Pointer,
     bias: Pointer,
+    scale: Vec,
     strides: Pointer,
     sinks: Pointer,
     sizes: Pointer,
@@ -70,12 +79,12 @@ def _attend(
             zip((q, k, v, bias), (head, head // group, head // group, head), strict=True)
         )
     )
-    turned = memory + task.thread * room * 2
-    scores = turned + room
+    turned = memory + task.thread * (room * 2 + seen * value_size)
+    scores, values = turned + room, turned + room * 2
     turned.clear(size * lanes)
     for t in loop(count):
         for i in loop(size):
-            turned[i * lanes + t] = q[(first + t) * strides[2] + i]
+            turned[i * lanes + t] = q[(first + t) * strides[2] + i] * scale
     _product(k, strides[5], one, keys, size, turned, scores)
     peak = Variable(simd.full(lanes, sinks[head], "f4"))
     for key in loop(keys):
@@ -86,7 +95,12 @@ def _attend(
         weight = exp(simd.maximum((scores + key * lanes).load(lanes) - peak.value, -60.0))
         (scores + key * lanes).store(weight)
         total.value += weight
-    _product(v, one, strides[8], value_size, keys, scores, turned)
+    for key in loop(keys):  # a head's values lie far apart, in few of the cache's sets
+        (v + (key + 8) * strides[8]).prefetch()
+        for width, start, end in _whole_and_rest(0, value_size):
+            for i in loop(end, width, start):
+                (values + key * value_size + i).store((v + key * strides[8] + i).load(width))
+    _product(values, one, value_size, value_size, keys, scores, turned)
     scores.store(total.value.like(1.0) / total.value)
     for t in loop(count):
         place = out + ((window * length + first + t) * heads + head) * value_size
@@ -100,10 +114,11 @@ def attend(
     k: np.ndarray,
     v: np.ndarray,
     bias: np.ndarray,
+    scale: float,
     sinks: np.ndarray,
     causal: bool,
 ) -> mx.array:
-    """`softmax(q @ k.T + bias) @ v` for `[windows, heads, tokens, size]`, and a sink a head."""
+    """`softmax(scale * q @ k.T + bias) @ v` for `[windows, heads, tokens, size]`, with sinks."""
     (windows, heads, length, size), seen, lanes = q.shape, k.shape[2], _lanes()
     q, k, v = (a if a.strides[3] == 4 else a.copy() for a in (q, k, v))
     distinct = bias[tuple(slice(None if step else 1) for step in bias.strides[:2])]
@@ -117,17 +132,44 @@ def attend(
     )
     result, out = new_array(windows, length, heads, v.shape[3])
     with work.lock:
-        memory = work.scratch("attention", work.threads * 2 * room, "f4")
-        job = _attend(*arrays, strides, sinks, sizes, memory, out)
+        memory = work.scratch("attention", work.threads * (2 * room + v[0, 0].size), "f4")
+        job = _attend(*arrays, float(scale), strides, sinks, sizes, memory, out)
         work.run([(job, windows * heads * -(-length // lanes))])
     return result.swapaxes(1, 2)
+
+
+@Kernel
+def _turn(
+    task: Task, x: Pointer, sizes: Pointer, turns: Pointer, direction: Vec, out: Pointer
+) -> None:
+    """One token of one window."""
+    heads, length, size, *strides = (sizes[n] for n in range(6))
+    window, token, half = task.number // length, task.number % length, size // 2
+    for head in loop(heads):
+        source = x + window * strides[0] + head * strides[1] + token * strides[2]
+        place = out + ((window * heads + head) * length + token) * size
+        for i in loop(half, TURNED):
+            a, b = ((source + i + side).load(TURNED) for side in (0, half))
+            cos, sin = ((turns + token * size + i + side).load(TURNED) for side in (0, half))
+            (place + i).store(a * cos - b * sin * direction)
+            (place + half + i).store(b * cos + a * sin * direction)
+
+
+def turn(work: Workspace, x: np.ndarray, turns: np.ndarray, direction: float) -> mx.array:
+    """Each value of a head's first half with its fellow in the second. A token's `turns` are their
+    cosines and then their sines."""
+    x = x if x.strides[3] == 4 else x.copy()
+    result, out = new_array(*x.shape)
+    sizes = np.array([*x.shape[1:], *(stride // 4 for stride in x.strides[:3])], "i8")
+    work.run([(_turn(x, sizes, turns, direction, out), len(x) * x.shape[2])])
+    return result
 
 
 @Kernel
 def _gate(task: Task, gates: Pointer, values: Pointer, count: Vec, out: Pointer) -> None:
     first = task.number * _STRIP
     stop = simd.minimum(first + _STRIP, count)
-    for lanes, start, end in ((16, first, stop & -16), (1, stop & -16, stop)):
+    for lanes, start, end in _whole_and_rest(first, stop):
         for i in loop(end, lanes, start):
             gate = (gates + i).load(lanes)
             gate = simd.where(gate < -60.0, gate.like(-60.0), gate)
@@ -139,4 +181,25 @@ def swiglu(work: Workspace, gates: np.ndarray, values: np.ndarray) -> mx.array:
     result, out = new_array(*values.shape)
     given = np.ascontiguousarray(gates), np.ascontiguousarray(values), out.size, out
     work.run([(_gate(*given), max(-(-out.size // _STRIP), 1))])
+    return result
+
+
+@Kernel
+def _gate_back(
+    task: Task, gates: Pointer, values: Pointer, given: Pointer, count: Vec, out: Pointer
+) -> None:
+    first = task.number * _STRIP
+    for lanes, start, end in _whole_and_rest(first, simd.minimum(first + _STRIP, count)):
+        for i in loop(end, lanes, start):
+            gate, value, d_out = ((each + i).load(lanes) for each in (gates, values, given))
+            passed = gate.like(1.0) / (exp(simd.minimum(gate * -1.0, 60.0)) + 1.0)
+            (out + i).store(d_out * value * passed * (gate - gate * passed + 1.0))
+            (out + count + i).store(d_out * gate * passed)
+
+
+def swiglu_gradients(work: Workspace, *arrays: np.ndarray) -> mx.array:
+    """Of the gates and of the values, from those two and the gradient of the result."""
+    result, out = new_array(2, *arrays[0].shape)
+    job = _gate_back(*map(np.ascontiguousarray, arrays), out[0].size, out)
+    work.run([(job, max(-(-out[0].size // _STRIP), 1))])
     return result

@@ -49,19 +49,12 @@ def _tiling() -> Tiling:
     return VNNI if native.target().has_vnni else AVX2
 
 
-def _load(source: Pointer, lanes: int) -> Vec:
-    """Of an array from `halves.as_source`."""
-    if source.dtype == "u2":
-        return (source.load(lanes).to("u4") << 16).view("f4")
-    return source.load(lanes) if source.dtype == "f4" else source.load(lanes).view("f2").to("f4")
-
-
 @Kernel
 def _add_sizes(task: Task, weights: Pointer, rows: Vec, inputs: Vec, sizes: Pointer) -> None:
     first = task.number * _TASK_COLUMNS
     for row in loop(rows):
         for i in loop(simd.minimum(first + _TASK_COLUMNS, inputs), BUCKET, first):
-            (sizes + i).add(abs(_load(weights + row * inputs + i, BUCKET)))
+            (sizes + i).add(abs(halves.load_floats(weights + row * inputs + i, BUCKET)))
 
 
 def _by_lane(values: Vec, ways: int) -> Vec:
@@ -92,7 +85,7 @@ def _narrow(
         for i in loop(inputs, tiling.block):
             parts = [
                 inverse_rotation(
-                    _load(source + row * inputs + j, BUCKET) * (factors + j).load(BUCKET)
+                    halves.load_floats(source + row * inputs + j, BUCKET) * (factors + j).load(BUCKET)
                 )
                 for j in (i + k for k in range(0, tiling.block, BUCKET))
             ]
