@@ -12,12 +12,14 @@ from scipy.linalg import blas, hadamard, lapack
 from effort.backends import Encoder
 from effort.backends.cpu.encoder import CpuEncoder
 from effort.backends.cpu.fitting import bands, code, gram, groups, products
+from effort.backends.cpu.fitting.carry import Carrier
 from effort.backends.cpu.multiplier import CpuMultiplier
 from effort.backends.cpu.workspace import Workspace
 from effort.formats import Fitted, Matrix, Planes, fitted
 from effort.formats.fitted import stored_order
 from effort.formats.planes import SIGNS
 from effort.io.arrays import F32, Tensors, to_float32
+from effort.quantize import ldlq
 from effort.quantize.arrays import Array, sums_of_squares
 from effort.reference import fitting as reference
 from effort.reference import groups as reference_groups
@@ -94,6 +96,10 @@ class PlainArithmetic:
             gram[row, row:] /= pivot
         return gram, np.square(pivots, dtype=np.float64)
 
+    def carrier(self, costs: np.ndarray) -> ldlq.Carry:
+        """For one band of outputs, under a factor with these costs."""
+        return ldlq.carried
+
     def row_sizes(self, band: np.ndarray) -> tuple[np.ndarray, float]:
         """Each row's mean magnitude, and the greatest magnitude of all: NaN if there is a NaN."""
         strips = (np.abs(strip) for _, strip in _strips(band))
@@ -167,6 +173,9 @@ class CpuArithmetic(PlainArithmetic):
         if gram.has_dot_products():
             return gram.gram(self._work, blocks, order)
         return super().gram(blocks, order)
+
+    def carrier(self, costs: np.ndarray) -> ldlq.Carry:
+        return Carrier(self._work, costs) if gram.has_dot_products() else ldlq.carried
 
     def row_sizes(self, band: np.ndarray) -> tuple[np.ndarray, float]:
         return bands.row_sizes(self._work, band) if bands.takes(band) else super().row_sizes(band)

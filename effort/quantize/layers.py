@@ -18,13 +18,14 @@ import mlx.core as mx
 import numpy as np
 from mlx.utils import tree_flatten
 
+from effort.backends.cpu.encoder import CpuEncoder
 from effort.checkpoint import Checkpoint
 from effort.errors import NonFiniteError
 from effort.families import layout
 from effort.families.layout import Slot
 from effort.io.arrays import F16
 from effort.quantize import recurrences, substitutes
-from effort.quantize.arrays import Array, floats, joined, library, take
+from effort.quantize.arrays import Array, joined, library, take
 from effort.runtime.model import graphs
 from effort.runtime.model.layers import Projection
 from effort.runtime.model.meter import Cost
@@ -165,7 +166,7 @@ class Stages:
             return _halves(weight.read(), weight.source_name).reshape(slot.shape)
         with tempfile.TemporaryFile(dir=self._scratch) as file:
             for piece in weight.scan():
-                file.write(_halves(piece, weight.source_name).tobytes())
+                file.write(_halves(piece, weight.source_name).data)
             file.flush()
             return np.memmap(file, F16, "r", shape=slot.shape)
 
@@ -184,11 +185,10 @@ class Stages:
 
 
 def _halves(values: np.ndarray, name: str) -> np.ndarray:
-    with mx.stream(mx.cpu):
-        halves = np.array(floats(values).astype(mx.float16))
-    if (halves.view("u2") & 0x7FFF).max(initial=0) >= 0x7C00:
-        raise NonFiniteError(name)
-    return halves
+    try:
+        return CpuEncoder().to_half(values.reshape(-1, *values.shape[1:][-1:]))
+    except NonFiniteError:
+        raise NonFiniteError(name) from None
 
 
 def _arrays_in(tree: Any) -> list[mx.array]:

@@ -49,23 +49,36 @@ def runs(columns: int, size: int = RUN_COLUMNS) -> list[tuple[int, int]]:
     return [(max(end - size, 0), end) for end in range(columns, 0, -size)]
 
 
+def carried(feedback: Array, errors: Array, run: slice) -> Array:
+    """What the errors of all later runs pass on to the columns of this one."""
+    return feedback[run, run.stop :] @ errors[run.stop :]
+
+
+Carry = Callable[[Array, Array, slice], Array]
+
+
 def ldlq(
-    weights: Array, rows: slice, factor: Factor, size: int, code: Callable[[Block], Coded]
+    weights: Array,
+    rows: slice,
+    factor: Factor,
+    size: int,
+    code: Callable[[Block], Coded],
+    carry: Carry = carried,
 ) -> tuple[list[Any], float]:
     """Code `weights[in, outputs]` in blocks of `size`: each one's fields, and the loss."""
     errors, feedback, fields, lost = take(weights, factor.order), factor.feedback, [], 0.0
     for start, end in runs(len(errors), max(size, RUN_COLUMNS)):
         run = errors[start:end]  # changed on its own, since MLX may copy an array to change it
         if feedback is not None:
-            from_later_runs = feedback[start:end, end:] @ errors[end:]
+            from_later_runs = carry(feedback, errors, slice(start, end))
         for first, stop in runs(end - start, size):
             own, some = slice(first, stop), slice(start + first, start + stop)
             if feedback is None:
-                carried, within = library(run).zeros_like(run[own]), None
+                passed, within = library(run).zeros_like(run[own]), None
             else:
-                carried, within = feedback[some, some.stop : end] @ run[stop:], feedback[some, some]
-                carried += from_later_runs[own]
-            block = factor.order[some], run[own], carried, within, factor.costs[some], rows
+                passed, within = feedback[some, some.stop : end] @ run[stop:], feedback[some, some]
+                passed += from_later_runs[own]
+            block = factor.order[some], run[own], passed, within, factor.costs[some], rows
             coded = code(Block(*block))
             run[own], lost = coded.errors, lost + coded.lost
             fields.append(coded.fields)

@@ -43,7 +43,7 @@ class Codebook(abc.ABC):
     A `choice` holds each item's option. Codebooks that compare equal share their work on a matrix.
     """
 
-    block: ClassVar[int] = 128  # the columns that `code` takes at once
+    block: ClassVar[int] = 128  # the columns that `code` takes at once: at most `RUN_COLUMNS`
     takes_mlx: ClassVar[bool] = False  # arrays, as well as NumPy's. Otherwise it fits on the CPU
 
     @abc.abstractmethod
@@ -95,7 +95,8 @@ class Codebook(abc.ABC):
                 matrix.cache["columns"] = None
                 columns = self.columns(matrix, rows, matrix.band(rows.start, rows.stop))
                 matrix.cache |= {"rows": rows, "columns": columns}
-            fields, loss = ldlq(matrix.cache["columns"], rows, factor, self.block, code)
+            carry = matrix.arithmetic.carrier(factor.costs)
+            fields, loss = ldlq(matrix.cache["columns"], rows, factor, self.block, code, carry)
             self.join(matrix, tensors, self.pack(matrix, choice, rows, fields, places), rows)
             lost += loss
         return tensors, lost

@@ -4,7 +4,11 @@ Four tokens' bytes of one input make a word, which is what an integer dot produc
 VNNI its sums have 16 bits, so there the values keep to 6, and eight words are added at a time.
 """
 
+from __future__ import annotations
+
+import itertools
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +20,7 @@ from effort.backends.cpu.workspace import Workspace, aligned
 
 LANES = 16
 TILE = 256  # a task's square of the result
+MOST_TOKENS = 512  # of a block
 _RUN = 8  # words: 16 products of 63 and 31 fit 16 bits
 _WORDS_AT_ONCE = 2048  # of each input; bounds the memory of the panels
 
@@ -116,20 +121,65 @@ def _add_sums(task: Task, panels: Pointer, length: Vec, sums: Pointer) -> None:
     (sums + task.number * across).store(total.value * -(largest() + 1))
 
 
+class Laid(NamedTuple):
+    """Blocks of tokens, as `_add_tile` takes them."""
+
+    panels: Any  # `[blocks][panels, words, inputs of a panel]`
+    sums: Any  # `[blocks, size]`, like `steps`
+    steps: Any
+    size: Any  # inputs, in whole panels
+
+
+class Panels:
+    """Room for so many blocks and words of the inputs in `order`."""
+
+    def __init__(self, work: Workspace, order: np.ndarray, blocks: int, words: int) -> None:
+        self._work, self._order = work, np.pad(order, (0, -len(order) % _panel())).astype("i8")
+        size, self.ends = len(self._order), [0]
+        sums, steps = (np.empty((blocks, size), dtype) for dtype in ("i4", "f4"))
+        self.laid = Laid(aligned((words, size), "i4"), sums, steps, size)
+
+    def extend(self, blocks: Sequence[Block]) -> None:
+        (panels, sums, steps, size), gathers, adds = self.laid, [], []
+        for values, its_steps, _ in blocks:
+            assert len(values) <= MOST_TOKENS // 4
+            number, room, length = len(self.ends) - 1, panels[self.ends[-1] :], _words(values)
+            given = values.view("i4"), len(values), values.strides[0] // 4, self._order, size
+            gathers.append((_gather(*given, room), length // _RUN))
+            adds.append((_add_sums(room, length, sums[number]), size // _panel()))
+            steps[number] = its_steps[self._order]
+            self.ends.append(self.ends[-1] + length)
+        self._work.run(gathers, adds)
+
+    def clear(self) -> None:
+        self.ends = [0]
+
+    def add_product(self, other: Panels, out: np.ndarray) -> None:
+        """`out += X.T @ Y`, of the same tokens. With itself, only the upper triangle counts."""
+        tiles = itertools.product(range(0, self.laid.size, TILE), range(0, other.laid.size, TILE))
+        corners = np.array([(i, j) for i, j in tiles if i <= j or other is not self], "i8")
+        ends, below = np.array(self.ends, "i8"), 0 if other is self else self.laid.size
+        job = _add_tile(self.laid, other.laid, ends, len(ends) - 1, corners, below, out)
+        self._work.run([(job, len(corners))])
+
+
+def _words(values: np.ndarray) -> int:
+    return len(values) + -len(values) % _RUN
+
+
 def _tile_rows(rows: Pointer, columns: Pointer, length: Vec, sums: Pointer) -> list[Vec]:
-    """The integer products of a quarter of a panel's inputs with the halves of another panel."""
+    """The integer products of a quarter of a panel's inputs with the halves of an unsigned one."""
     kind, across = _dots(), _panel()
     lanes, places = across // 2, [(r, half) for r in range(across // 4) for half in (0, 1)]
     totals = [Variable(simd.full(lanes, (sums + r).load(), "i4")) for r, _ in places]
-    is_wide, run = kind.ways == 4, 1 if kind.ways == 4 else _RUN
+    is_wide, run = kind.ways == 4, 2 if kind.ways == 4 else _RUN
     for first in loop(length * across, run * across):
         parts = [t.value if is_wide else simd.full(2 * lanes, 0, "i2") for t in totals]
         for word in range(0, run * across, across):
-            halves = [(columns + first + word + half * lanes).load(lanes) for half in (0, 1)]
-            unsigned = [half.view("u1") + (largest() + 1) for half in halves]
+            halves = [(columns + first + word + at).load(lanes).view("u1") for at in (0, lanes)]
             for n, (r, half) in enumerate(places):
                 row = simd.full(lanes, (rows + first + word + r).load(), "i4").view("i1")
-                parts[n] = kind.add(parts[n], unsigned[half], row)
+                parts[n] = kind.add(parts[n], halves[half], row)
                 parts[n] = parts[n] if is_wide else simd.in_order(parts[n])
         for total, part in zip(totals, parts, strict=True):
             total.value = part if is_wide else total.value + dots.pair_products(part, part.like(1))
@@ -139,59 +189,54 @@ def _tile_rows(rows: Pointer, columns: Pointer, length: Vec, sums: Pointer) -> l
 @Kernel
 def _add_tile(
     task: Task,
-    panels: Pointer,
+    x: Laid,
+    y: Laid,
     ends: Pointer,
     blocks: Vec,
-    sums: Pointer,
-    steps: Pointer,
     corners: Pointer,
-    size: Vec,
+    below: Vec,
     out: Pointer,
 ) -> None:
+    """Rows more than `below` under the diagonal are left out."""
     top, left = corners[task.number * 2], corners[task.number * 2 + 1]
-    height, width = simd.minimum(size - top, TILE), simd.minimum(size - left, TILE)
-    tile, across, lanes = stack(TILE * TILE, "f4"), _panel(), _panel() // 2
+    height, width = simd.minimum(x.size - top, TILE), simd.minimum(y.size - left, TILE)
+    across, lanes, together = _panel(), _panel() // 2, _panel() // 4
+    tile, columns = stack(TILE * TILE, "f4"), stack(MOST_TOKENS // 4 * across, "i4")
     tile.clear(TILE * TILE)
     for block in loop(blocks):
-        step, length = steps + block * size, ends[block + 1] - ends[block]
-        its, following = (panels + ends[block + n] * size for n in (0, 1))
-        share = length * (across * across // 4) // TILE  # of the next block's, for each run of rows
+        length, sides = ends[block + 1] - ends[block], ((x, top), (y, left))
+        ours, theirs = (s.panels + ends[block] * s.size + at * length for s, at in sides)
+        our_steps, their_steps = (s.steps + block * s.size + at for s, at in sides)
+        share = length * (across * together) // TILE  # of the next block, for each run of rows
         for j in loop(width, across):
-            for i in loop(height, across // 4):
-                ahead = following + j * length + i // (across // 4) * share
+            for at in loop(length * across, across):
+                words = (theirs + j * length + at).load(across)
+                (columns + at).store(words.view("u1") + (largest() + 1))
+            for i in loop(simd.minimum(height, below + left + j + across - top), together):
                 for line in loop(share, LINE // 4):
-                    for corner in (top, left):
-                        (ahead + corner * length + line).prefetch()
-                with when(top + i < left + j + across):
-                    rows = its + (top + i & -across) * length + i % across
-                    columns, undoing = its + (left + j) * length, sums + block * size + top + i
-                    for n, total in enumerate(_tile_rows(rows, columns, length, undoing)):
-                        row, column = i + n // 2, j + n % 2 * lanes
-                        factor = (step + left + column).load(lanes) * step[top + row]
-                        (tile + j * TILE + row * across + n % 2 * lanes).add(total.to("f4") * factor)
+                    ahead = j * length + i // together * share + line
+                    (ours + length * x.size + ahead).prefetch()
+                    (theirs + length * y.size + ahead).prefetch()
+                rows = ours + (i & -across) * length + i % across
+                totals = _tile_rows(rows, columns, length, x.sums + block * x.size + top + i)
+                for n, total in enumerate(totals):
+                    row, half = i + n // 2, n % 2 * lanes
+                    factor = (their_steps + j + half).load(lanes) * our_steps[row]
+                    (tile + j * TILE + row * across + half).add(total.to("f4") * factor)
     for i in loop(height):
         for j in loop(width, across):
-            (out + (top + i) * size + left + j).add((tile + j * TILE + i * across).load(across))
+            (out + (top + i + 4) * y.size + left + j).prefetch()
+            (out + (top + i) * y.size + left + j).add((tile + j * TILE + i * across).load(across))
 
 
 def gram(work: Workspace, blocks: Sequence[Block], order: np.ndarray) -> np.ndarray:
     """`X.T @ X` for the inputs in `order`, of blocks from `narrow`. Only its upper triangle."""
-    padded = np.pad(order, (0, -len(order) % _panel())).astype("i8")
-    size = len(padded)
-    out = np.zeros((size, size), np.float32)
-    corners = np.array([(i, j) for i in range(0, size, TILE) for j in range(i, size, TILE)], "i8")
-    lengths = np.array([len(block[0]) + -len(block[0]) % _RUN for block in blocks], "i8")
+    lengths = np.array([_words(block[0]) for block in blocks], "i8")
     groups = (np.cumsum(lengths) - 1) // _WORDS_AT_ONCE
-    room = aligned((int(np.bincount(groups, lengths, 1).max()), size), "i4")
+    panels = Panels(work, order, len(blocks), int(np.bincount(groups, lengths, 1).max()))
+    out = np.zeros((panels.laid.size,) * 2, np.float32)
     for group in np.unique(groups):
-        some = [blocks[n] for n in np.flatnonzero(groups == group)]
-        ends = np.cumsum([0, *lengths[groups == group]], dtype="i8")
-        steps = np.stack([block[1][padded] for block in some])
-        sums, gathers, adds = np.empty(steps.shape, "i4"), [], []
-        for (values, *_), its, start, stop in zip(some, sums, ends, ends[1:], strict=False):
-            given, length = (values.view("i4"), len(values), values.strides[0] // 4), stop - start
-            gathers.append((_gather(*given, padded, size, room[start:]), length // _RUN))
-            adds.append((_add_sums(room[start:], length, its), size // _panel()))
-        tiles = _add_tile(room, ends, len(some), sums, steps, corners, size, out)
-        work.run(gathers, adds, [(tiles, len(corners))])
+        panels.clear()
+        panels.extend([blocks[n] for n in np.flatnonzero(groups == group)])
+        panels.add_product(panels, out)
     return np.ascontiguousarray(out[: len(order), : len(order)])
