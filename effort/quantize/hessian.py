@@ -59,14 +59,15 @@ def estimated_costs(x: Array, tokens: float) -> np.ndarray:
     count = min(_DIRECTIONS, width // 4, len(x) // 4)
     left = np.ones(width)
     if count:
-        sizes = beside(x, np.sqrt(squares + quiet).astype(np.float32))
-        seen, unseen = x[::2] / sizes, x[1::2] / sizes
-        strongest = np.asarray(seen.T @ (seen @ seen[:: len(seen) // count][:count].T))
-        basis = beside(x, np.linalg.qr(strongest)[0])
-        rest, whole = (
-            sums_of_squares(each, 0) + 1e-9 for each in (unseen - unseen @ basis @ basis.T, unseen)
-        )
-        left = np.minimum(rest / whole / (1 - count / width), 1)
+        # The inputs are brought to one size, but in the thin matrices, which spares copies of `x`.
+        sizes = beside(x, np.sqrt(squares + quiet).astype(np.float32)[:, None])
+        seen, unseen = x[::2], x[1::2]
+        picks = seen[:: len(seen) // count][:count].T / sizes / sizes
+        basis = beside(x, np.linalg.qr(np.asarray(seen.T @ (seen @ picks) / sizes))[0])
+        along, back = unseen @ (basis / sizes), basis * sizes
+        explained = ((2 * (unseen.T @ along) - back @ (along.T @ along)) * back).sum(axis=1)
+        rest = 1 - np.asarray(explained) / (sums_of_squares(unseen, 0) + 1e-9 * (squares + quiet))
+        left = np.clip(rest / (1 - count / width), 0, 1)
     damping = _damping(width, tokens)
     return (squares * (left + damping) + quiet) / (1 + damping)
 
