@@ -46,9 +46,10 @@ STATISTICS, FINISHED = "statistics", "finished bytes"
 # By the function that copies. One that is not listed appears under its own name.
 KINDS = dict.fromkeys(["pack_buckets", "gather_bits"], FINISHED) | dict.fromkeys(
     ["sums_of_squares", "hook", "_are_equal", "_held", "row_sizes", "column_energies", "diagonal",
-     "factor", "ldlq"], STATISTICS,
+     "factor", "ldlq", "narrow"], STATISTICS,
 ) | {
     "estimated_costs": "64 directions of each input",
+    "blocks": "blocks of the attention's Fisher matrices",
     "add": "tokens that may be attention sinks",  # none stands out among ones
     "_backpropagate": "hidden states, on their way to a scratch file",
 }  # fmt: skip

@@ -22,7 +22,7 @@ from effort.pipeline.plan import Output, pieces
 from effort.store.checks import DamagedError
 
 Fingerprints = Callable[[int], str]
-FIT_METHOD = 2  # raised whenever a fit would give other bytes, so that no two are mixed
+FIT_METHOD = 3  # raised whenever a fit would give other bytes, so that no two are mixed
 _SETTINGS = "other settings"
 _ELSEWHERE = "choose another folder with --out"
 

@@ -29,7 +29,6 @@ from effort.writers import card
 from effort.writers.container import Container
 
 _JOURNAL = ".fit.json"
-_CARD_MARK = b"quantized by effort"
 
 
 class Standard(NamedTuple):
@@ -122,7 +121,7 @@ class StandardFit:
     def _replaced(self) -> list[Path]:
         """The files of an earlier fit that this one takes the place of. No others are touched."""
         its_card = self.folder / self._card
-        is_ours = its_card.is_file() and _CARD_MARK in its_card.read_bytes()
+        is_ours = its_card.is_file() and card.MARK.encode() in its_card.read_bytes()
         if self._is_file:
             found = [path for path in (its_card, self._out) if path.exists()]
             is_ours = (is_ours or not its_card.exists()) and not self._out.is_dir()

@@ -38,7 +38,7 @@ class Narrowed(NamedTuple):
 
     values: Array  # int8 `[tokens / 4, in, 4]`: four tokens lie together, padded with zeros
     steps: Array  # `[in]`: what a value of 1 stands for
-    squares: Array  # `[in]`: the sums over the tokens, before rounding
+    squares: np.ndarray  # `[in]`: the sums over the tokens, before rounding
 
     def widened(self, order: np.ndarray) -> np.ndarray:
         by_token = self.values[:, order].swapaxes(1, 2).reshape(-1, len(order))

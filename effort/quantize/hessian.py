@@ -95,7 +95,7 @@ class Hessians:
                 some = slice(start, start + BLOCK_TOKENS)
                 block = self._arithmetic.narrow(its[some], shares[tokens[some]])
                 self._blocks[expert].append(block)
-                self._squares[expert] += np.asarray(block.squares)
+                self._squares[expert] += block.squares
 
     def share(self, expert: int) -> float:
         """Of the vectors, but halfway to an even share: other text may favour other experts."""
@@ -118,7 +118,7 @@ class Hessians:
         if sinks is not None:
             shares = np.full(len(sinks), math.sqrt(count * (1 + damping)))
             blocks = [*blocks, self._arithmetic.narrow(sinks, shares)]
-            added += _SINKS_DAMPING * np.asarray(blocks[-1].squares)
+            added += _SINKS_DAMPING * blocks[-1].squares
         hessian = self._arithmetic.gram(blocks, order)
         if self._prior and self._is_shared:
             hessian += take(take(self._prior * self._pooled, order), order, axis=1)

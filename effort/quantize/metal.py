@@ -77,7 +77,8 @@ class MetalArithmetic(PlainArithmetic):
         x = in_mlx(x) * mx.array(shares[:, None], mx.float32)
         steps = x.abs().max(axis=0) / 127
         values = (x * mx.where(steps > 1e-30, 1 / steps, 0)).round().astype(mx.int8)
-        return Narrowed(*evaluated([values, steps, x.square().sum(axis=0)]))
+        values, steps, squares = evaluated([values, steps, x.square().sum(axis=0)])
+        return Narrowed(values, steps, np.asarray(squares))
 
     def gram(self, blocks: Sequence[Narrowed], order: np.ndarray) -> Triangle:
         gram, places = Triangle(len(order)), mx.array(order)

@@ -16,7 +16,12 @@ THEIRS = mx.fast.rope
 def rope(x: mx.array, dims: int, **options: Any) -> mx.array:
     """As `mx.fast.rope`, which gives the cosines and sines by turning one vector at each place."""
     is_usual = x.ndim == 4 and x.shape[3] == dims and isinstance(options["offset"], int)
-    if not is_usual or options["traditional"] or dims % (2 * layers.TURNED) or x.dtype != mx.float32:
+    if (
+        not is_usual
+        or options["traditional"]
+        or dims % (2 * layers.TURNED)
+        or x.dtype != mx.float32
+    ):
         return THEIRS(x, dims, **options)
     unit = mx.broadcast_to(mx.arange(dims) < dims // 2, (1, 1, *x.shape[2:])).astype(mx.float32)
     turns = np.array(THEIRS(unit, dims, **options), order="C")

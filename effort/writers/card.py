@@ -14,6 +14,7 @@ from effort.io import files
 from effort.io.folders import Folder
 
 NAME = "README.md"
+MARK = "quantized by effort"  # by which a later fit knows that it may replace the files
 MOST_BYTES = 4096
 
 # A source's words are taken only in these forms, in which none can be read as markup or a path.
@@ -134,7 +135,7 @@ def model_card(
 
 # `{source.name}`, {library}, {bits:.2f} bits per weight
 
-This is {base}, quantized by effort.{_clipped(earlier, 200)} {terms}
+This is {base}, {MARK}.{_clipped(earlier, 200)} {terms}
 
 ## Running it
 

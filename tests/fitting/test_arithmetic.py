@@ -1,5 +1,7 @@
 """The heavy steps of a fit: each kernel and MLX operation beside its NumPy twin."""
 
+import functools
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -7,11 +9,11 @@ from mlx_lm.models import activations, llama
 from scipy.linalg import hadamard
 
 from effort.backends.cpu import dots, native
-from effort.backends.cpu.fitting import products
+from effort.backends.cpu.fitting import gram, products
 from effort.errors import NonFiniteError
 from effort.formats import planes
 from effort.formats.fitted import ERROR_AT_DEPTH
-from effort.quantize import attention, ldlq, substitutes
+from effort.quantize import attention, ldlq, rope, substitutes
 from effort.quantize.arithmetic import CpuArithmetic, PlainArithmetic
 from effort.quantize.hessian import Hessians
 from tests import cases
@@ -24,20 +26,6 @@ def correlated(tokens, inputs, seed=0):
     rng = np.random.default_rng(seed)
     mixed = rng.normal(size=(tokens, 8)) @ rng.normal(size=(8, inputs))
     return ((mixed + rng.normal(size=mixed.shape)) * rng.lognormal(size=inputs)).astype("f4")
-
-
-@pytest.mark.parametrize("inputs", [7, 300])
-def test_hessians_are_those_of_the_inputs(inputs):
-    arithmetic, x = CpuArithmetic(), correlated(130, inputs)
-    x[:, 3] = 0
-    order = np.random.default_rng(0).permutation(inputs)
-    pieces = np.split(x, [1, 67])
-    got = arithmetic.gram([arithmetic.narrow(p, np.ones(len(p))) for p in pieces], order)
-    twin = PLAIN.gram([PLAIN.narrow(p, np.ones(len(p))) for p in pieces], order)
-    true = x[:, order].T @ x[:, order]
-    scale = np.sqrt(np.outer(true.diagonal(), true.diagonal())) + 1e-9
-    assert np.abs(np.triu((got - twin) / scale)).max() < 5e-4  # a tie may round the other way
-    assert np.abs(np.triu((got - true) / scale)).max() < 5e-3
 
 
 needs_avx2 = pytest.mark.skipif(not native.target().has("avx2"), reason="it runs AVX2 code")
@@ -61,6 +49,69 @@ def assert_near(got, want, kernel):
     """AVX2's weights have 7 bits, where the others' have 8."""
     tolerance = 0.02 if kernel == "avx2" else 0.01
     assert np.linalg.norm(got - want) < tolerance * np.linalg.norm(want)
+
+
+@pytest.fixture(params=["here", pytest.param("haswell", marks=needs_avx2)])
+def step(request, monkeypatch):
+    """Of a narrowed input, as a share of its largest value."""
+    if request.param != "here":
+        pretend(monkeypatch, request.param)
+    return 1 / gram.largest()
+
+
+@pytest.mark.parametrize(("tokens", "inputs"), [(130, 7), (130, 300), (9000, 40)])
+def test_hessians_are_those_of_the_inputs(step, tokens, inputs):
+    arithmetic, x, rng = CpuArithmetic(), correlated(tokens, inputs), np.random.default_rng(0)
+    x[:, 3], x[:, 4], x[:, 5] = 0, 1, -1  # the last two give the largest sums
+    order, shares = rng.permutation(inputs), np.where(np.arange(tokens) == 9, 0.5, 1)
+    pieces = np.split(np.arange(tokens), [1, *range(67, tokens, 512)])
+    blocks = [arithmetic.narrow(x[piece], shares[piece]) for piece in pieces]
+    got, x = arithmetic.gram(blocks, order), x * shares[:, None]
+    true = x[:, order].T @ x[:, order]
+    scale = np.sqrt(np.outer(true.diagonal(), true.diagonal())) + 1e-9
+    assert np.abs(np.triu((got - PLAIN.gram(blocks, order)) / scale)).max() < 1e-5
+    assert np.abs(np.triu((got - true) / scale)).max() < 0.6 * step
+    np.testing.assert_allclose(sum(b.squares for b in blocks)[order], true.diagonal(), rtol=1e-4)
+
+
+def test_feedback_in_bytes_is_that_in_fp32_though_some_columns_are_loud(step):
+    rng, columns = np.random.default_rng(0), 2 * ldlq.RUN_COLUMNS + 75
+    costs = rng.lognormal(0, 0.5, columns)
+    costs[[300, -1]] = 1e6
+    feedback = (rng.normal(0, 0.02, (columns, columns)) * np.sqrt(costs)).astype("f4")
+    errors = rng.uniform(-1, 1, (columns, 128)).astype("f4")
+    carry, quiet = CpuArithmetic().carrier(costs), errors * (costs < 1e6)[:, None]
+    for run in (slice(*ends) for ends in ldlq.runs(columns)):
+        missed = carry(feedback, errors, run) - ldlq.carried(feedback, errors, run)
+        most = 2 * step * np.linalg.norm(ldlq.carried(feedback, quiet, run))
+        assert np.linalg.norm(missed) <= most
+
+
+@pytest.mark.parametrize("dtype", cases.DTYPES)
+def test_passes_over_weights_are_numpys(dtype):
+    band, levels = cases.weights("random", (70, 272), dtype), np.linspace(1, 2, 70, dtype="f4")
+
+    def steps(a):
+        sizes = *a.row_sizes(band), a.column_energies(band, levels)
+        return *sizes, a.rotated(band, levels), a.transposed(band)
+
+    for got, want in zip(steps(CpuArithmetic()), steps(PLAIN), strict=True):
+        assert np.linalg.norm(got - want) < 1e-5 * np.linalg.norm(want)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_pass_finds_weights_that_are_not_finite(bad):
+    band = np.ones((3, 32), np.float16)
+    band[1, 4] = bad
+    assert not CpuArithmetic().row_sizes(band)[1] < 65520
+
+
+@pytest.mark.parametrize("most", [0, 8])
+def test_packing_is_numpys(most):
+    rng = np.random.default_rng(0)
+    codes, scales = (rng.integers(0, 256, (50, width), "u1") for width in (192, 3))
+    given = codes, scales, rng.integers(0, most + 1, 50, "u1"), np.ones(192, "u1")
+    cases.assert_same_bytes(CpuArithmetic().pack_buckets(*given), PLAIN.pack_buckets(*given))
 
 
 @pytest.mark.parametrize("dtype", cases.DTYPES)
@@ -181,3 +232,23 @@ def test_attention_and_its_gradient_are_mlxs(mask):
     ours, theirs = through(attention.attend), through(mx.fast.scaled_dot_product_attention)
     for got, want in zip(ours, theirs, strict=True):
         np.testing.assert_allclose(np.array(got), np.array(want), atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("dims", "changes"),
+    [
+        (64, {}),
+        (64, {"base": None, "freqs": mx.arange(1.0, 33), "offset": 5, "scale": 0.5}),
+        (64, {"traditional": True}),
+        (32, {}),
+    ],
+)
+def test_rope_and_its_gradient_are_mlxs(dims, changes):
+    options = {"traditional": False, "base": 1e4, "scale": 1.0, "offset": 0} | changes
+    keys = mx.random.split(mx.random.key(0))
+    x, weighing = (mx.random.normal((2, 9, 3, 64), key=key).swapaxes(1, 2) for key in keys)
+    ours, theirs = (
+        mx.vjp(functools.partial(turn, dims=dims, **options), [x], [weighing])
+        for turn in (rope.rope, mx.fast.rope)
+    )
+    np.testing.assert_allclose(np.array(ours), np.array(theirs), atol=1e-5)

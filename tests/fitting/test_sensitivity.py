@@ -1,7 +1,6 @@
 """How sensitive a fit finds a matrix, and the bits that follow from that."""
 
 import itertools
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -22,7 +21,7 @@ def summed(gradients, first_input=lambda own: own):
     windows, tokens, outputs = gradients.shape
     rng, found = (
         np.random.default_rng(0),
-        Gradients([SimpleNamespace(shape=(outputs, 40))], windows),
+        Gradients([Slot("wq", "", "", (outputs, 40), 0)], windows),
     )
     for window, its in enumerate(gradients):
         x = rng.normal(size=(tokens, 40))

@@ -31,7 +31,13 @@ def code_buckets(
     outputs += [((columns, buckets), mx.uint8), ((columns, buckets), mx.float32)]
     return launch(
         "codeBuckets",
-        [weights, carried, passed, mx.array(depths), weights if across is None else mx.array(across)],
+        [
+            weights,
+            carried,
+            passed,
+            mx.array(depths),
+            weights if across is None else mx.array(across),
+        ],
         outputs,
         (buckets,),
         LANES,

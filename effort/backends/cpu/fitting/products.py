@@ -85,7 +85,8 @@ def _narrow(
         for i in loop(inputs, tiling.block):
             parts = [
                 inverse_rotation(
-                    halves.load_floats(source + row * inputs + j, BUCKET) * (factors + j).load(BUCKET)
+                    halves.load_floats(source + row * inputs + j, BUCKET)
+                    * (factors + j).load(BUCKET)
                 )
                 for j in (i + k for k in range(0, tiling.block, BUCKET))
             ]
