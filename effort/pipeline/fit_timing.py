@@ -93,7 +93,7 @@ def _measure(
         pricing = seconds(lambda: codebook.losses(Trial(few, arithmetic), factor.costs), 1)
         choice = np.full(items, options // 2)
         took = seconds(lambda: codebook.quantize(Trial(some, arithmetic), choice, factor), 2)
-        return max(took / some.size - rates.fp32 * width / 2, 0), pricing / width
+        return max(took / some.size - rates.gram * width / 2, 0), pricing / width
 
     return rates, {codebook: coding(codebook) for codebook in codebooks}
 
@@ -122,7 +122,7 @@ def estimate(
         matmul, copies = share * weights * rates.matmul, share * (outputs + inputs) * rates.copy
         replay = weights * rates.hold + windows.size * (matmul + _COPIES * copies) * (not is_head)
         hessian = share * windows.size * inputs**2 / 2 * rates.gram + inputs**3 / 6 * rates.factor
-        feedback = weights * inputs / 2 * rates.fp32
+        feedback = weights * inputs / 2 * rates.gram
         replays[stage] += replay
         stages[stage] += replay + hessian * (not slot.name.endswith(_SHARING))
         stages[stage] += sum(feedback + weights * coding[t.codebook][0] for t in targets)

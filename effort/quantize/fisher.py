@@ -26,7 +26,7 @@ from effort.quantize.layers import Batch, Stack, Stages, by_expert
 from effort.quantize.sinks import Candidates
 from effort.quantize.weights import SourceMatrices, SourceMatrix
 
-WINDOWS, WINDOW_TOKENS = 8, 192
+WINDOWS, WINDOW_TOKENS = 8, 128
 EVEN_SHARE = 0.5  # of the mean, added to each output's information, which is from few tokens
 _MOST_OF_A_WINDOW = 2  # times the median window's information
 

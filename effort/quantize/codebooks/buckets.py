@@ -25,7 +25,7 @@ class Levelling(NamedTuple):
     gains: np.ndarray
     energies: np.ndarray  # by column: the KL of losing it, for an input of mean square 1
     across: np.ndarray | None  # the feedback among each bucket's values, as `code_buckets` has it
-    left: float  # the share of a small error's KL that this feedback leaves
+    left: float  # the share of a stored column's KL that this feedback leaves
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,8 @@ class Buckets(Codebook):
 
     def losses(self, matrix: SourceMatrix, costs: np.ndarray) -> np.ndarray:
         _, energies, _, left = _levelling(matrix)
-        return np.outer(energies * costs, priced(ERROR_AT_DEPTH) - (1 - left) * ERROR_AT_DEPTH)
+        shares = priced(ERROR_AT_DEPTH) * np.where(np.arange(MAX_DEPTH + 1), left, 1)
+        return np.outer(energies * costs, shares)
 
     def columns(self, matrix: SourceMatrix, rows: slice, band: np.ndarray) -> Array:
         gains = _levelling(matrix).gains[rows]
@@ -94,12 +95,15 @@ def level(matrix: SourceMatrix) -> Levelling:
 
     A bucket's error is spread evenly over its levelled outputs, and is in proportion to their mean
     square. It costs least when each gain is `(fisher / mean square) ** (1 / 4)`, times any factor.
+    Feedback across a bucket does part of that job, so with it the Fisher information counts half.
     """
     fisher, (outputs, inputs) = matrix.fisher, matrix.slot.shape
     gains, energies = np.empty(outputs, U8), np.zeros(inputs)
+    power = 0.25 if matrix.coupling is None else 0.125
     for rows, band in matrix.bands():
         means = matrix.mean_sizes(band)
-        wanted = np.sqrt(means * _bucket_spread(means)) / (fisher[rows] / fisher.mean()) ** 0.25
+        wanted = means ** (1 - 2 * power) * _bucket_spread(means) ** (2 * power)
+        wanted /= (fisher[rows] / fisher.mean()) ** power
         gains[rows] = its = planes.gain_bytes(wanted * 2.0**24, 1)
         costs = _bucket_means(fisher[rows] * np.square(planes.OUTPUT_FACTORS[its], dtype="f8"))
         weighing = costs.repeat(BUCKET)[: len(band)] * np.square(

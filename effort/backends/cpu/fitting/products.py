@@ -20,7 +20,7 @@ from effort.backends.cpu.simd import Vec
 from effort.backends.cpu.workspace import Workspace, aligned
 from effort.errors import NonFiniteError
 
-_TOKENS, _TASK_TOKENS = 6, 96  # whose sums are in registers, and in the first-level cache
+_TOKENS, _TASK_TOKENS = 6, 192  # whose sums are in registers, and in the cache
 _TASK_ROWS, _TASK_COLUMNS = 16, 1024
 _WEIGHTS_LENGTH, _INPUTS_LENGTH = 146.0, 216.0  # rounding adds under 3, and 149 * 219 < 2^15
 
@@ -37,7 +37,7 @@ class Tiling(NamedTuple):
         return self.block // 4
 
 
-VNNI = Tiling(dots.VNNI, 2 * BUCKET, 16, 64, 128)
+VNNI = Tiling(dots.VNNI, 4 * BUCKET, 16, 64, 128)
 AVX2 = Tiling(dots.PAIRS, BUCKET, 8, 16, 64)
 
 
@@ -98,7 +98,7 @@ def _narrow(
                 length = peak * simd.sqrt(simd.largest_lane(_by_lane(shares * shares, 2)))
                 most = _WEIGHTS_LENGTH if are_weights else _INPUTS_LENGTH
                 step = simd.maximum(step, length / most)
-            steps[at] = step + (parts[0].lane(0) + parts[-1].lane(0)) * 0.0  # a NaN passes on
+            steps[at] = sum((part.lane(0) * 0.0 for part in parts), step)  # a NaN passes on
             rounded = simd.nearest(block, step.like(1.0) / step)
             (values + at * tiling.block).store((rounded + tiling.offset * are_weights).to("i1"))
             undoing = _by_lane(rounded, tiling.dots.ways) * -tiling.offset
