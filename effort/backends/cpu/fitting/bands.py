@@ -91,9 +91,9 @@ def _columns(
                 found.append(halves.load_floats(place, LANES) * factors[row])
             for k, value in enumerate(_turned(butterflies(found) if rotates else found)):
                 (values + k * BUCKET + top).store(value)
-        for k in loop(LANES):
-            parts = simd.parts((values + k * BUCKET).load(BUCKET), LANES)
-            place = out + (column + k) * outputs + first
+        for lane in loop(LANES):
+            parts = simd.parts((values + lane * BUCKET).load(BUCKET), LANES)
+            place = out + (column + lane) * outputs + first
             place.store(simd.concatenate(butterflies(parts) if rotates else parts))
 
 

@@ -69,8 +69,8 @@ def _best_scale_across(target: Vec, levels: Vec, across: Pointer) -> tuple[Vec, 
                 aim.value = simd.multiply_add(error, across[k * BUCKET + m], aim.value)
     table.store(simd.concatenate([loss.value, tried.view("f4")]))
     best = Variable(0)
-    for n in loop(SCALES_TRIED, start=1):
-        best.value = simd.where(table[n] < table[best.value], n, best.value)
+    for trial in loop(SCALES_TRIED, start=1):
+        best.value = simd.where(table[trial] < table[best.value], trial, best.value)
     for k in loop(BUCKET):
         values[k] = aims[k * _LANES + best.value]
     return table.view("i4")[best.value + _LANES], values.load(BUCKET)
