@@ -43,7 +43,7 @@ def _dots() -> dots.Dots:
 
 def _panel() -> int:
     """Inputs whose words lie together, two registers of them: a block's fit the first cache."""
-    return 8 * _dots().ways
+    return 32 if native.target().has("avx512bw") else 16
 
 
 @Kernel

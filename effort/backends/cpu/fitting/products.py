@@ -38,6 +38,7 @@ class Tiling(NamedTuple):
 
 
 VNNI = Tiling(dots.VNNI, 4 * BUCKET, 16, 64, 128)
+AVX512 = Tiling(dots.PAIRS, BUCKET, 16, 64, 64)
 AVX2 = Tiling(dots.PAIRS, BUCKET, 8, 16, 64)
 
 
@@ -46,7 +47,8 @@ def runs_here() -> bool:
 
 
 def _tiling() -> Tiling:
-    return VNNI if native.target().has_vnni else AVX2
+    cpu = native.target()
+    return VNNI if cpu.has_vnni else AVX512 if cpu.has("avx512bw") else AVX2
 
 
 @Kernel
