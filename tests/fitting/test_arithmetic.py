@@ -17,7 +17,7 @@ from effort.quantize import attention, ldlq, rope, substitutes
 from effort.quantize.arithmetic import CpuArithmetic, PlainArithmetic
 from effort.quantize.hessian import Hessians
 from tests import cases
-from tests.cpu.test_targets import four_ways, pretend
+from tests.cpu.test_targets import four_ways, pretend, runs_here
 
 PLAIN = PlainArithmetic()
 
@@ -28,15 +28,15 @@ def correlated(tokens, inputs, seed=0):
     return ((mixed + rng.normal(size=mixed.shape)) * rng.lognormal(size=inputs)).astype("f4")
 
 
-needs_avx2 = pytest.mark.skipif(not native.target().has("avx2"), reason="it runs AVX2 code")
+WITHOUT_VNNI = [cpu for cpu in ("haswell", "skylake-avx512") if runs_here(cpu)]
 
 
-@pytest.fixture(params=[*(pytest.param(k, marks=needs_avx2) for k in ("vnni", "avx2")), "planes"])
+@pytest.fixture(params=[*["vnni"] * runs_here("haswell"), *WITHOUT_VNNI, "planes"])
 def kernel(request, monkeypatch):
     if request.param == "planes":
         monkeypatch.setattr(products, "runs_here", lambda: False)
-    elif request.param == "avx2":
-        pretend(monkeypatch, "haswell")
+    elif request.param in WITHOUT_VNNI:
+        pretend(monkeypatch, request.param)
     elif not native.target().has_vnni:  # its one instruction is spelled out
         spelled = products.VNNI._replace(dots=dots.VNNI._replace(add=four_ways))
         monkeypatch.setattr(products, "_tiling", lambda: spelled)
@@ -46,12 +46,12 @@ def kernel(request, monkeypatch):
 
 
 def assert_near(got, want, kernel):
-    """AVX2's weights have 7 bits, where the others' have 8."""
-    tolerance = 0.02 if kernel == "avx2" else 0.01
+    """Without VNNI the weights have 7 bits, where the others' have 8."""
+    tolerance = 0.02 if kernel in WITHOUT_VNNI else 0.01
     assert np.linalg.norm(got - want) < tolerance * np.linalg.norm(want)
 
 
-@pytest.fixture(params=["here", pytest.param("haswell", marks=needs_avx2)])
+@pytest.fixture(params=["here", *WITHOUT_VNNI])
 def step(request, monkeypatch):
     """Of a narrowed input, as a share of its largest value."""
     if request.param != "here":
