@@ -21,7 +21,6 @@ from unittest import mock
 import common
 import gguf
 import judging
-import numpy as np
 import peers
 from common import EFFORT, run
 
@@ -37,18 +36,6 @@ from effort.text.tokenizer import load_tokenizer
 
 WINDOW = 512
 PLANNED = re.compile(r"(\S+)\.weight +- \[([\d, ]+)\].* -> .*\((\w+)\)")
-ON_AVX2 = """
-import functools, runpy
-from effort.backends.cpu import native
-triple = native.target().triple
-native.target = functools.partial(native.Target, triple, "haswell", "+avx2,+fma,+f16c")
-runpy.run_module("effort", run_name="__main__")
-"""
-FEATURES = np.show_config("dicts")["SIMD Extensions"].get("found", [])
-LIBRARIES_ON_AVX2 = {
-    "OPENBLAS_CORETYPE": "Haswell",
-    "NPY_DISABLE_CPU_FEATURES": " ".join(f for f in FEATURES if "512" in f or "V4" in f),
-}
 
 parser = argparse.ArgumentParser(description=__doc__)
 peers.add_arguments(parser)
@@ -57,7 +44,6 @@ add = parser.add_argument
 add("pairs", nargs="*", default=["buckets:Q4_K_M", "gguf:Q4_K_M", "mlx:MLX-4"])
 add("--calibration-tokens", type=int, help="default: as many as a fit takes")
 add("--time", action="store_true", help="measure time and peak memory, and not KL")
-add("--avx2", action="store_true", help="time effort held to AVX2, for a llama.cpp built so")
 args = parser.parse_args()
 
 made = peers.Files(args)
@@ -70,7 +56,7 @@ fresh: set[Path] = set()
 
 
 def timed(name: str, *command: object) -> None:
-    done = run(*command, **LIBRARIES_ON_AVX2 if args.avx2 else {})
+    done = run(*command)
     (folder / f"{name}.log").write_text(done.output)
     if args.time:
         print(f"{name:48}{done.seconds:8.0f} s{done.peak / 1e9:7.2f} GB", flush=True)
@@ -148,8 +134,7 @@ def time_fit(pairs: list[str]) -> None:
     )
     flags = "--format", requests[0].format, flag, *values, "--calibration-tokens", tokens
     shutil.rmtree(out, ignore_errors=True)
-    effort = [sys.executable, "-c", ON_AVX2] if args.avx2 else EFFORT
-    timed(" and ".join(pairs), *effort, "convert", "--model", made.source, "--out", out, *flags)
+    timed(" and ".join(pairs), *EFFORT, "convert", "--model", made.source, "--out", out, *flags)
     results = re.findall(r"^ready: (.*)", (folder / f"{' and '.join(pairs)}.log").read_text(), re.M)
     for each, result in zip(requests, map(Path, results), strict=True):
         shutil.rmtree(each.out, ignore_errors=True)
