@@ -3,6 +3,8 @@
 They can hold nineteen twentieths of a matrix's Fisher information, and so make all its columns seem
 precious. But they have nearly the same input in every text, and feedback can cancel the error in
 one direction for next to nothing. So they count as part of the Hessian instead.
+
+A massive activation makes a sink too, though its gradient is ordinary: it multiplies every error.
 """
 
 from __future__ import annotations
@@ -12,23 +14,26 @@ import numpy as np
 from effort.quantize.arrays import Array, sums_of_squares, take
 
 _EACH_WINDOW = 2
-_HEAVY = 16  # times the median token's squared gradient
+_HEAVY = 16  # times the median token's information
 _ALIKE = 0.8  # the cosine with an input from another window: a token that does not recur is no sink
 _LEAST_SHARE = 0.25  # of the information, to be worth a Hessian of its own
 
 
 class Candidates:
-    """Of one projection: the tokens with the largest gradients."""
+    """Of one projection: the tokens with the most information."""
 
     def __init__(self) -> None:
-        self._found: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
+        self._found: list[tuple[np.ndarray, ...]] = []
 
     def add(self, window: int, inputs: Array, gradients: Array) -> None:
-        sizes = sums_of_squares(gradients, 1)
+        lengths = sums_of_squares(inputs, 1)
+        loudness = np.maximum(lengths / (np.median(lengths) or np.inf), 1, dtype=np.float64)
+        sizes = sums_of_squares(gradients, 1) * loudness
         top = np.argsort(sizes, kind="stable")[-_EACH_WINDOW:]
         top = top[sizes[top] > _HEAVY * np.median(sizes)]
         x, gradient = np.asarray(take(inputs, top)), np.asarray(take(gradients, top))
-        self._found.append((np.full(len(top), window), x, np.square(gradient, dtype=np.float64)))
+        squares = np.square(gradient, dtype=np.float64)
+        self._found.append((np.full(len(top), window), x, squares, loudness[top]))
 
     def split(self, total: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
         """From each output's squared gradients, summed with the windows' `weights`: the other
@@ -36,12 +41,12 @@ class Candidates:
 
         Those are scaled so that their outer products add to a Hessian that is a mean.
         """
-        window, inputs, squares = map(np.concatenate, zip(*self._found, strict=True))
+        window, inputs, squares, loudness = map(np.concatenate, zip(*self._found, strict=True))
         squares *= weights[window, None]
         directions = inputs / (np.linalg.norm(inputs, axis=1, keepdims=True) + 1e-30)
         alike = (directions @ directions.T > _ALIKE) & (window != window[:, None])
-        inputs, squares = inputs[alike.any(axis=1)], squares[alike.any(axis=1)]
+        inputs, squares, loudness = (a[alike.any(axis=1)] for a in (inputs, squares, loudness))
         rest = np.maximum(total - squares.sum(axis=0), 0)
-        if squares.sum() <= _LEAST_SHARE * total.sum() or not rest.any():
+        if loudness @ squares.sum(axis=1) <= _LEAST_SHARE * total.sum() or not rest.any():
             return total, None
         return rest, (inputs * np.sqrt(squares.sum(axis=1) / rest.sum())[:, None]).astype("f4")

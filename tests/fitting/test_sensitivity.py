@@ -54,6 +54,13 @@ def test_a_sink_moves_from_the_fisher_information_to_the_hessian():
     assert np.median(wary.costs) < 1.5 * np.median(plain.costs)
 
 
+def test_a_massive_activation_is_a_sink_though_its_gradient_is_ordinary():
+    massive = np.where(np.arange(40) == 7, 3000.0, 1.0)
+    rest, sinks = summed(np.ones((4, 50, 6)), lambda _: massive)
+    np.testing.assert_allclose(rest, 4 * 49)
+    np.testing.assert_allclose(sinks.T @ sinks, np.outer(massive, massive) / 49, rtol=1e-5)
+
+
 def test_heavy_tokens_that_do_not_recur_stay_in_the_fisher_information():
     total, rest, sinks = windows_with_a_heavy_first_token(lambda own: own)
     assert sinks is None and np.array_equal(rest, total)
