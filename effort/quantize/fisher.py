@@ -11,7 +11,7 @@ import contextlib
 import functools
 import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import mlx.core as mx
@@ -23,7 +23,7 @@ from effort.quantize import coupling, hessian, substitutes
 from effort.quantize.arrays import Array, beside, detached, in_mlx, joined, library, sums_of_squares
 from effort.quantize.coupling import Coupling
 from effort.quantize.layers import Batch, Stack, Stages, by_expert
-from effort.quantize.sinks import Candidates
+from effort.quantize.sinks import Candidates, Sinks
 from effort.quantize.weights import SourceMatrices, SourceMatrix
 
 WINDOWS, WINDOW_TOKENS = 8, 128
@@ -37,7 +37,7 @@ class Sensitivity:
 
     outputs: np.ndarray  # Fisher information, its experts pooled
     inputs: np.ndarray  # an estimate of `Factor.costs`
-    sinks: np.ndarray | None = None  # their inputs, whose share `outputs` leaves out
+    sinks: Sinks = field(default_factory=dict)  # whose share `outputs` leaves out
     coupling: np.ndarray | None = None  # see `Coupling.blocks`
     is_reached: bool = True  # by a gradient
     as_embeddings: float = 0.0  # what a tied head's second role adds to each input's cost
@@ -54,22 +54,21 @@ class Gradients:
 
     def __init__(self, stack: Stack, windows: int) -> None:
         self._squares = np.zeros((windows, stack[0].shape[0]))
-        self._candidates = Candidates() if len(stack) == 1 else None
+        self._candidates = Candidates()
         is_coupled = len(stack) == 1 and coupling.may_have(stack[0])
         self.coupling = Coupling(stack[0].shape[0]) if is_coupled else None
         self.inputs: list[Array] = []
 
-    def add(self, window: int, inputs: Array, gradients: Array) -> None:
+    def add(self, window: int, inputs: Array, gradients: Array, experts: np.ndarray) -> None:
         self._squares[window] += sums_of_squares(gradients, 0)
         if not np.isfinite(self._squares[window]).all():
             raise EffortError("the model's activations are not finite on the calibration text")
         self.inputs.append(detached(inputs))
-        if self._candidates:
-            self._candidates.add(window, inputs, gradients)
+        self._candidates.add(window, inputs, gradients, experts)
         if self.coupling:
             self.coupling.add(window, gradients)
 
-    def summed(self) -> tuple[np.ndarray, np.ndarray | None]:
+    def summed(self) -> tuple[np.ndarray, Sinks]:
         """Each output's squares, and the inputs of the sinks that those leave out.
 
         One window, such as a text that the model knows by heart, can outweigh all the others. It
@@ -78,8 +77,7 @@ class Gradients:
         sizes = self._squares.sum(axis=1)
         most = _MOST_OF_A_WINDOW * np.median(sizes[sizes > 0]) if sizes.any() else 1
         weights = most / np.maximum(sizes, most)
-        total = weights @ self._squares
-        return self._candidates.split(total, weights) if self._candidates else (total, None)
+        return self._candidates.split(weights @ self._squares, weights)
 
 
 def measure(
@@ -135,7 +133,7 @@ def _backpropagate(
             gradient, vectors = array(cotangent), array(x)
             if stack not in of_stage:
                 of_stage[stack] = Gradients(stack, len(windows))
-            of_stage[stack].add(window, vectors, gradient)
+            of_stage[stack].add(window, vectors, gradient, experts)
             return in_mlx(by_expert(stack, gradient, experts, source.backward))
 
         return product(x)  # type: ignore[return-value]

@@ -203,20 +203,19 @@ class Fit:
         jobs: dict[Recipe, dict[tuple[Stack, Codebook], list[Target]]] = {}
         for stack in stacks:
             slot, measured = stack[expert], self._measured[stack]
-            squares = hessians.squares(expert, measured.sinks)
+            squares = hessians.squares(expert, measured.sinks.get(expert))
             for target in (target for target in self._targets if target.takes(slot)):
                 stored = self._matrix(target, stack, slot).stored
                 order = tuple(stored[nested_order(squares[stored])].tolist())
-                is_shared = measured.sinks is None and measured.is_reached
+                is_shared = expert not in measured.sinks and measured.is_reached
                 recipe = Recipe(order, self._ridge(target, stack), None if is_shared else measured)
                 jobs.setdefault(recipe, defaultdict(list))[stack, target.codebook].append(target)
         for (inputs, ridge, own), its in jobs.items():
             if own and not own.is_reached:
                 factor = Factor(np.array(inputs), None, own.inputs[list(inputs)])
             else:
-                factor = hessians.factor(
-                    expert, np.array(inputs), own.sinks if own else None, ridge
-                )
+                sinks = own.sinks[expert] if own else None
+                factor = hessians.factor(expert, np.array(inputs), sinks, ridge)
             for (stack, _), targets in its.items():
                 power = powers.get(stack, 0) / max(hessians.counts.sum(), 1)
                 yield from self._fit(

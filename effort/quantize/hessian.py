@@ -105,7 +105,13 @@ class Hessians:
         """The Hessian's diagonal, times its count of tokens."""
         pooled = self._squares.sum(axis=0) / max(self.counts.sum(), 1)
         squares = self._squares[expert] + self._prior * pooled
-        return squares if sinks is None else squares + self.counts[expert] * np.square(sinks).sum(0)
+        if sinks is None:
+            return squares
+        return squares + self._sinks_count(expert) * np.square(sinks).sum(0)
+
+    def _sinks_count(self, expert: int) -> float:
+        """Sinks are scaled for all the vectors, and an expert's costs count only by its share."""
+        return (self.counts[expert] + self._prior) / self.share(expert)
 
     def factor(
         self, expert: int, order: np.ndarray, sinks: np.ndarray | None = None, ridge: float = 0
@@ -116,7 +122,7 @@ class Hessians:
         damping = _damping(self._width, tokens)
         added = damping * squares + _quiet(squares) + (1 + damping) * ridge * tokens
         if sinks is not None:
-            shares = np.full(len(sinks), math.sqrt(count * (1 + damping)))
+            shares = np.full(len(sinks), math.sqrt(self._sinks_count(expert) * (1 + damping)))
             blocks = [*blocks, self._arithmetic.narrow(sinks, shares)]
             added += _SINKS_DAMPING * blocks[-1].squares
         hessian = self._arithmetic.gram(blocks, order)

@@ -18,6 +18,8 @@ _HEAVY = 16  # times the median token's information
 _ALIKE = 0.8  # the cosine with an input from another window: a token that does not recur is no sink
 _LEAST_SHARE = 0.25  # of the information, to be worth a Hessian of its own
 
+Sinks = dict[int, np.ndarray]  # their inputs, for each expert that has any
+
 
 class Candidates:
     """Of one projection: the tokens with the most information."""
@@ -25,7 +27,7 @@ class Candidates:
     def __init__(self) -> None:
         self._found: list[tuple[np.ndarray, ...]] = []
 
-    def add(self, window: int, inputs: Array, gradients: Array) -> None:
+    def add(self, window: int, inputs: Array, gradients: Array, experts: np.ndarray) -> None:
         lengths = sums_of_squares(inputs, 1)
         loudness = np.maximum(lengths / (np.median(lengths) or np.inf), 1, dtype=np.float64)
         sizes = sums_of_squares(gradients, 1) * loudness
@@ -33,20 +35,25 @@ class Candidates:
         top = top[sizes[top] > _HEAVY * np.median(sizes)]
         x, gradient = np.asarray(take(inputs, top)), np.asarray(take(gradients, top))
         squares = np.square(gradient, dtype=np.float64)
-        self._found.append((np.full(len(top), window), x, squares, loudness[top]))
+        self._found.append((np.full(len(top), window), experts[top], x, squares, loudness[top]))
 
-    def split(self, total: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+    def split(self, total: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, Sinks]:
         """From each output's squared gradients, summed with the windows' `weights`: the other
         tokens' sums, and the sinks' inputs.
 
-        Those are scaled so that their outer products add to a Hessian that is a mean.
+        Those are scaled so that their outer products add to a Hessian that is a mean over the
+        vectors of all the experts.
         """
-        window, inputs, squares, loudness = map(np.concatenate, zip(*self._found, strict=True))
+        window, expert, inputs, squares, loudness = map(
+            np.concatenate, zip(*self._found, strict=True)
+        )
         squares *= weights[window, None]
         directions = inputs / (np.linalg.norm(inputs, axis=1, keepdims=True) + 1e-30)
-        alike = (directions @ directions.T > _ALIKE) & (window != window[:, None])
-        inputs, squares, loudness = (a[alike.any(axis=1)] for a in (inputs, squares, loudness))
-        rest = np.maximum(total - squares.sum(axis=0), 0)
-        if loudness @ squares.sum(axis=1) <= _LEAST_SHARE * total.sum() or not rest.any():
-            return total, None
-        return rest, (inputs * np.sqrt(squares.sum(axis=1) / rest.sum())[:, None]).astype("f4")
+        alike = (directions @ directions.T > _ALIKE) & (expert == expert[:, None])
+        recurs = (alike & (window != window[:, None])).any(axis=1)
+        expert, inputs, squares = expert[recurs], inputs[recurs], squares[recurs]
+        rest, sizes = np.maximum(total - squares.sum(axis=0), 0), squares.sum(axis=1)
+        if loudness[recurs] @ sizes <= _LEAST_SHARE * total.sum() or not rest.any():
+            return total, {}
+        scaled = (inputs * np.sqrt(sizes / rest.sum())[:, None]).astype("f4")
+        return rest, {int(n): scaled[expert == n] for n in np.unique(expert)}

@@ -16,17 +16,17 @@ from effort.quantize.fisher import Gradients
 from effort.quantize.hessian import Hessians, estimated_costs
 
 
-def summed(gradients, first_input=lambda own: own):
-    """Of `gradients[windows, tokens, outputs]`, for random inputs."""
+def summed(gradients, first_input=lambda own: own, experts=1):
+    """Of `gradients[windows, tokens, outputs]`, for random inputs. The last expert goes first."""
     windows, tokens, outputs = gradients.shape
     rng, found = (
         np.random.default_rng(0),
-        Gradients([Slot("wq", "", "", (outputs, 40), 0)], windows),
+        Gradients([Slot("wq", "", "", (outputs, 40), 0)] * experts, windows),
     )
     for window, its in enumerate(gradients):
         x = rng.normal(size=(tokens, 40))
         x[0] = first_input(x[0])
-        found.add(window, x, its)
+        found.add(window, x, its, ~np.arange(tokens) % experts)
     return found.summed()
 
 
@@ -36,17 +36,19 @@ def windows_with_a_heavy_first_token(first_input):
     return np.square(gradients).sum(axis=(0, 1)), *summed(gradients, first_input)
 
 
+def cost_of_losing(error, factor):
+    return factor.costs @ np.square(np.triu(factor.feedback) @ error[factor.order])
+
+
 def test_a_sink_moves_from_the_fisher_information_to_the_hessian():
     sink = np.linspace(-1, 1, 40)
-    total, rest, sinks = windows_with_a_heavy_first_token(lambda _: sink)
+    total, rest, by_expert = windows_with_a_heavy_first_token(lambda _: sink)
+    sinks = by_expert[0]
     np.testing.assert_allclose(rest, total / 10)
     np.testing.assert_allclose(sinks.T @ sinks, 9 * np.outer(sink, sink), rtol=1e-5)
 
     inputs = Hessians(PlainArithmetic(), 1, 40, hidden_size=40)
     inputs.add(np.random.default_rng(1).normal(size=(4000, 40)).astype("f4"), np.zeros(4000, int))
-
-    def cost_of_losing(error, factor):
-        return factor.costs @ np.square(np.triu(factor.feedback) @ error[factor.order])
 
     plain, wary = inputs.factor(0, np.arange(40)), inputs.factor(0, np.arange(40), sinks)
     added = cost_of_losing(sink, wary) - cost_of_losing(sink, plain)
@@ -54,16 +56,24 @@ def test_a_sink_moves_from_the_fisher_information_to_the_hessian():
     assert np.median(wary.costs) < 1.5 * np.median(plain.costs)
 
 
-def test_a_massive_activation_is_a_sink_though_its_gradient_is_ordinary():
-    massive = np.where(np.arange(40) == 7, 3000.0, 1.0)
-    rest, sinks = summed(np.ones((4, 50, 6)), lambda _: massive)
+@pytest.mark.parametrize("experts", [1, 5])
+def test_a_massive_activation_is_a_sink_though_its_gradient_is_ordinary(experts):
+    massive, its = np.where(np.arange(40) == 7, 3000.0, 1.0), experts - 1
+    rest, sinks = summed(np.ones((4, 50, 6)), lambda _: massive, experts)
     np.testing.assert_allclose(rest, 4 * 49)
-    np.testing.assert_allclose(sinks.T @ sinks, np.outer(massive, massive) / 49, rtol=1e-5)
+    assert list(sinks) == [its]
+
+    inputs = Hessians(PlainArithmetic(), experts, 40, hidden_size=8)
+    x = np.random.default_rng(1).normal(size=(4000, 40)).astype("f4")
+    inputs.add(x, np.arange(4000) % experts)
+    factor = inputs.factor(its, np.arange(40), sinks[its])
+    cost = inputs.share(its) * cost_of_losing(np.eye(40)[7], factor)
+    assert cost == pytest.approx(1.05 * 3000**2 / 49, rel=0.01)  # with the sinks' damping
 
 
 def test_heavy_tokens_that_do_not_recur_stay_in_the_fisher_information():
     total, rest, sinks = windows_with_a_heavy_first_token(lambda own: own)
-    assert sinks is None and np.array_equal(rest, total)
+    assert not sinks and np.array_equal(rest, total)
 
 
 def test_one_window_cannot_outweigh_the_rest():
