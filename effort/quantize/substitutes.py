@@ -16,7 +16,8 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models import activations, bailing_moe_linear, gated_delta, switch_layers
 
-from effort.quantize import attention, recurrences, rope, swiglu
+from effort.backends.cpu.fitting import rope
+from effort.quantize import attention, recurrences, swiglu
 
 Function = Callable[..., Any]
 

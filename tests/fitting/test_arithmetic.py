@@ -9,11 +9,11 @@ from mlx_lm.models import activations, llama
 from scipy.linalg import hadamard
 
 from effort.backends.cpu import dots, native
-from effort.backends.cpu.fitting import gram, products
+from effort.backends.cpu.fitting import gram, products, rope
 from effort.errors import NonFiniteError
 from effort.formats import planes
 from effort.formats.fitted import ERROR_AT_DEPTH
-from effort.quantize import attention, ldlq, rope, substitutes
+from effort.quantize import attention, ldlq, substitutes
 from effort.quantize.arithmetic import CpuArithmetic, PlainArithmetic
 from effort.quantize.hessian import Hessians
 from tests import cases

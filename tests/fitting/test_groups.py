@@ -23,9 +23,9 @@ each_type = pytest.mark.parametrize(
 )
 
 
-def fitted(codebook, name, weights, x, arithmetic=CPU, feedback=True):
+def fitted(codebook, name, weights, x, arithmetic=CPU, feedback=True, factored_by=None):
     """The weights as the format's own runtime decodes them, and the loss that the coder claims."""
-    hessians = Hessians(arithmetic, 1, x.shape[1], 0)
+    hessians = Hessians(factored_by or arithmetic, 1, x.shape[1], 0)
     hessians.add(x, np.zeros(len(x), int))
     factor = hessians.factor(0, nested_order(hessians.squares(0)))
     matrix = SimpleNamespace(slot=SimpleNamespace(shape=weights.shape), arithmetic=arithmetic)
@@ -68,7 +68,9 @@ def test_a_runtime_decodes_what_was_coded_and_feedback_helps(codebook, name, wid
 def test_the_kernel_is_its_reference(codebook, name, width):
     """A rounding error may settle a near tie between trials the other way, and so change a row."""
     weights, x = random_weights(width, 64), correlated(512, width)
-    (ours, _, loss), (twin, _, its) = (fitted(codebook, name, weights, x, a) for a in (CPU, PLAIN))
+    # One factor for both: without VNNI the CPU's Hessian has fewer bits.
+    ours, _, loss = fitted(codebook, name, weights, x, CPU, factored_by=PLAIN)
+    twin, _, its = fitted(codebook, name, weights, x, PLAIN)
     assert (ours == twin).all(axis=1).mean() > 0.6 and loss == pytest.approx(its, rel=0.01)
 
 
